@@ -1,0 +1,1 @@
+"""The hospital: its data, its worker and its Flower client."""

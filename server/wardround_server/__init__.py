@@ -1,0 +1,1 @@
+"""The coordinator: its API, its store and its rounds."""

@@ -1,0 +1,1 @@
+"""The steps of a round, and the queue that runs them in order."""

@@ -1,0 +1,1 @@
+"""One medical image classifier, taught by hospitals in turn. Research software; no medical device."""

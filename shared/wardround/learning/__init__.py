@@ -1,0 +1,1 @@
+"""The mathematics of a round, as plain functions on tensors."""

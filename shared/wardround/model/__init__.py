@@ -1,0 +1,1 @@
+"""The encoder, its adapter, the prototypes, and a model version on disk."""

@@ -1,0 +1,1 @@
+"""Study settings, and the typed messages between the coordinator and a site."""

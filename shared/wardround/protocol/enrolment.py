@@ -1,0 +1,50 @@
+"""How a hospital joins: an invitation that works once, and the key that it makes on site."""
+
+import base64
+import zlib
+from typing import Self
+
+from pydantic import Field
+
+from wardround.errors import InputError
+from wardround.protocol.base import Frozen, Name
+from wardround.protocol.versions import Versions
+
+_PREFIX = "wardround1."
+_MAX_BYTES = 1 << 16
+
+
+class Invitation(Frozen):
+    url: str = Field(pattern=r"^https://[^/\s]+$")
+    site: Name
+    secret: str
+    ca_pem: str = Field(description="The only certificate authority that the site will trust")
+
+    def to_text(self) -> str:
+        packed = zlib.compress(self.model_dump_json().encode())
+        return _PREFIX + base64.urlsafe_b64encode(packed).decode().rstrip("=")
+
+    @classmethod
+    def from_text(cls, text: str) -> Self:
+        """Line breaks that a mail program added do no harm."""
+        letters = "".join(text.split()).removeprefix(_PREFIX)
+        try:
+            packed = base64.urlsafe_b64decode(letters + "===")
+            return cls.model_validate_json(zlib.decompressobj().decompress(packed, _MAX_BYTES))
+        except (ValueError, zlib.error):
+            raise InputError(
+                "invitation_invalid",
+                "The invitation is cut off or mistyped.",
+                f"Paste all of it, starting with {_PREFIX}",
+            ) from None
+
+
+class Enrolment(Frozen):
+    secret: str = Field(max_length=200)
+    public_key_pem: str = Field(max_length=2000)
+    versions: Versions
+
+
+class Enrolled(Frozen):
+    site: Name
+    token: str

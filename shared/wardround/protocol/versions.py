@@ -1,0 +1,32 @@
+"""The versions that a site and the coordinator must share."""
+
+from wardround.errors import MismatchError
+from wardround.protocol.base import Frozen
+
+PROTOCOL_VERSION = 1
+PREPROCESSING_VERSION = 1
+
+
+class Versions(Frozen):
+    protocol: int = PROTOCOL_VERSION
+    preprocessing: int = PREPROCESSING_VERSION
+
+    def require_same(self, owner: str) -> None:
+        """Refuse, by name, a version of `owner` ("The site", say) that this program does not have."""
+        for name, ours in Versions():
+            if (theirs := getattr(self, name)) != ours:
+                raise MismatchError(
+                    f"{name}_mismatch",
+                    f"{owner} uses {name} version {theirs}, and this program uses version {ours}.",
+                    "Install the same wardround release on both sides.",
+                )
+
+
+def require_format(what: str, found: object, known: int) -> None:
+    """Refuse stored data in a format that this release cannot read."""
+    if found != known:
+        raise MismatchError(
+            "format_mismatch",
+            f"{what} is stored in format {found}, and this release reads format {known}.",
+            "Upgrade wardround to the release that wrote it, or a later one.",
+        )

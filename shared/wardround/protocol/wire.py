@@ -1,0 +1,59 @@
+"""A message as bytes: one safetensors file that holds its arrays and, as one more array, its JSON."""
+
+from typing import Annotated, Any, TypeVar
+
+import numpy as np
+import safetensors
+import safetensors.numpy
+from pydantic import (
+    BaseModel,
+    PlainSerializer,
+    PlainValidator,
+    SerializationInfo,
+    TypeAdapter,
+    ValidationInfo,
+)
+
+from wardround.errors import MismatchError
+
+T = TypeVar("T")
+_JSON = "json"
+
+
+def _set_aside(array: np.ndarray, info: SerializationInfo) -> Any:
+    if info.context is None:
+        return array
+    key = str(len(info.context))
+    info.context[key] = np.ascontiguousarray(array)
+    return key
+
+
+def _take_back(value: Any, info: ValidationInfo) -> np.ndarray:
+    array = info.context.pop(value, None) if isinstance(value, str) and info.context else value
+    if not isinstance(array, np.ndarray) or not np.isfinite(array).all():
+        raise ValueError("expected an array of finite numbers")
+    return array
+
+
+Array = Annotated[np.ndarray, PlainValidator(_take_back), PlainSerializer(_set_aside)]
+
+
+def encode(message: BaseModel) -> bytes:
+    arrays: dict[str, np.ndarray] = {}
+    text = message.model_dump_json(context=arrays)
+    return safetensors.numpy.save({**arrays, _JSON: np.frombuffer(text.encode(), np.uint8)})
+
+
+def decode(content: bytes, expected: TypeAdapter[T]) -> T:
+    try:
+        arrays = safetensors.numpy.load(content)
+        message = expected.validate_json(arrays.pop(_JSON).tobytes(), context=arrays)
+        if arrays:
+            raise ValueError("arrays that belong to no field")
+    except (safetensors.SafetensorError, KeyError, ValueError) as error:
+        raise MismatchError(
+            "message_invalid",
+            "A message or stored file is damaged, or comes from another protocol version.",
+            "Install the same wardround release on both sides, or restore the file from a backup.",
+        ) from error
+    return message
