@@ -1,0 +1,3 @@
+from wardround_cli.main import main
+
+main()

@@ -1,0 +1,50 @@
+"""The options that say which coordinator a command talks to."""
+
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated
+
+import typer
+
+from wardround.errors import InputError
+from wardround_server.state import StateFolder, read_line
+
+if TYPE_CHECKING:
+    from wardround_cli.api import Api
+
+_PANEL = "Coordinator (none is needed on its own machine)"
+Url = Annotated[
+    str | None,
+    typer.Option("--url", envvar="WARDROUND_URL", help="https://host:port", rich_help_panel=_PANEL),
+]
+Token = Annotated[
+    str | None, typer.Option("--token", envvar="WARDROUND_TOKEN", help="Your token.", rich_help_panel=_PANEL)
+]
+CaFile = Annotated[
+    Path | None,
+    typer.Option("--ca-file", envvar="WARDROUND_CA_FILE", help="Its ca.pem.", rich_help_panel=_PANEL),
+]
+StudyName = Annotated[str, typer.Argument(metavar="STUDY", help="The study's name.")]
+
+
+def connect(url: str | None, token: str | None, ca_file: Path | None) -> "Api":
+    """What is not given comes from this machine's coordinator, whose admin token goes to no other address."""
+    from wardround_cli.api import Api
+
+    state = StateFolder.find()
+    local_url = read_line(state.local_url_file)
+    if not (url := url or local_url):
+        raise InputError(
+            "url_missing",
+            f"No coordinator is named, and none has run in {state.root}.",
+            "Give --url, --token and --ca-file, or name its state folder in WARDROUND_STATE.",
+        )
+    if url.rstrip("/") in (local_url, read_line(state.public_url_file)):
+        ca_file = ca_file or state.ca_file
+        token = read_line(state.admin_token_file) if token is None else token
+    if token is None:
+        raise InputError(
+            "token_missing",
+            f"No token is given for {url}.",
+            "Set WARDROUND_TOKEN or give --token. Its admin makes one with `wardround token create`.",
+        )
+    return Api(url, token, ca_file)

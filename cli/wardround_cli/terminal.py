@@ -1,0 +1,46 @@
+"""Prints users' text as text: no markup and no control characters reach the terminal."""
+
+import json
+import sys
+from collections.abc import Iterable, Sequence
+from typing import Annotated
+
+import typer
+
+from wardround.errors import WardroundError
+
+AsJson = Annotated[bool, typer.Option("--json", help="Print JSON.")]
+
+
+def plain(value: object) -> str:
+    text = "" if value is None else str(value)
+    return "".join(letter if letter.isprintable() else ascii(letter)[1:-1] for letter in text)
+
+
+def say(text: str) -> None:
+    print(plain(text), flush=True)
+
+
+def note(text: str) -> None:
+    """For the reader alone: it stays out of a pipe."""
+    print(plain(text), file=sys.stderr, flush=True)
+
+
+def print_error(error: WardroundError) -> None:
+    note(f"Error: {error.cause}")
+    note(error.remedy)
+
+
+def print_json(value: object) -> None:
+    print(json.dumps(value, indent=2))
+
+
+def print_table(headings: Sequence[str], rows: Iterable[Sequence[object]]) -> None:
+    from rich.console import Console
+    from rich.table import Column, Table
+
+    table = Table(*(Column(heading, overflow="fold") for heading in headings), box=None, pad_edge=False)
+    for row in rows:
+        table.add_row(*map(plain, row))
+    width = None if sys.stdout.isatty() else 1000
+    Console(markup=False, emoji=False, highlight=False, width=width).print(table)
