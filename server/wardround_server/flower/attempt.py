@@ -1,0 +1,124 @@
+"""One attempt at a round: asks sites over one Flower run, and decides when a site counts as offline."""
+
+import threading
+import time
+from collections.abc import Callable, Mapping, Sequence
+from concurrent.futures import FIRST_EXCEPTION, ThreadPoolExecutor, wait
+from contextlib import suppress
+
+from wardround.errors import Cancelled, MismatchError
+from wardround.protocol import exchange, wire
+from wardround.protocol.domains import DomainRef
+from wardround.protocol.exchange import ANSWER, Answer, Order, Status
+from wardround.protocol.replies import Failure, Progress, Reply
+from wardround.protocol.tasks import Task
+from wardround_server.flower.presence import Presence
+from wardround_server.flower.superlink import MESSAGE_LIFE_S, LinkLost, Run
+
+# How long a site that has taken part in this attempt may stay away, to restart for instance.
+GRACE_S = 120
+_CANCEL_WAIT_S = 10
+_LOOK_UP_S = 0.5
+
+
+class _Offline(Exception):
+    pass
+
+
+class Attempt:
+    """The `Sites` of a round. Sites work at the same time, and the domains of one site in turn."""
+
+    def __init__(
+        self,
+        run: Run,
+        presence: Presence,
+        nodes: Mapping[str, str],
+        on_progress: Callable[[DomainRef, Progress], None],
+        is_cancelled: Callable[[], bool],
+        is_lost: Callable[[], bool],
+    ) -> None:
+        self._run, self._presence, self._nodes = run, presence, nodes
+        self._on_progress, self._is_cancelled, self._is_lost = on_progress, is_cancelled, is_lost
+        self._took_part: set[str] = set()
+        self._reporting = threading.Lock()
+        self._ending: Exception | None = None
+
+    def ask(self, tasks: Sequence[Task]) -> list[Reply]:
+        self._look_up()
+        turns = {task.domain.site: ThreadPoolExecutor(max_workers=1) for task in tasks}
+        replies = [turns[task.domain.site].submit(self._perform, task) for task in tasks]
+        try:
+            while unfinished := [reply for reply in replies if not reply.done() or reply.exception()]:
+                for reply in wait(unfinished, _LOOK_UP_S, FIRST_EXCEPTION).done:
+                    reply.result()
+                self._look_up()
+        except BaseException as error:
+            self._ending = Cancelled() if isinstance(error, Cancelled) else LinkLost()
+            raise
+        finally:
+            for turn in turns.values():
+                turn.shutdown(wait=False, cancel_futures=True)
+            wait([reply for reply in replies if not reply.cancelled()])
+        return [reply.result() for reply in replies]
+
+    def _look_up(self) -> None:
+        if self._is_lost():
+            raise LinkLost("The SuperLink stopped.")
+        if self._is_cancelled():
+            raise Cancelled
+
+    def _perform(self, task: Task) -> Reply:
+        if not (node := self._nodes.get(task.domain.site)):
+            return Failure(code="site_offline")
+        encoded = wire.encode(task)
+        try:
+            return self._follow(node, task.domain, encoded)
+        except _Offline:
+            return Failure(code="site_offline")
+        except MismatchError as error:
+            return Failure(
+                code="protocol_mismatch" if error.code == "protocol_mismatch" else "message_invalid"
+            )
+        except Cancelled:
+            self._cancel(node, exchange.task_id(encoded))
+            raise
+
+    def _follow(self, node: str, domain: DomainRef, encoded: bytes) -> Reply:
+        polled = exchange.task_id(encoded)
+        answer = self._exchange(node, "start", encoded)
+        while isinstance(answer, Progress | Status):
+            if isinstance(answer, Progress):
+                with self._reporting:
+                    self._on_progress(domain, answer)
+            if isinstance(answer, Status) and answer.step == "unknown":
+                answer = self._exchange(node, "start", encoded)
+            else:
+                answer = self._exchange(node, "poll", polled)
+        return answer
+
+    def _exchange(self, node: str, order: Order, content: bytes) -> Answer:
+        """Sends a message until it is answered."""
+        deadline = time.monotonic() + MESSAGE_LIFE_S
+        while True:
+            self._require_patience(node, deadline)
+            if message_id := self._run.send(node, order, content):
+                ticket = self._presence.announce_message(node)
+                while not self._presence.wait_until_settled(node, ticket, _LOOK_UP_S):
+                    self._require_patience(node, deadline)
+                if (answer := self._run.receive(message_id)) is not None:
+                    self._took_part.add(node)
+                    return wire.decode(answer, ANSWER)
+            time.sleep(_LOOK_UP_S)
+
+    def _require_patience(self, node: str, deadline: float) -> None:
+        if self._ending:
+            raise self._ending
+        may_return = node in self._took_part and self._presence.silent_s(node) < GRACE_S
+        if time.monotonic() > deadline or (self._presence.is_offline(node) and not may_return):
+            raise _Offline
+
+    def _cancel(self, node: str, task_id: bytes) -> None:
+        """A site that misses this drops the task when another round needs the site."""
+        with suppress(LinkLost):
+            if not self._presence.is_offline(node) and self._run.send(node, "cancel", task_id):
+                self._presence.wait_until_settled(node, self._presence.announce_message(node), _CANCEL_WAIT_S)

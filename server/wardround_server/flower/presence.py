@@ -1,0 +1,90 @@
+"""What the gateway has seen of each node. It lets both ends wait for news, where Flower would poll."""
+
+import threading
+import time
+from collections import Counter
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+
+# A live node is heard at least every 25 s, and one that lost its connection tries again within 20 s.
+SILENCE_S = 45
+
+
+class Presence:
+    """Messages to a node are numbered by `ticket`. A node asks for the next one only when it has dealt with
+    the last, so a pull that finds nothing shows that every earlier message was answered, or lost for good.
+    """
+
+    def __init__(self) -> None:
+        self._changed = threading.Condition()
+        self._listening_since = time.monotonic()
+        self._heard_at: dict[str, float] = {}
+        self._left: set[str] = set()
+        self._sent: Counter[str] = Counter()
+        self._settled: Counter[str] = Counter()
+        self._held: dict[Callable[[], None], str] = {}
+        self._closed = False
+
+    def listen_afresh(self) -> None:
+        """Silence while the SuperLink was down says nothing about a node."""
+        self._listening_since = time.monotonic()
+
+    def heard(self, node: str) -> None:
+        with self._changed:
+            self._heard_at[node] = time.monotonic()
+            self._left.discard(node)
+
+    def left(self, node: str) -> None:
+        with self._changed:
+            self._left.add(node)
+
+    def online(self) -> set[str]:
+        with self._changed:
+            recently = time.monotonic() - SILENCE_S
+            return {node for node, heard_at in self._heard_at.items() if heard_at > recently} - self._left
+
+    def silent_s(self, node: str) -> float:
+        return time.monotonic() - max(self._heard_at.get(node, 0), self._listening_since)
+
+    def is_offline(self, node: str) -> bool:
+        """Just after a start, a node is neither online nor offline: it may be about to reconnect."""
+        return node in self._left or self.silent_s(node) > SILENCE_S
+
+    def ticket(self, node: str) -> int:
+        return self._sent[node]
+
+    def announce_message(self, node: str) -> int:
+        with self._changed:
+            self._sent[node] += 1
+            for wake, waiting in self._held.items():
+                if waiting == node:
+                    wake()
+            return self._sent[node]
+
+    def settle(self, node: str, ticket: int) -> None:
+        with self._changed:
+            self._settled[node] = max(self._settled[node], ticket)
+            self._changed.notify_all()
+
+    def wait_until_settled(self, node: str, ticket: int, timeout_s: float) -> bool:
+        with self._changed:
+            return self._changed.wait_for(lambda: self._settled[node] >= ticket, timeout_s)
+
+    @contextmanager
+    def holding(self, node: str, ticket: int, wake: Callable[[], None]) -> Iterator[None]:
+        """Calls `wake`, from any thread, once there is a message after `ticket` or the coordinator closes."""
+        with self._changed:
+            self._held[wake] = node
+            if self._closed or self._sent[node] > ticket:
+                wake()
+        try:
+            yield
+        finally:
+            with self._changed:
+                del self._held[wake]
+
+    def close(self) -> None:
+        with self._changed:
+            self._closed = True
+            for wake in self._held:
+                wake()

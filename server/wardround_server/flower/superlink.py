@@ -1,0 +1,278 @@
+"""Every use of Flower's internal names on the coordinator's side. They hold for flwr 1.42.0 exactly."""
+
+import secrets
+import ssl
+import time
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager, suppress
+from pathlib import Path
+from typing import Any
+
+import httpx
+from flwr.app import ConfigRecord, Message, Metadata, RecordDict
+from flwr.cli.build import build_fab_from_files
+from flwr.common.constant import SUPERLINK_NODE_ID, ErrorCode, Status
+from flwr.common.serde import run_from_proto
+from flwr.proto import control_pb2, fleet_pb2, heartbeat_pb2, message_pb2, runtime_pb2
+from flwr.proto.fab_pb2 import Fab, GetFabRequest
+from flwr.proto.run_pb2 import GetRunRequest
+from flwr.supercore.constant import TaskType
+from flwr.supercore.control import ControlHttpClient
+from flwr.supercore.interceptors import RuntimeTokenHttpInterceptor, SuperExecAuthHttpInterceptor
+from flwr.supercore.runtime import RuntimeHttpClient
+from flwr.superlink.grid import HttpGrid
+from google.protobuf.message import DecodeError
+
+from wardround.errors import InputError, MismatchError
+from wardround.files import write_whole
+from wardround.processes import LOOPBACK, Child, flower_environment, free_port, start_child
+from wardround.protocol import exchange
+from wardround_server.flower.loopback_certificate import write_loopback_certificate
+
+READY_LINE = "Uvicorn running on"
+PROTOBUF = "application/protobuf"
+MESSAGE_LIFE_S = 900
+
+# All that a site may ask. It cannot register a key, and it never reaches the Control or Runtime API.
+FLEET_CALLS: dict[str, Any] = {
+    "activate-node": fleet_pb2.ActivateNodeRequest,
+    "deactivate-node": fleet_pb2.DeactivateNodeRequest,
+    "send-node-heartbeat": heartbeat_pb2.SendNodeHeartbeatRequest,
+    "pull-messages": fleet_pb2.PullMessagesRequest,
+    "push-messages": fleet_pb2.PushMessagesRequest,
+    "get-run": GetRunRequest,
+    "get-fab": GetFabRequest,
+    "push-object": message_pb2.PushObjectRequest,
+    "pull-object": message_pb2.PullObjectRequest,
+    "confirm-message-received": message_pb2.ConfirmMessageReceivedRequest,
+}
+
+# Flower wants a bundle for every run. Neither side unpacks it or loads what it names.
+STUB_BUNDLE = {
+    "pyproject.toml": b"""
+[project]
+name = "wardround"
+version = "1.0.0"
+description = "Both sides run their installed code."
+license = "Apache-2.0"
+[tool.flwr.app]
+publisher = "wardround"
+[tool.flwr.app.components]
+serverapp = "wardround_server.flower.attempt:Attempt"
+clientapp = "wardround_client.flower.client_app:client_app"
+"""
+}
+
+_LOST_ON_THE_WAY = {
+    ErrorCode.MESSAGE_UNAVAILABLE,
+    ErrorCode.REPLY_MESSAGE_UNAVAILABLE,
+    ErrorCode.NODE_UNAVAILABLE,
+}
+
+
+class LinkLost(Exception):
+    """The SuperLink or the run is gone. Nothing is wrong with the round: start the attempt again."""
+
+
+def caller(call: str, body: bytes) -> str | None:
+    """The node that a fleet call claims to come from. An activation names only a key, and gives None."""
+    try:
+        request = FLEET_CALLS[call].FromString(body)
+    except DecodeError:
+        raise ValueError("not a Flower request") from None
+    if call == "activate-node":
+        return None
+    node = request.node_id if call == "deactivate-node" else request.node.node_id
+    # The SuperLink would let a node send orders to other nodes, or reply in their name.
+    if call == "push-messages" and not all(
+        message.metadata.src_node_id == node and message.metadata.reply_to_message_id
+        for message in request.messages_list
+    ):
+        raise ValueError("not the node's own reply")
+    return str(node)
+
+
+class _Direct:
+    """Replaces a Flower client's set-up, whose proxy settings and endless retries do not suit loopback."""
+
+    def __init__(self, http: httpx.Client, interceptors: Sequence[Any] = ()) -> None:
+        self._base_url = str(http.base_url).rstrip("/")
+        self._client = http
+        self._interceptors = tuple(interceptors)
+        self._retry_invoker: Any = None
+
+
+class _Control(_Direct, ControlHttpClient):
+    pass
+
+
+class _Runtime(_Direct, RuntimeHttpClient):
+    def PullObject(self, request: message_pb2.PullObjectRequest) -> message_pb2.PullObjectResponse:
+        # A reply is pulled only once its sender is done. Flower would wait an hour for a missing part.
+        response = super().PullObject(request)
+        response.object_found = response.object_available
+        return response
+
+
+@contextmanager
+def _lost_on_error() -> Iterator[None]:
+    try:
+        yield
+    except httpx.HTTPError as error:
+        raise LinkLost(f"The SuperLink does not answer: {error}") from error
+
+
+class Run:
+    """The ServerApp's task of one Flower run, carried out in this process."""
+
+    def __init__(self, http: httpx.Client, token: str) -> None:
+        self._runtime = _Runtime(http, [RuntimeTokenHttpInterceptor(token)])
+        task = self._runtime.PullTaskInput(runtime_pb2.PullTaskInputRequest())
+        self._grid = HttpGrid(token=token)
+        self._grid._client = self._runtime
+        self._grid.set_run(run_from_proto(task.run))
+        self.id: int = task.run.run_id
+
+    def keep_alive(self) -> None:
+        """The SuperLink ends a run that it has not heard of for 60 s."""
+        with suppress(httpx.HTTPError):
+            self._runtime.SendTaskHeartbeat(runtime_pb2.SendTaskHeartbeatRequest())
+
+    def send(self, node: str, order: exchange.Order, content: bytes) -> str:
+        """The message's id, or "" if the SuperLink no longer knows the node."""
+        metadata = Metadata(
+            run_id=self.id,
+            message_id="",
+            src_node_id=SUPERLINK_NODE_ID,
+            dst_node_id=int(node),
+            reply_to_message_id="",
+            group_id="",
+            created_at=time.time(),
+            ttl=MESSAGE_LIFE_S,
+            message_type=f"query.{order}",
+        )
+        records = RecordDict({name: ConfigRecord(part) for name, part in exchange.split(content).items()})
+        with _lost_on_error():
+            return next(iter(self._grid.push_messages([Message(content=records, metadata=metadata)])), "")
+
+    def receive(self, message_id: str) -> bytes | None:
+        """The answer to a message, or None if either of them was lost on the way."""
+        try:
+            with _lost_on_error():
+                replies = list(self._grid.pull_messages([message_id]))
+        except LinkLost:
+            raise
+        except Exception as error:
+            # Flower's parser raises all kinds of errors on what a site may have sent.
+            raise MismatchError("message_invalid", "A site's reply is damaged.", "Check the site.") from error
+        if not replies or (replies[0].has_error() and replies[0].error.code in _LOST_ON_THE_WAY):
+            return None
+        return exchange.join(replies[0].content.config_records if replies[0].has_content() else {})
+
+
+class SuperLink:
+    """One start of a stock `flower-superlink`, on a free loopback port."""
+
+    def __init__(self, folder: Path) -> None:
+        self._folder = folder
+        self._port = free_port()
+        self._secret = secrets.token_bytes(32)
+        write_whole(folder / "executor.secret", self._secret)
+        # Flower checks node keys only over TLS, even on loopback.
+        write_loopback_certificate(folder / "loopback.pem", folder / "loopback.key")
+        self._connections = httpx.HTTPTransport(
+            verify=ssl.create_default_context(cafile=folder / "loopback.pem"),
+            # Shorter than the server's 5 s, so that no request meets a connection as it closes.
+            limits=httpx.Limits(keepalive_expiry=2),
+        )
+        self._http = httpx.Client(
+            base_url=f"https://{LOOPBACK}:{self._port}",
+            transport=self._connections,
+            trust_env=False,
+            timeout=60,
+        )
+        self._control = _Control(self._http)
+
+    def launch(self) -> Child:
+        options = {
+            "host": LOOPBACK,
+            "port": self._port,
+            "database": self._folder / "superlink.db",
+            "isolation": "process",
+            "superexec-auth-secret-file": self._folder / "executor.secret",
+            "ssl-ca-certfile": self._folder / "loopback.pem",
+            "ssl-certfile": self._folder / "loopback.pem",
+            "ssl-keyfile": self._folder / "loopback.key",
+        }
+        arguments = [f"--{name}={value}" for name, value in options.items()]
+        arguments += ["--enable-supernode-auth", "--disable-runtime-dependency-installation"]
+        return start_child("flower-superlink", arguments, flower_environment(self._folder))
+
+    def hang_up(self) -> None:
+        """The SuperLink would wait half a minute for an idle TLS connection before it stops."""
+        self._connections.close()
+
+    def forward(self, call: str, headers: Mapping[str, str], body: bytes) -> httpx.Response:
+        """Pass a site's fleet call on. The SuperLink checks its signature."""
+        with _lost_on_error():
+            response = self._post(call, headers, body)
+            if call == "activate-node" and response.status_code == httpx.codes.PRECONDITION_FAILED:
+                self._sign_off(headers, fleet_pb2.ActivateNodeRequest.FromString(body).public_key)
+                response = self._post(call, headers, body)
+        return response
+
+    def _sign_off(self, signed: Mapping[str, str], public_key: bytes) -> None:
+        """A node that was killed counts as active for a minute, which would keep its successor out."""
+        for node in self._control.ListNodes(control_pb2.ListNodesRequest()).nodes_info:
+            if node.public_key == public_key:
+                request = fleet_pb2.DeactivateNodeRequest(node_id=node.node_id)
+                self._post("deactivate-node", signed, request.SerializeToString())
+
+    def _post(self, call: str, headers: Mapping[str, str], body: bytes) -> httpx.Response:
+        kept = {
+            name: value for name, value in headers.items() if name.startswith("flwr-") and value.isascii()
+        }
+        return self._http.post(f"/v1/fleet/{call}", content=body, headers=kept | {"content-type": PROTOBUF})
+
+    def register_node(self, public_key_pem: str) -> str:
+        request = control_pb2.RegisterNodeRequest(public_key=public_key_pem.encode())
+        with _lost_on_error():
+            try:
+                return str(self._control.RegisterNode(request).node_id)
+            except httpx.HTTPStatusError as error:
+                if error.response.is_server_error:
+                    raise
+        raise InputError(
+            "key_invalid",
+            "The site's public key is no ECDSA key in PEM, or has been used before.",
+            "Run `wardround site join` again, which makes a new key.",
+        )
+
+    def unregister_node(self, node: str) -> None:
+        with _lost_on_error():
+            try:
+                self._control.UnregisterNode(control_pb2.UnregisterNodeRequest(node_id=int(node)))
+            except httpx.HTTPStatusError as error:
+                if error.response.status_code != httpx.codes.NOT_FOUND:
+                    raise
+
+    def start_run(self, bundle: Mapping[str, bytes] = STUB_BUNDLE) -> Run:
+        guard = SuperExecAuthHttpInterceptor(
+            master_secret=self._secret, protected_methods={"/flwr.proto.Runtime/AcquireTask"}
+        )
+        wanted = runtime_pb2.AcquireTaskRequest(supported_task_types=[TaskType.SERVER_APP])
+        with _lost_on_error():
+            self._control.StartRun(
+                control_pb2.StartRunRequest(fab=Fab(content=build_fab_from_files(bundle)[0]))
+            )
+            return Run(self._http, _Runtime(self._http, [guard]).AcquireTask(wanted).token)
+
+    def stop_run(self, run_id: int) -> None:
+        """This also deletes the run's messages. A run that cannot be reached ends by itself."""
+        with suppress(httpx.HTTPError):
+            self._control.StopRun(control_pb2.StopRunRequest(run_id=run_id))
+
+    def stop_stale_runs(self) -> None:
+        for run_id, run in self._control.ListRuns(control_pb2.ListRunsRequest()).run_dict.items():
+            if run.status.status != Status.FINISHED:
+                self.stop_run(run_id)

@@ -1,0 +1,140 @@
+"""Child processes that end with their parent, even when the parent is killed.
+
+A child is an installed console script, run by this module under the parent's interpreter. Its standard input
+is a pipe that only the parent holds open, so the end of that input is the end of the parent.
+"""
+
+import logging
+import os
+import signal
+import socket
+import subprocess
+import sys
+import threading
+import time
+from collections.abc import Callable, Iterable, Mapping
+from importlib.metadata import entry_points
+from pathlib import Path
+from typing import IO
+
+LOOPBACK = "127.0.0.1"
+FLOWER_STAYS_QUIET = {
+    "FLWR_TELEMETRY_ENABLED": "0",
+    "FLWR_DISABLE_UPDATE_CHECK": "1",
+    "FLWR_TRACING_ENABLED": "0",
+}
+
+_STOP_WAIT_S = 10
+_LONGEST_PAUSE_S = 60
+
+Child = subprocess.Popen[bytes]
+log = logging.getLogger(__name__)
+
+
+def free_port() -> int:
+    with socket.create_server((LOOPBACK, 0)) as listener:
+        return int(listener.getsockname()[1])
+
+
+def flower_environment(home: Path) -> dict[str, str]:
+    """Ours, without the user's Flower settings: some of those open ports or change the log that we read."""
+    inherited = {name: value for name, value in os.environ.items() if not name.startswith("FLWR_")}
+    return inherited | FLOWER_STAYS_QUIET | {"FLWR_HOME": str(home)}
+
+
+def start_child(
+    script: str,
+    arguments: Iterable[object],
+    environment: Mapping[str, str] | None = None,
+    output: IO[bytes] | int = subprocess.PIPE,
+) -> Child:
+    # In a session of its own, a child misses the terminal's Ctrl-C, and the parent stops things in order.
+    return subprocess.Popen(
+        [sys.executable, "-P", "-m", "wardround.processes", script, *map(str, arguments)],
+        stdin=subprocess.PIPE,
+        stdout=output,
+        stderr=subprocess.STDOUT,
+        env=environment,
+        start_new_session=True,
+    )
+
+
+def stop_children(*children: Child) -> None:
+    for child in children:
+        child.terminate()
+    for child in children:
+        try:
+            child.wait(_STOP_WAIT_S)
+        except subprocess.TimeoutExpired:
+            child.kill()
+            child.wait()
+
+
+class Supervisor:
+    """Keeps one child running, with back-off, and hands each line of its output to `on_line`.
+
+    An exception from `on_line` restarts the child. `on_exit` is called whenever the child has ended.
+    """
+
+    def __init__(
+        self,
+        name: str,
+        launch: Callable[[], Child],
+        on_line: Callable[[str], None],
+        on_exit: Callable[[], None],
+    ) -> None:
+        self._name, self._launch, self._on_line, self._on_exit = name, launch, on_line, on_exit
+        self._child: Child | None = None
+        self._launching = threading.Lock()
+        self._stopping = threading.Event()
+        self._thread = threading.Thread(target=self._keep_running, name=name, daemon=True)
+
+    def start(self) -> None:
+        self._thread.start()
+
+    def stop(self) -> None:
+        with self._launching:
+            self._stopping.set()
+        if self._child:
+            stop_children(self._child)
+            self._thread.join(_STOP_WAIT_S)
+
+    def _keep_running(self) -> None:
+        pause_s = 0.0
+        while not self._stopping.wait(pause_s):
+            started = time.monotonic()
+            try:
+                self._run_once()
+            except Exception:
+                if not self._stopping.is_set():
+                    log.exception("%s failed.", self._name)
+            self._on_exit()
+            ran_well = time.monotonic() - started > _LONGEST_PAUSE_S
+            pause_s = 1 if ran_well else min(max(1, 2 * pause_s), _LONGEST_PAUSE_S)
+            if not self._stopping.is_set():
+                log.warning("%s stopped. It starts again in %d s.", self._name, pause_s)
+
+    def _run_once(self) -> None:
+        with self._launching:
+            if self._stopping.is_set():
+                return
+            child = self._child = self._launch()
+        with child:
+            try:
+                for line in child.stdout or ():
+                    self._on_line(line.decode(errors="replace").rstrip())
+            finally:
+                stop_children(child)
+
+
+def _end_with_parent() -> None:
+    os.read(0, 1)
+    os.kill(os.getpid(), signal.SIGTERM)
+    time.sleep(_STOP_WAIT_S)
+    os._exit(1)
+
+
+if __name__ == "__main__":
+    threading.Thread(target=_end_with_parent, daemon=True).start()
+    del sys.argv[0]
+    sys.exit(entry_points(group="console_scripts")[sys.argv[0]].load()())
