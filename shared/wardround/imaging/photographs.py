@@ -1,0 +1,81 @@
+"""JPEG, PNG, TIFF and BMP, as a viewer shows them."""
+
+import warnings
+from typing import IO
+
+import numpy as np
+from PIL import ExifTags, Image, ImageOps, UnidentifiedImageError
+
+from wardround.errors import ImageError
+from wardround.imaging.entries import Entry, damaged, reading
+from wardround.imaging.limits import MAX_PIXELS, require_size
+from wardround.imaging.scans import Picture, fill_missing, to_bytes
+
+_SENSOR_BITS = (8, 10, 12, 14, 16)
+_WHITE_IS_ZERO = 0
+
+# Our own, lower limit refuses these pictures right after Pillow has warned of them.
+warnings.filterwarnings("ignore", category=Image.DecompressionBombWarning)
+
+
+def read_photograph(entry: Entry) -> Picture:
+    with reading(entry.name), entry.open() as file:
+        stored = _open(file, entry.name)
+        require_size(entry.name, stored.size, MAX_PIXELS)
+        _require_one_page(stored, entry.name)
+        notes = []
+        if stored.getexif().get(ExifTags.Base.Orientation, 1) in range(2, 9):
+            notes.append("Turned upright by its EXIF orientation.")
+        ImageOps.exif_transpose(stored, in_place=True)
+        image, changes = _from_deep_grey(stored) if stored.mode[0] in "IF" else _from_8_bits(stored)
+    return Picture(name=entry.name, format=str(stored.format), image=image, notes=(*notes, *changes))
+
+
+def _open(file: IO[bytes], name: str) -> Image.Image:
+    try:
+        return Image.open(file, formats=["JPEG", "PNG", "BMP", "TIFF"])
+    except UnidentifiedImageError:
+        raise damaged(name, "its header cannot be read") from None
+    except Image.DecompressionBombError:
+        raise ImageError(
+            "image_too_large",
+            f"{name} claims more than the limit of {MAX_PIXELS:,} pixels.",
+            "Save it at a smaller size.",
+        ) from None
+
+
+def _require_one_page(image: Image.Image, name: str) -> None:
+    # A phone's JPEG (MPO) carries depth maps and previews after the photograph.
+    if image.format == "MPO" or not getattr(image, "is_animated", False):
+        return
+    size = image.size
+    image.seek(1)
+    if image.size == size:  # A smaller second page is a thumbnail.
+        raise ImageError(
+            "several_images", f"{name} holds several pages or frames.", "Save the one to classify on its own."
+        )
+    image.seek(0)
+
+
+def _from_8_bits(image: Image.Image) -> tuple[Image.Image, tuple[str, ...]]:
+    mode = "L" if image.mode in ("1", "L", "LA") else "RGB"
+    if not image.has_transparency_data:
+        return image if image.mode == mode else image.convert(mode), ()
+    layered = image.convert("RGBA")
+    flat = Image.new("RGB", image.size)
+    flat.paste(layered, mask=layered)
+    is_opaque = layered.getchannel("A").getextrema()[0] == 255
+    return flat.convert(mode), () if is_opaque else ("Made its transparent parts black.",)
+
+
+def _from_deep_grey(image: Image.Image) -> tuple[Image.Image, tuple[str, ...]]:
+    values = np.array(image, dtype=np.float32)
+    notes = fill_missing(values)
+    black, white = float(values.min()), float(values.max())
+    if image.mode != "F" and black >= 0 and white < 2**16:
+        # Sensors of 10 to 14 bits are saved in 16, and would be nearly black on that scale.
+        black, white = 0, next(2**bits - 1 for bits in _SENSOR_BITS if white < 2**bits)
+    if getattr(image, "tag_v2", {}).get(ExifTags.Base.PhotometricInterpretation) == _WHITE_IS_ZERO:
+        black, white = white, black
+    note = f"Scaled to 8 bits, with {black:g} as black and {white:g} as white."
+    return Image.fromarray(to_bytes(values, black, white)), (*notes, note)

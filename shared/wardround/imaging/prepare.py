@@ -1,0 +1,107 @@
+"""From the files of a case to the pixels that the model sees, for training and prediction alike."""
+
+import hashlib
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+
+from wardround.errors import ImageError
+from wardround.imaging.reader import read_picture, read_volume, require_content, require_modality
+from wardround.imaging.regions import masked_region, whole_region
+from wardround.imaging.scans import Picture, Scan, Volume
+from wardround.imaging.series_rules import SeriesRule
+from wardround.protocol.study import Study
+from wardround.protocol.versions import PREPROCESSING_VERSION
+
+_DECIDING_SETTINGS = {
+    "kind",
+    "modality",
+    "inputs",
+    "mask",
+    "window_hu",
+    "field_of_view_mm",
+    "size_px",
+    "slices_per_plane",
+}
+
+
+@dataclass(frozen=True)
+class PreparedCase:
+    """`pixels` is uint8 [inputs, views, 3, size_px, size_px]. A volume's views go plane by plane."""
+
+    pixels: np.ndarray
+    notes: tuple[str, ...]
+    patient_id: str | None
+
+
+def preprocessing_key(study: Study) -> str:
+    """A hash of all that decides a case's pixels, apart from its files."""
+    settings = study.model_dump_json(include=_DECIDING_SETTINGS)
+    return hashlib.sha256(f"{PREPROCESSING_VERSION} {settings}".encode()).hexdigest()
+
+
+def prepare_case(
+    study: Study,
+    sources: Mapping[str, Path],
+    mask: Path | None = None,
+    series: Mapping[str, SeriesRule] | None = None,
+) -> PreparedCase:
+    """`sources` has a file, folder or zip for each input of the study, and `series` a rule for any of them."""
+    _require_inputs(study, sources, mask)
+    wanted = [(sources[name], (series or {}).get(name)) for name in study.inputs]
+    if study.kind == "image":
+        pictures = [read_picture(study, path, rule) for path, rule in wanted]
+        return _case(pictures, [_picture_view(picture) for picture in pictures])
+    volumes = [read_volume(path, rule) for path, rule in wanted]
+    return _case(volumes, _volume_views(study, volumes, read_volume(mask) if mask else None))
+
+
+def _require_inputs(study: Study, sources: Mapping[str, Path], mask: Path | None) -> None:
+    if set(sources) != set(study.inputs):
+        raise ImageError(
+            "wrong_inputs",
+            f"The study takes the inputs {list(study.inputs)}, and the case has {list(sources)}.",
+            "Give one image for each input.",
+        )
+    if study.mask and mask is None:
+        raise ImageError("mask_missing", "The study needs a mask with each case.", "Give the mask as NIfTI.")
+    if mask is not None and not study.mask:
+        raise ImageError("mask_unused", "The study takes no mask.", "Leave the mask out.")
+
+
+def _picture_view(picture: Picture) -> np.ndarray:
+    return np.asarray(picture.image.convert("RGB")).transpose(2, 0, 1)[None]
+
+
+def _volume_views(study: Study, volumes: Sequence[Volume], mask: Volume | None) -> list[np.ndarray]:
+    for volume in volumes:
+        require_modality(study, volume)
+        require_content(volume)
+    regions = [masked_region(volume, mask) if mask else whole_region(volume) for volume in volumes]
+
+    # MONAI takes seconds to import, and no refusal above should wait for it.
+    from wardround.imaging.views import cut_views
+
+    inputs = [cut_views(study, volume, region) for volume, region in zip(volumes, regions, strict=True)]
+    for volume, views in zip(volumes, inputs, strict=True):
+        if views.min() == views.max():
+            raise ImageError(
+                "image_constant",
+                f"{volume.name} is blank within the study's field of view and intensity window.",
+                "Check that it shows the right body part and, for CT, that it is in Hounsfield units.",
+            )
+    return inputs
+
+
+def _case(scans: Sequence[Scan], inputs: Sequence[np.ndarray]) -> PreparedCase:
+    patients = {scan.patient_id for scan in scans if scan.patient_id}
+    if len(patients) > 1:
+        raise ImageError(
+            "several_patients",
+            f"{' and '.join(scan.name for scan in scans)} have different patient ids.",
+            "Give all the inputs of a case from one patient.",
+        )
+    notes = tuple(f"{scan.name}: {note}" for scan in scans for note in scan.notes)
+    return PreparedCase(np.ascontiguousarray(np.stack(inputs)), notes, next(iter(patients), None))

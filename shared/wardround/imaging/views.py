@@ -1,0 +1,107 @@
+"""Cuts a volume into the 2D views that the encoder sees. Only those slices are ever resampled."""
+
+import math
+
+import numpy as np
+import torch
+from monai.data import MetaTensor
+from monai.transforms import ScaleIntensityRange, SpatialResample
+from nibabel.orientations import apply_orientation, io_orientation
+
+from wardround.imaging.regions import Region
+from wardround.imaging.scans import Volume
+from wardround.protocol.study import Study
+
+DEFAULT_WINDOW_HU = (-1000.0, 1000.0)
+PERCENTILES = (0.5, 99.5)
+CENTRAL_SHARE = 0.75
+
+# In RAS, the directions down a view, across it and through it, as radiologists hang them.
+PLANES = {
+    "axial": np.array([[0, -1, 0], [-1, 0, 0], [0, 0, 1]]),
+    "coronal": np.array([[0, 0, -1], [-1, 0, 0], [0, 1, 0]]),
+    "sagittal": np.array([[0, 0, -1], [0, -1, 0], [1, 0, 0]]),
+}
+
+_PERCENTILE_SAMPLE_VOXELS = 250_000
+# No round number, so that no common spacing sits on the edge between two counts of samples.
+_MAX_SAMPLE_STEP_VOXELS = 1.2137
+_MAX_SAMPLES_A_SIDE = 1024
+_MAX_SAMPLES_THROUGH = 4
+
+
+def slice_offsets_mm(before_mm: float, after_mm: float, count: int) -> np.ndarray:
+    """Where to cut, from the centre, when there is this much to see before and after it.
+
+    The result is [count, channels]. One channel is shown as grey; three would be red, green and blue.
+    """
+    shares = CENTRAL_SHARE * ((2 * np.arange(count) + 1) / count - 1)
+    return (shares * np.where(shares < 0, before_mm, after_mm))[:, None]
+
+
+def cut_views(study: Study, volume: Volume, region: Region) -> np.ndarray:
+    """uint8 [views, 3, size_px, size_px]: the axial slices, then the coronal, then the sagittal."""
+    field_mm = study.field_of_view_mm or float((volume.spacing_mm * volume.voxels.shape).max())
+    before_mm = np.minimum(region.centre_mm - region.low_mm, field_mm / 2)
+    after_mm = np.minimum(region.high_mm - region.centre_mm, field_mm / 2)
+    slicer = _Slicer(volume, _intensity_range(study, volume), study.size_px, field_mm / study.size_px)
+    views = []
+    for axes in PLANES.values():
+        through = axes[2]
+        for channels_mm in slice_offsets_mm(before_mm @ through, after_mm @ through, study.slices_per_plane):
+            channels = [slicer.cut(axes, region.centre_mm + offset_mm * through) for offset_mm in channels_mm]
+            views.append(np.broadcast_to(channels, (3, study.size_px, study.size_px)))
+    return np.stack(views)
+
+
+def _intensity_range(study: Study, volume: Volume) -> tuple[float, float]:
+    """The study alone decides, never the file: a NIfTI does not say that it is CT."""
+    if study.window_hu or study.modality == "CT":
+        return study.window_hu or DEFAULT_WINDOW_HU
+    step = math.ceil((volume.voxels.size / _PERCENTILE_SAMPLE_VOXELS) ** (1 / 3))
+    # Turned to RAS first, so that the same voxels are sampled however they were stored.
+    sample = apply_orientation(volume.voxels, io_orientation(volume.affine))[::step, ::step, ::step]
+    low, high = np.percentile(sample, PERCENTILES)
+    if low == high:  # Nearly all of it is background.
+        low, high = volume.voxels.min(), volume.voxels.max()
+    return float(low), float(high)
+
+
+class _Slicer:
+    """Cuts square slices that are one pixel thick. A pixel is the mean of enough samples to miss no voxel."""
+
+    def __init__(
+        self, volume: Volume, intensities: tuple[float, float], size_px: int, pixel_mm: float
+    ) -> None:
+        self._volume, self._size_px, self._pixel_mm = volume, size_px, pixel_mm
+        self._source = MetaTensor(
+            torch.from_numpy(volume.voxels)[None], affine=torch.from_numpy(volume.affine)
+        )
+        self._resample = SpatialResample(mode="bilinear", padding_mode="border", dtype=np.float32)
+        self._scale = ScaleIntensityRange(*intensities, b_min=0, b_max=255, clip=True)
+
+    def cut(self, axes: np.ndarray, centre_mm: np.ndarray) -> np.ndarray:
+        """uint8 [size_px, size_px]. The rows of `axes` are the directions down, across and through."""
+        samples = self._samples_per_pixel(axes)
+        shape = samples * (self._size_px, self._size_px, 1)
+        grid = np.eye(4)
+        grid[:3, :3] = axes.T * self._pixel_mm / samples
+        grid[:3, 3] = centre_mm - grid[:3, :3] @ (shape - 1) / 2
+        fine = self._resample(self._source, torch.from_numpy(grid), shape.tolist())
+        pixels = torch.nn.functional.avg_pool3d(torch.as_tensor(np.asarray(fine)), samples.tolist())
+        grey = np.asarray(self._scale(pixels))[0, :, :, 0]
+        return np.rint(grey * self._coverage(axes, centre_mm)).astype(np.uint8)
+
+    def _samples_per_pixel(self, axes: np.ndarray) -> np.ndarray:
+        voxels_per_mm = np.linalg.norm(np.linalg.solve(self._volume.affine[:3, :3], axes.T), axis=0)
+        most = _MAX_SAMPLES_A_SIDE // self._size_px
+        wanted = np.ceil(self._pixel_mm * voxels_per_mm / _MAX_SAMPLE_STEP_VOXELS)
+        return np.minimum(wanted, (most, most, _MAX_SAMPLES_THROUGH)).astype(int)
+
+    def _coverage(self, axes: np.ndarray, centre_mm: np.ndarray) -> np.ndarray:
+        """How much of each pixel [size_px, size_px] is in the volume. A hard edge would flicker with rounding."""
+        steps_mm = (np.arange(self._size_px) - (self._size_px - 1) / 2) * self._pixel_mm
+        points_mm = centre_mm + steps_mm[:, None, None] * axes[0] + steps_mm[None, :, None] * axes[1]
+        shape = np.array(self._volume.voxels.shape)
+        depth_voxels = shape / 2 - np.abs(self._volume.to_indices(points_mm) - (shape - 1) / 2)
+        return np.clip(0.5 + depth_voxels * self._volume.spacing_mm / self._pixel_mm, 0, 1).prod(axis=-1)
