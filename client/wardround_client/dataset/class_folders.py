@@ -1,0 +1,93 @@
+"""The rows of a folder with no sheet: `[split/]label/case`."""
+
+from collections.abc import Iterator
+from pathlib import Path
+
+from wardround.errors import InputError
+from wardround.imaging.formats import looks_like_image
+from wardround.protocol.study import Study
+from wardround_client.dataset.columns import name_key
+from wardround_client.dataset.folder import Folder, stem
+from wardround_client.dataset.records import Problem, Row, Split
+from wardround_client.dataset.splits import SPLIT_NAMES
+
+_NO_CLASS = {"images", "image", "img", "imgs", "masks", "scans", "data", "dicom", "nifti", "export"}
+_WHOLE_VOLUME = (".nii", ".nii.gz", ".zip")
+
+
+def is_image(folder: Folder, path: str) -> bool:
+    """By its name or its first bytes, so that a damaged image is still accounted for."""
+    if path.upper().rpartition("/")[2] == "DICOMDIR":
+        return False
+    return stem(path) != path or looks_like_image(Path(folder.full(path)))
+
+
+def class_folders(folder: Folder) -> list[tuple[str, Split | None]]:
+    classes: list[tuple[str, Split | None]] = []
+    for directory in folder.children("")[0]:
+        split = SPLIT_NAMES.get(name_key(directory))
+        classes += [(path, split) for path in folder.children(directory)[0]] if split else [(directory, None)]
+    if not classes or any(name_key(_name(path)) in _NO_CLASS for path, _ in classes):
+        raise InputError(
+            "sheet_missing",
+            f"{folder.root} has neither a label sheet nor one folder per class.",
+            "Add labels.csv with the columns path and label, or name one folder after each label.",
+        )
+    return classes
+
+
+def class_rows(
+    folder: Folder, classes: list[tuple[str, Split | None]], study: Study
+) -> Iterator[Row | Problem]:
+    roles = [*study.inputs, *(["mask"] if study.mask else [])]
+    for directory, split in classes:
+        try:
+            for patient, paths in _cases(folder, directory, study, roles):
+                if len(paths) == len(roles):
+                    yield Row(None, _name(directory), patient, split, paths)
+                else:
+                    remedy = f"Give each case a folder with one item named after each of: {', '.join(roles)}."
+                    yield Problem("missing", None, paths[0], "The case is not complete.", remedy, left_out=1)
+        except InputError as error:
+            raise InputError(
+                error.code, f'In the class "{_name(directory)}": {error.cause}', error.remedy
+            ) from None
+
+
+def _cases(
+    folder: Folder, directory: str, study: Study, roles: list[str]
+) -> Iterator[tuple[str, tuple[str, ...]]]:
+    """Each case's patient, where a folder tells it, and paths."""
+    subfolders, files = folder.children(folder.find(directory))
+    yield from (("", (file,)) for file in files if is_image(folder, file))
+    for subfolder in subfolders:
+        if len(roles) > 1:
+            yield "", _named_parts(folder, subfolder, study, roles)
+            continue
+        below = [file for _, files in folder.walk(subfolder) for file in files]
+        if study.kind == "image":
+            cases = [file for file in below if is_image(folder, file)]
+        else:
+            cases = [file for file in below if file.lower().endswith(_WHOLE_VOLUME)]
+        yield from (("", (case,)) for case in cases or [subfolder])
+
+
+def _named_parts(folder: Folder, case: str, study: Study, roles: list[str]) -> tuple[str, ...]:
+    """`t1.nii.gz`, `case7_t1.nii.gz` or `T1/` for each role, or the case's own folder for series rules."""
+    items = [path for paths in folder.children(case) for path in paths]
+    volumes = [path for path in items if path.lower().endswith(_WHOLE_VOLUME)]
+    named = {role: [path for path in items if _is_named(path, role)] for role in roles}
+    if len(study.inputs) == 1 and not named[roles[0]]:
+        named[roles[0]] = [path for path in volumes if path not in named["mask"]]
+    for role in study.inputs:
+        named[role] = named[role] or [case]
+    return tuple(paths[0] for paths in named.values()) if {*map(len, named.values())} == {1} else (case,)
+
+
+def _is_named(path: str, role: str) -> bool:
+    name = stem(_name(path)).lower()
+    return name == role or name.endswith((f"_{role}", f"-{role}", f" {role}"))
+
+
+def _name(path: str) -> str:
+    return path.rpartition("/")[2]

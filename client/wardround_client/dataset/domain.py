@@ -1,0 +1,92 @@
+"""One labelled folder, as a round uses it."""
+
+import hashlib
+import json
+from collections import Counter
+from collections.abc import Callable, Sequence
+from functools import cached_property
+from pathlib import Path
+
+import numpy as np
+
+from wardround.errors import InputError
+from wardround.protocol.domains import DomainOffer
+from wardround.protocol.labels import Label, label_key
+from wardround.protocol.study import Study
+from wardround_client.dataset.listing import Listing, open_listing
+from wardround_client.dataset.loader import Loader
+from wardround_client.dataset.records import Case
+from wardround_client.dataset.survey import survey, unknown_label
+
+__all__ = ["Case", "Domain", "label_names", "open_domain"]
+
+OnProgress = Callable[[int, int], None]
+
+
+class Domain:
+    """Building one surveys the folder; `open_domain` also refuses one that a round cannot use."""
+
+    def __init__(
+        self, listing: Listing, loader: Loader, labels: Sequence[Label], on_row: Callable[[int], None]
+    ) -> None:
+        found = survey(listing, loader, labels, on_row)
+        self.cases: Sequence[Case] = found.cases
+        self.problems = found.problems
+        self.left_out = found.left_out
+        self.refusal = found.refusal
+        self._cache = loader.cache
+        self._names = {label.id: label_key(label.name) for label in labels}
+
+    @cached_property
+    def digest(self) -> str:
+        digest = hashlib.sha256()
+        for case in self.cases:
+            digest.update(case.content)
+            digest.update(json.dumps([self._names[case.label], case.patient, case.split]).encode())
+        return digest.hexdigest()
+
+    def offer(self, name: str) -> DomainOffer:
+        classes = Counter(case.label for case in self.cases if case.split == "train")
+        return DomainOffer(
+            name=name, digest=self.digest, classes=dict(sorted(classes.items())), left_out=self.left_out
+        )
+
+    def pixels(self, indices: Sequence[int]) -> np.ndarray:
+        """uint8 [len(indices), inputs, views, 3, size_px, size_px]"""
+        batch = np.empty((len(indices), *self._cache.shape), np.uint8)
+        for index, pixels in zip(indices, batch, strict=True):
+            case = self.cases[index]
+            self._cache.read_into(case.entry, case.content, pixels)
+        return batch
+
+
+def open_domain(
+    folder: Path, study: Study, labels: Sequence[Label], cache: Path, on_progress: OnProgress | None = None
+) -> Domain:
+    listing = open_listing(folder, study)
+    total, counts = listing.count()
+    if error := label_refusal(counts, labels):
+        raise error
+    report = on_progress or (lambda done, total: None)
+    loader = Loader(listing, study, cache)
+    domain = Domain(listing, loader, labels, lambda done: report(done, total))
+    report(total, total)
+    if error := domain.refusal:
+        raise InputError(error.code, f"{folder}: {error.cause}", error.remedy)
+    loader.cache.drop_unused()
+    return domain
+
+
+def label_names(folder: Path, study: Study) -> list[str]:
+    """The labels that the folder uses, after the site's own mapping."""
+    return list(open_listing(folder, study).count()[1])
+
+
+def label_refusal(counts: dict[str, int], labels: Sequence[Label]) -> InputError | None:
+    known = {key for label in labels for key in label.keys}
+    unknown = [name for name in counts if label_key(name) not in known]
+    if not unknown:
+        return None
+    cause, remedy = unknown_label(unknown[0], labels)
+    others = ", ".join(f'"{name}"' for name in unknown[1:10])
+    return InputError("unknown_label", f"{cause} Also unknown: {others}." if others else cause, remedy)

@@ -1,0 +1,187 @@
+"""Finds the file that a typed path means, and never one outside the folder."""
+
+import os
+import re
+import unicodedata
+from collections.abc import Container, Iterable, Iterator
+from functools import cached_property, lru_cache
+from pathlib import Path
+
+from natsort import natsorted
+
+from wardround.errors import InputError
+
+_CLUTTER = re.compile(r"\.|~\$|(__MACOSX|@eaDir|\$RECYCLE\.BIN|lost\+found|Thumbs\.db|desktop\.ini)$", re.I)
+_IMAGE_SUFFIX = re.compile(r"\.(nii(\.gz)?|dcm|dicom|ima|zip|jpe?g|png|tiff?|bmp)$", re.I)
+_ABSOLUTE = re.compile(r"[A-Za-z]:/|/|~/|file:/")
+MAX_PATH_LENGTH = 1024
+
+
+def is_clutter(name: str) -> bool:
+    """Whether an operating system or an office program left this behind."""
+    return bool(_CLUTTER.match(name))
+
+
+def stem(name: str) -> str:
+    """`name` without an image's suffix."""
+    return _IMAGE_SUFFIX.sub("", name)
+
+
+def visible(directory: Path) -> list[Path]:
+    """What a person sees in a directory, in natural order."""
+    try:
+        return natsorted((path for path in directory.iterdir() if not is_clutter(path.name)), key=_sort_name)
+    except OSError as error:
+        raise InputError(
+            "folder_missing",
+            f"Cannot open the folder {directory}: {error.strerror}.",
+            "Check the path, and that this user may read it.",
+        ) from None
+
+
+def _sort_name(path: Path) -> tuple[str, str]:
+    return path.name.casefold(), path.name
+
+
+def _fold(name: str) -> str:
+    # Windows ignores letter case, and macOS stores accents apart from their letters.
+    return unicodedata.normalize("NFC", name).casefold()
+
+
+class Folder:
+    """Paths go in and out as text, relative to `root`, with forward slashes."""
+
+    def __init__(self, root: Path, linked_folders: Iterable[str] = ()) -> None:
+        self.root = root.resolve()
+        self._allowed = tuple(f"{(self.root / path).resolve()}{os.sep}" for path in (".", *linked_folders))
+        self._spellings = lru_cache(maxsize=64)(self._list_spellings)
+
+    def full(self, path: str) -> str:
+        # pathlib interns every name that it sees, which adds up over a large folder.
+        return f"{self.root}/{path}"
+
+    def find(self, typed: str) -> str:
+        """The one file or folder that `typed` means, in spite of letter case or a missing suffix."""
+        text = typed.replace("\\", "/")
+        if "\0" in text or len(text) > MAX_PATH_LENGTH:
+            raise InputError("missing", f'"{typed[:60]}" is no file name.', "Correct the row.")
+        if _ABSOLUTE.match(text):
+            found = self._from_absolute(text)
+        else:
+            parts = os.path.normpath(text).split(os.sep)  # noqa: PTH206
+            if parts[0] in ("..", "."):
+                raise _outside(typed)
+            found = self._from_relative(parts)
+        if not found:
+            remedy = "Correct the row, or put the file there. Paths start at the folder that holds the sheet."
+            raise InputError("missing", f"There is no file {typed}.", remedy)
+        if len(found) > 1:
+            cause = f"{typed} could be {' or '.join(sorted(found)[:3])}."
+            raise InputError("ambiguous_path", cause, "Give the whole path, with its suffix.")
+        self._require_inside(found[0])
+        return found[0]
+
+    def files(self, path: str) -> list[str]:
+        """The file `path`, or every file below it."""
+        if not os.path.isdir(self.full(path)):  # noqa: PTH112
+            return [path]
+        found = [file for _, files in self.walk(path) for file in files]
+        for file in found:
+            if os.path.islink(self.full(file)):  # noqa: PTH114
+                self._require_inside(file)
+        return found
+
+    def walk(self, path: str = "", skip: Container[str] = ()) -> Iterator[tuple[str, list[str]]]:
+        """Each directory from `path` down, with its files. It enters no link that leads out or back."""
+        pending, seen = [path], set()
+        while pending:
+            directory = pending.pop()
+            real = os.path.realpath(self.full(directory)) + os.sep
+            # A directory that this user may not open must not stop the search for files in the others.
+            is_open = real.startswith(self._allowed) and os.access(real, os.R_OK | os.X_OK)
+            if is_open and real not in seen and directory not in skip:
+                seen.add(real)
+                directories, files = self.children(directory)
+                yield directory, files
+                pending += reversed(directories)
+
+    def children(self, directory: str) -> tuple[list[str], list[str]]:
+        """The directories and the files in `directory`."""
+        directories: list[str] = []
+        files: list[str] = []
+        try:
+            with os.scandir(self.full(directory)) as entries:
+                for entry in entries:
+                    if not is_clutter(entry.name):
+                        path = f"{directory}/{entry.name}" if directory else entry.name
+                        (directories if entry.is_dir() else files).append(path)
+        except OSError as error:
+            cause = f"Cannot open the folder {self.full(directory)}: {error.strerror}."
+            raise InputError("unreadable", cause, "Let this user read it, or move it away.") from None
+        return sorted(directories), sorted(files)
+
+    def _from_absolute(self, text: str) -> list[str]:
+        """A path on this machine must lie inside. One from elsewhere counts by its longest known end."""
+        if not text.startswith("//") and os.path.lexists(text):
+            for spelling in (os.path.normpath(text), os.path.realpath(text)):
+                if spelling.startswith(self._allowed):
+                    return [os.path.relpath(spelling, self.root)]
+            raise _outside(text)
+        parts = [part for part in text.split("/") if part not in ("", ".")]
+        if ".." not in parts:
+            for start in range(len(parts)):
+                if found := self._match(parts[start:]):
+                    return found
+        raise _outside(text)
+
+    def _from_relative(self, parts: list[str]) -> list[str]:
+        if found := self._match(parts):
+            return found
+        if len(parts) == 1:
+            return self._one_level_down.get(_fold(parts[0]), [])
+        return self._match(parts[1:]) if _fold(parts[0]) == _fold(self.root.name) else []
+
+    def _match(self, parts: list[str]) -> list[str]:
+        if os.path.exists(self.full("/".join(parts))):  # noqa: PTH110
+            return ["/".join(parts)]
+        found = [""]
+        for part in parts:
+            found = [path for parent in found for path in self._spellings(parent).get(_fold(part), [])]
+        return found
+
+    def _list_spellings(self, directory: str) -> dict[str, list[str]]:
+        if not os.path.isdir(self.full(directory)):  # noqa: PTH112
+            return {}
+        return _by_spelling(path for paths in self.children(directory) for path in paths)
+
+    @cached_property
+    def _one_level_down(self) -> dict[str, list[str]]:
+        """Sheets often give a bare name for a file in `images/`."""
+        directories, _ = self.children("")
+        return _by_spelling(path for each in directories for paths in self.children(each) for path in paths)
+
+    def _require_inside(self, path: str) -> None:
+        target = os.path.realpath(self.full(path))
+        if not (target + os.sep).startswith(self._allowed):
+            raise InputError(
+                "outside_folder",
+                f"{path} is a link to {target}, outside the folder.",
+                'Copy the file in, or allow its folder in domain.toml: linked_folders = ["/path"].',
+            )
+
+
+def _by_spelling(paths: Iterable[str]) -> dict[str, list[str]]:
+    spellings: dict[str, list[str]] = {}
+    for path in paths:
+        name = _fold(path.rpartition("/")[2])
+        for spelling in {name, stem(name)}:
+            spellings.setdefault(spelling, []).append(path)
+    return spellings
+
+
+def _outside(typed: str) -> InputError:
+    return InputError(
+        "outside_folder",
+        f"{typed} does not lead to a file inside the folder.",
+        "Put the file in the folder, and give its path from there.",
+    )

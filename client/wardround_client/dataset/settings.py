@@ -1,0 +1,70 @@
+"""`domain.toml`: how one folder differs from the defaults."""
+
+import tomllib
+from functools import cached_property
+from pathlib import Path
+from typing import Any, Literal
+
+from pydantic import Field, ValidationError, field_validator
+
+from wardround.errors import InputError
+from wardround.imaging.series_rules import SeriesRule
+from wardround.protocol.base import Frozen, Text, describe
+from wardround.protocol.labels import label_key
+from wardround.protocol.study import Study
+from wardround.protocol.versions import require_format
+from wardround_client.dataset.text import decode, read_bytes
+
+SETTINGS_FILE = "domain.toml"
+SETTINGS_FORMAT = 1
+MAX_SETTINGS_MIB = 1
+RECORD_KEYWORDS = {"study_uid": "StudyInstanceUID", "accession": "AccessionNumber"}
+_REMEDY = "Correct the file; docs/data.md lists every setting."
+
+
+class DomainSettings(Frozen):
+    format: int = SETTINGS_FORMAT
+    sheet: Text | Literal[False] | None = None
+    worksheet: Text | None = None
+    columns: dict[str, Text | Literal[False]] = Field(default_factory=dict)
+    labels: dict[str, Text] = Field(default_factory=dict)
+    ignore: frozenset[str] = frozenset()
+    series: dict[str, SeriesRule] = Field(default_factory=dict)
+    linked_folders: tuple[Text, ...] = ()
+
+    @field_validator("columns", "labels", "series")
+    @classmethod
+    def _keys_in_any_case(cls, table: dict[str, Any]) -> dict[str, Any]:
+        folded: dict[str, Any] = Field(default_factory=dict)
+        for name, value in table.items():
+            if folded.setdefault(label_key(name), value) != value:
+                raise ValueError(f'"{name}" is given twice, with different values')
+        return folded
+
+    @cached_property
+    def _ignored(self) -> set[str]:
+        return set(map(label_key, self.ignore))
+
+    def study_name(self, label: str) -> str | None:
+        """What the study calls one of the site's labels. None when the site ignores it."""
+        key = label_key(label)
+        return None if key in self._ignored else self.labels.get(key, label)
+
+
+def read_settings(path: Path | None, study: Study) -> DomainSettings:
+    if path is None:
+        return DomainSettings()
+    try:
+        table = tomllib.loads(decode(read_bytes(path, MAX_SETTINGS_MIB)))
+        require_format(str(path), table.get("format", SETTINGS_FORMAT), SETTINGS_FORMAT)
+        settings = DomainSettings.model_validate(table)
+    except ValidationError as error:
+        raise InputError("settings_invalid", f"{path} is not valid: {describe(error)}.", _REMEDY) from None
+    except (ValueError, RecursionError) as error:
+        raise InputError("settings_invalid", f"{path} is not TOML: {error}.", _REMEDY) from None
+    roles = [*study.inputs, "label", "patient", "split", "mask", *RECORD_KEYWORDS]
+    for section, known in {"columns": roles, "series": list(study.inputs)}.items():
+        if unknown := getattr(settings, section).keys() - known:
+            cause = f'{path} has "{min(unknown)}" under [{section}], which takes {", ".join(known)}.'
+            raise InputError("settings_invalid", cause, _REMEDY)
+    return settings

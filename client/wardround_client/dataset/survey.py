@@ -1,0 +1,220 @@
+"""Accounts for every row: it becomes a case, or a problem that says why not."""
+
+import difflib
+import re
+from collections import Counter
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import dataclass
+from itertools import combinations, groupby
+
+from wardround.errors import ImageError, InputError
+from wardround.protocol.labels import Label, label_key
+from wardround.protocol.study import MIN_PATIENTS_PER_CLASS
+from wardround_client.dataset.cache import CacheError
+from wardround_client.dataset.listing import Listing
+from wardround_client.dataset.loader import Loaded, Loader
+from wardround_client.dataset.records import Case, Problem, Row
+from wardround_client.dataset.settings import SETTINGS_FILE
+from wardround_client.dataset.splits import settle_splits, split_by_hash
+
+MAX_BAD_SHARE = 0.1
+_HARMLESS = {
+    "ignored",
+    "duplicate",
+    "class_too_small",
+}  # They leave cases out, but show no fault in the data.
+
+
+@dataclass(frozen=True)
+class Survey:
+    cases: list[Case]
+    problems: list[Problem]
+
+    @property
+    def left_out(self) -> int:
+        return sum(problem.left_out for problem in self.problems)
+
+    @property
+    def refusal(self) -> InputError | None:
+        """Why a round cannot use the folder, unknown labels aside."""
+        bad = [problem for problem in self.problems if problem.left_out and problem.kind not in _HARMLESS]
+        total = len(self.cases) + sum(each.left_out for each in self.problems if each.kind != "ignored")
+        if len(bad) > MAX_BAD_SHARE * total:
+            return InputError(
+                "too_many_bad_cases",
+                f"{len(bad)} of {total} cases cannot be used, which is over {MAX_BAD_SHARE:.0%}. "
+                + " ".join(problem.located for problem in bad[:3]),
+                f"{bad[0].remedy} `wardround site check` lists them all.",
+            )
+        if not any(case.split == "train" for case in self.cases):
+            small = [problem.cause for problem in self.problems if problem.kind == "class_too_small"]
+            return InputError(
+                "no_usable_class",
+                " ".join([f"No class has {MIN_PATIENTS_PER_CLASS} training patients.", *small[:3]]),
+                "Add labelled cases, and check the patient and split columns with `wardround site check`.",
+            )
+        return None
+
+
+def survey(
+    listing: Listing, loader: Loader, labels: Sequence[Label], on_row: Callable[[int], None]
+) -> Survey:
+    problems: list[Problem] = []
+    cases, given = _load(listing, loader, labels, on_row, problems)
+    names = {label.id: label.name for label in labels}
+    cases = _without_leaks(cases, settle_splits(cases, given), _conflicts(cases), names, problems)
+    cases = _without_small_classes(_without_duplicates(cases, problems), names, problems)
+    problems.sort(key=lambda problem: (problem.row is None, problem.row))
+    return Survey(cases, problems)
+
+
+def unknown_label(name: str, labels: Sequence[Label]) -> tuple[str, str]:
+    """A cause and a remedy."""
+    known = {key: label.name for label in labels for key in label.keys}
+    nearest = [known[key] for key in difflib.get_close_matches(label_key(name), known, n=1, cutoff=0)]
+    hint = f'The nearest known one is "{nearest[0]}".' if nearest else "It has no labels yet."
+    return (
+        f'The study has no label "{name}". {hint}',
+        f"Correct it, ask the coordinator to add it, or in {SETTINGS_FILE} either map it under [labels] "
+        f'("{name}" = "{nearest[0] if nearest else "NAME"}") or skip it (ignore = ["{name}"]).',
+    )
+
+
+def similar_labels(counts: dict[str, int]) -> Iterator[Problem]:
+    """Likely typing errors, for a study with no list of labels to check against."""
+    for rare, common in combinations(sorted(counts, key=counts.__getitem__), 2):
+        keys = label_key(rare), label_key(common)
+        is_graded = len({tuple(re.findall(r"\d+|\b[ivx]+\b|\b\w\b", key)) for key in keys}) > 1
+        if not is_graded and difflib.get_close_matches(keys[0], keys[1:], cutoff=0.8):
+            cause = f'"{rare}" ({counts[rare]}) and "{common}" ({counts[common]}) count as two classes.'
+            yield Problem("similar_labels", None, None, cause, "If they are one, correct the spelling.")
+
+
+def _load(
+    listing: Listing,
+    loader: Loader,
+    labels: Sequence[Label],
+    on_row: Callable[[int], None],
+    problems: list[Problem],
+) -> tuple[list[Case], list[bool]]:
+    """The readable cases with known labels, and whether the folder gave each one's split."""
+    ids = {key: label.id for label in labels for key in label.keys}
+    cases, given = [], []
+    nameless: list[Case] = []
+    for done, row in enumerate(listing.rows()):
+        on_row(done)
+        if isinstance(row, Problem):
+            problems.append(row)
+        elif (label := ids.get(label_key(row.label))) is None:
+            problems.append(
+                Problem("unknown_label", row.number, row.shown, *unknown_label(row.label, labels), 1)
+            )
+        elif loaded := _try_load(loader, row, problems):
+            patient = label_key(row.patient or loaded.patient_id or "")
+            own = patient or loaded.path
+            split = row.split or split_by_hash(own)
+            cases.append(Case(label, own, split, row.number, loaded.path, loaded.entry, loaded.content))
+            given.append(row.split is not None)
+            if not patient:
+                nameless.append(cases[-1])
+    if nameless:
+        problems.append(_no_patient(nameless))
+    return cases, given
+
+
+def _try_load(loader: Loader, row: Row, problems: list[Problem]) -> Loaded | None:
+    try:
+        loaded = loader.load(row)
+    except CacheError:
+        raise
+    except InputError as error:
+        kind = "unreadable" if isinstance(error, ImageError) else error.code
+        problems.append(Problem(kind, row.number, row.shown, error.cause, error.remedy, left_out=1))
+        return None
+    remedy = "Look at it with `wardround inspect`, if that is a surprise."
+    problems += (Problem("image_note", row.number, loaded.path, note, remedy) for note in loaded.notes)
+    return loaded
+
+
+def _no_patient(cases: list[Case]) -> Problem:
+    return Problem(
+        "no_patient",
+        None,
+        None,
+        f"{len(cases)} cases, such as {_place(cases[0])}, have no patient id: each is its own patient.",
+        "If a patient has several cases, give the sheet a patient column, or test figures will be too good.",
+    )
+
+
+def _conflicts(cases: list[Case]) -> dict[bytes, list[Case]]:
+    """For each content with more than one label, a case of each."""
+    groups = (list({case.label: case for case in group}.values()) for group in _by_content(cases))
+    return {group[0].content: group for group in groups if len(group) > 1}
+
+
+def _without_leaks(
+    cases: list[Case],
+    clashes: list[Case | None],
+    conflicts: dict[bytes, list[Case]],
+    names: dict[int, str],
+    problems: list[Problem],
+) -> list[Case]:
+    kept = []
+    for case, clash in zip(cases, clashes, strict=True):
+        if rival := next(
+            (each for each in conflicts.get(case.content, ()) if each.label != case.label), None
+        ):
+            cause = (
+                f'The same image is "{names[case.label]}" here and "{names[rival.label]}" at {_place(rival)}.'
+            )
+            problems.append(_about(case, "conflicting_labels", cause, "Keep the one that is right."))
+        elif clash:
+            what = "image" if clash.content == case.content else "patient, by id or by a shared image,"
+            cause = f"The same {what} is in {case.split} here and in {clash.split} at {_place(clash)}."
+            remedy = "Give all of a patient's cases one split, or leave the split empty."
+            problems.append(_about(case, "split_leak", cause, remedy))
+        else:
+            kept.append(case)
+    return kept
+
+
+def _without_duplicates(cases: list[Case], problems: list[Problem]) -> list[Case]:
+    """In the order of their content, which neither the order of rows nor a file's name can change."""
+    kept = []
+    for first, *copies in _by_content(cases):
+        kept.append(first)
+        cause = f"The same image is at {_place(first)}, and is used once."
+        problems += (_about(copy, "duplicate", cause, "Remove one of them.") for copy in copies)
+    return kept
+
+
+def _without_small_classes(cases: list[Case], names: dict[int, str], problems: list[Problem]) -> list[Case]:
+    patients: dict[int, set[str]] = {case.label: set() for case in cases}
+    for case in cases:
+        if case.split == "train" and len(patients[case.label]) < MIN_PATIENTS_PER_CLASS:
+            patients[case.label].add(case.patient)
+    small = {label: len(ids) for label, ids in patients.items() if len(ids) < MIN_PATIENTS_PER_CLASS}
+    lost = Counter(case.label for case in cases if case.label in small and case.split != "test")
+    for label in sorted(small):
+        cause = (
+            f'"{names[label]}" has {small[label]} training patients and needs {MIN_PATIENTS_PER_CLASS}, '
+            f"so its {lost[label]} train and val cases are left out."
+        )
+        remedy = "Add patients. If the files carry one id for everybody, give the sheet a patient column."
+        problems.append(Problem("class_too_small", None, None, cause, remedy, lost[label]))
+    return [case for case in cases if case.label not in small or case.split == "test"]
+
+
+def _by_content(cases: Iterable[Case]) -> Iterator[list[Case]]:
+    def content(case: Case) -> bytes:
+        return case.content
+
+    return (list(group) for _, group in groupby(sorted(cases, key=content), key=content))
+
+
+def _about(case: Case, kind: str, cause: str, remedy: str) -> Problem:
+    return Problem(kind, case.row, case.path, cause, remedy, left_out=1)
+
+
+def _place(case: Case) -> str:
+    return f"row {case.row}" if case.row else case.path

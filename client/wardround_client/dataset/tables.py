@@ -1,0 +1,167 @@
+"""A CSV, TSV or xlsx file as lines of text cells."""
+
+import csv
+import io
+import re
+import warnings
+import zipfile
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+from wardround.errors import InputError
+from wardround_client.dataset.text import decode, read_bytes
+
+MAX_SHEET_MIB = 64
+MAX_ROWS = 1 << 20  # Excel's own limit
+MAX_COLUMNS = 256
+MAX_WORKBOOK_PARTS = 1000
+MAX_WORKBOOK_TAGS = 3_000_000
+MAX_PACKING_RATIO = 100  # Spreadsheet programs reach about 20.
+
+Line = tuple[int, list[str]]
+
+
+@dataclass(frozen=True)
+class Table:
+    """One way to read a file: a worksheet (which has a name), or text cut at one delimiter."""
+
+    worksheet: str | None
+    lines: Callable[[], Iterator[Line]]
+
+
+def read_tables(path: Path) -> list[Table]:
+    content = read_bytes(path, MAX_SHEET_MIB)
+    if content.startswith(b"PK\x03\x04"):
+        return _worksheets(path, content)
+    if content.startswith(b"\xd0\xcf\x11\xe0"):
+        raise _unreadable(path, "it is an old .xls workbook, or it has a password")
+    text = decode(content)
+    if max(text.count("\n"), text.count("\r")) > MAX_ROWS:
+        raise _too_large(path, f"it has over {MAX_ROWS:,} rows")
+    return [Table(None, partial(_text_lines, path, text, delimiter)) for delimiter in ",;\t|"]
+
+
+def _text_lines(path: Path, text: str, delimiter: str) -> Iterator[Line]:
+    still_open = False
+
+    def physical_lines() -> Iterator[str]:
+        nonlocal still_open
+        for match in re.finditer(r"[^\r\n]*(?:\r*\n|\r)|[^\r\n]+", text):
+            if match[0].count(delimiter) > 1 << 14:
+                raise _too_large(path, f"row {number + 1} has over 16,384 cells")
+            yield match[0]
+        still_open = True  # The reader asks for more in mid-row only inside a quotation.
+
+    number = 0
+    try:
+        for number, cells in enumerate(
+            csv.reader(physical_lines(), delimiter=delimiter, skipinitialspace=True), 1
+        ):
+            if still_open:
+                raise _unreadable(path, f"a quotation mark in row {number} is never closed")
+            yield number, cells
+    except csv.Error as error:
+        raise _unreadable(
+            path, f"row {number + 1} has a quotation mark that is never closed, or a huge cell ({error})"
+        ) from None
+
+
+def _worksheets(path: Path, content: bytes) -> list[Table]:
+    import openpyxl
+
+    try:
+        archive = _unpacked(path, content)
+        with warnings.catch_warnings(action="ignore"):
+            workbook = openpyxl.load_workbook(archive, read_only=True, data_only=True, keep_links=False)
+    except InputError:
+        raise
+    except Exception as error:  # openpyxl raises whatever its parsers meet
+        raise _unreadable(path, f"it is damaged, or no xlsx workbook ({error})") from None
+    return [Table(sheet.title, partial(_worksheet_lines, path, sheet)) for sheet in workbook.worksheets]
+
+
+def _unpacked(path: Path, content: bytes) -> io.BytesIO:
+    """The same workbook without compression, so that no part can grow past the size that it declares."""
+    plain, tags = io.BytesIO(), 0
+    with zipfile.ZipFile(io.BytesIO(content)) as source, zipfile.ZipFile(plain, "w") as copy:
+        parts = {part.filename: part for part in source.infolist()}.values()
+        limit = min(MAX_SHEET_MIB << 20, max(1 << 20, MAX_PACKING_RATIO * len(content)))
+        if len(parts) > MAX_WORKBOOK_PARTS:
+            raise _too_large(path, f"it has over {MAX_WORKBOOK_PARTS:,} parts")
+        if sum(part.file_size for part in parts) > limit:
+            raise _too_large(
+                path, f"it unpacks to over {MAX_SHEET_MIB} MiB or {MAX_PACKING_RATIO} times its size"
+            )
+        for part in parts:
+            if part.compress_type not in (zipfile.ZIP_STORED, zipfile.ZIP_DEFLATED):
+                raise _unreadable(path, "it is packed in a way that no spreadsheet program uses")
+            with source.open(part) as stream:
+                data = stream.read(part.file_size)
+            if (tags := tags + data.count(b"<")) > MAX_WORKBOOK_TAGS:
+                raise _too_large(path, f"it has over {MAX_WORKBOOK_TAGS:,} XML tags (about 700,000 cells)")
+            copy.writestr(part.filename, data)
+    return plain
+
+
+def _worksheet_lines(path: Path, sheet: Any) -> Iterator[Line]:
+    try:
+        with warnings.catch_warnings(action="ignore"):
+            yield from _merged_down(sheet, _stored_lines(path, sheet))
+    except InputError:
+        raise
+    except Exception as error:
+        raise _unreadable(path, f'its worksheet "{sheet.title}" is damaged ({error})') from None
+
+
+def _stored_lines(path: Path, sheet: Any) -> Iterator[Line]:
+    sheet.reset_dimensions()  # Some programs declare too few rows.
+    previous = None
+    for number, row in enumerate(sheet.iter_rows(max_col=MAX_COLUMNS), 1):
+        if number > MAX_ROWS:
+            raise _too_large(path, f"it has over {MAX_ROWS:,} rows")
+        if row is not previous:  # One object stands for every row that the file leaves out.
+            yield number, ["" if cell.value is None else _as_shown(cell) for cell in row]
+        previous = row
+
+
+def _merged_down(sheet: Any, lines: Iterator[Line]) -> Iterator[Line]:
+    """Give a merged cell's text to each of its rows: one patient's images, say."""
+    from openpyxl.utils import column_index_from_string
+
+    starts: dict[int, list[tuple[int, int]]] = {}
+    with sheet._get_source() as source:  # openpyxl reports merged cells only when it loads every cell.
+        for column, first, last in re.findall(rb'mergeCell ref="([A-Z]+)(\d+):\1(\d+)"', source.read()):
+            starts.setdefault(int(first), []).append(
+                (column_index_from_string(column.decode()) - 1, int(last))
+            )
+    merged: dict[int, tuple[int, str]] = {}
+    for number, cells in lines:
+        if any(cells):
+            merged |= {at: (last, cells[at]) for at, last in starts.get(number, ()) if at < MAX_COLUMNS}
+            for at, (last, text) in merged.items():
+                if number <= last:
+                    cells[at] = text
+            yield number, cells
+
+
+def _as_shown(cell: Any) -> str:
+    value = cell.value
+    if isinstance(value, bool):
+        return str(value).upper()
+    if isinstance(value, int | float) and value == int(value):
+        padding = re.fullmatch("0+", cell.number_format)  # 7 that shows as 007
+        return str(int(value)).zfill(len(padding[0]) if padding else 0)
+    return str(value).removesuffix(" 00:00:00") if cell.is_date else str(value)
+
+
+def _unreadable(path: Path, reason: str) -> InputError:
+    remedy = "Correct it in a spreadsheet program, and save it as xlsx or CSV."
+    return InputError("sheet_unreadable", f"Cannot read {path}: {reason}.", remedy)
+
+
+def _too_large(path: Path, reason: str) -> InputError:
+    remedy = "Keep only the rows and columns that wardround reads, and save it as CSV."
+    return InputError("file_too_large", f"{path} is too large: {reason}.", remedy)
