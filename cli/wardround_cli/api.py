@@ -109,9 +109,10 @@ class Api:
                 "Give the coordinator's ca.pem with --ca-file or WARDROUND_CA_FILE, "
                 "and use the host name of its --public-url.",
             )
+        reason = str(error).rstrip(".") or type(error).__name__
         return Unreachable(
             "coordinator_unreachable",
-            f"The coordinator at {self.url} does not answer: {str(error).rstrip('.') or type(error).__name__}.",
+            f"The coordinator at {self.url} does not answer: {reason}.",
             "Check that `wardround serve` runs there, and that the address, port and firewall are right.",
         )
 

@@ -16,7 +16,19 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
     callback=lambda: None,
 )
-for _name in ["demo", "simulate", "serve", "study", "invite", "round", "model", "token", "site", "inspect", "predict"]:
+for _name in [
+    "demo",
+    "simulate",
+    "serve",
+    "study",
+    "invite",
+    "round",
+    "model",
+    "token",
+    "site",
+    "inspect",
+    "predict",
+]:
     if importlib.util.find_spec(f"wardround_cli.{_name}"):
         _module = importlib.import_module(f"wardround_cli.{_name}")
         if _name == "site" and importlib.util.find_spec("wardround_cli.check"):

@@ -1,0 +1,91 @@
+"""Model versions: reading, publishing and downloading."""
+
+from typing import Literal
+
+from fastapi.responses import FileResponse
+from pydantic import Field
+
+from wardround.protocol.base import Frozen, Text
+from wardround.protocol.results import Manifest
+from wardround_server.api.access import (
+    Actor,
+    Caller,
+    NameInPath,
+    NumberInPath,
+    TheCoordinator,
+    allow,
+    guarded_router,
+)
+from wardround_server.refusals import Forbidden, Unavailable
+from wardround_server.store import studies, versions
+from wardround_server.store.tables import StudyRow
+
+router = guarded_router("models")
+
+# The other files of a version hold what single sites sent.
+PublicFile = Literal["manifest.json", "model.safetensors"]
+
+
+class VersionView(Manifest):
+    published: bool
+
+
+class Publication(Frozen):
+    override_reason: Text | None = Field(default=None, description="Needed for a version that was rejected")
+
+
+@router.get("/v1/studies/{study}/models")
+@allow("admin", "coordinator", "clinician")
+def list_versions(study: NameInPath, coordinator: TheCoordinator) -> list[VersionView]:
+    with coordinator.database.reading() as session:
+        row = studies.get(session, study)
+        return [_view(row, manifest) for manifest in versions.every(session, row)]
+
+
+@router.get("/v1/studies/{study}/models/{version}")
+@allow("admin", "coordinator", "clinician")
+def show_version(study: NameInPath, version: NumberInPath, coordinator: TheCoordinator) -> VersionView:
+    with coordinator.database.reading() as session:
+        row = studies.get(session, study)
+        return _view(row, versions.get(session, row, version))
+
+
+@router.post("/v1/studies/{study}/models/{version}/publish")
+@allow("admin", "coordinator")
+def publish_version(
+    study: NameInPath,
+    version: NumberInPath,
+    coordinator: TheCoordinator,
+    actor: Actor,
+    body: Publication | None = None,
+) -> VersionView:
+    """Predictions and later rounds use this version from now on. An older one makes this a rollback."""
+    with coordinator.database.writing() as session:
+        row = studies.get(session, study)
+        versions.publish(session, actor, row, version, body.override_reason if body else None)
+        view = _view(row, versions.get(session, row, version))
+    coordinator.load_ahead(study)
+    return view
+
+
+@router.get("/v1/studies/{study}/models/{version}/files/{name}", response_class=FileResponse)
+@allow("admin", "coordinator", "clinician")
+def download_file(
+    study: NameInPath, version: NumberInPath, name: PublicFile, coordinator: TheCoordinator, caller: Caller
+) -> FileResponse:
+    """A folder with both files predicts offline. Clinicians get only the published version."""
+    with coordinator.database.reading() as session:
+        row = studies.get(session, study)
+        versions.get(session, row, version)
+    if caller.role == "clinician" and version != row.published_version:
+        cause = f"Version {version} is not the published one."
+        raise Forbidden("version_unpublished", cause, "Download the published version, or ask a coordinator.")
+    path = versions.folder_of(coordinator.state.models, row, version) / name
+    if not path.is_file():
+        cause = f"{name} of version {version} is missing from the coordinator's state folder."
+        raise Unavailable("model_unavailable", cause, "Ask its operator to restore the file from a backup.")
+    return FileResponse(path, filename=name)
+
+
+def _view(study: StudyRow, manifest: Manifest) -> VersionView:
+    return VersionView(**dict(manifest), published=manifest.version == study.published_version)

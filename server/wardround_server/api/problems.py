@@ -1,0 +1,100 @@
+"""Every failure as application/problem+json, with a stable code, the cause and the remedy."""
+
+import json
+from collections.abc import Mapping
+from http import HTTPStatus
+
+from fastapi import FastAPI, Request, Response
+from fastapi.exceptions import RequestValidationError
+from pydantic import BaseModel
+from sqlalchemy.exc import OperationalError
+from starlette.exceptions import HTTPException
+from starlette.requests import ClientDisconnect
+
+from wardround.errors import InputError, MismatchError, WardroundError
+from wardround_server import refusals
+
+MEDIA_TYPE = "application/problem+json"
+_MAX_REASONS = 8
+_STATUS = {
+    refusals.Unauthenticated: 401,
+    refusals.Forbidden: 403,
+    refusals.NotFound: 404,
+    refusals.Conflict: 409,
+    MismatchError: 409,
+    refusals.TooLarge: 413,
+    InputError: 422,
+}
+_HEADERS = {401: {"WWW-Authenticate": "Bearer"}, 503: {"Retry-After": "2"}}
+_SEE_DOCS = "The page /docs describes every route."
+_HTTP_CAUSES = {
+    400: ("request_unreadable", "The request's body cannot be read."),
+    404: ("route_not_found", "There is no such route."),
+    405: ("method_not_allowed", "The route does not take this method."),
+}
+
+
+class Problem(BaseModel):
+    """RFC 9457, with three fields more. `detail` is the cause and the remedy in one."""
+
+    title: str
+    status: int
+    detail: str
+    code: str
+    cause: str
+    remedy: str
+
+
+def answer_failures_as_problems(app: FastAPI) -> None:
+    # Starlette logs what reaches the handler for `Exception`, so the expected kinds are named too.
+    expected = WardroundError, RequestValidationError, HTTPException, ClientDisconnect
+    for kind in (*expected, Exception):
+        app.add_exception_handler(kind, _answer)
+
+
+async def _answer(request: Request, error: Exception) -> Response:
+    match error:
+        case WardroundError():
+            return _problem(next((s for kind, s in _STATUS.items() if isinstance(error, kind)), 503), error)
+        case HTTPException(__cause__=WardroundError() as cause):
+            # FastAPI wraps whatever is raised while it reads a body.
+            return await _answer(request, cause)
+        case HTTPException():
+            code, text = _HTTP_CAUSES.get(
+                error.status_code, (f"http_{error.status_code}", f"{error.detail}.")
+            )
+            return _problem(error.status_code, WardroundError(code, text, _SEE_DOCS), error.headers)
+        case RequestValidationError():
+            return _problem(422, _invalid(error))
+        case ClientDisconnect():
+            return _problem(400, WardroundError(*_HTTP_CAUSES[400], "Send it again."))
+    remedy = "Try again. If it happens again, ask the coordinator's operator to read its log."
+    if isinstance(error, OperationalError):
+        return _problem(503, WardroundError("database_unavailable", "The database does not answer.", remedy))
+    return _problem(500, WardroundError("internal_error", "The coordinator hit an unexpected error.", remedy))
+
+
+def _invalid(error: RequestValidationError) -> WardroundError:
+    if isinstance(error.body, bytes):
+        cause = "The body is not marked as JSON."
+        return WardroundError("request_invalid", cause, "Send the header Content-Type: application/json.")
+    reasons = [
+        f"{'.'.join(map(str, item['loc']))[:100]}: {item['msg'].removeprefix('Value error, ')}"
+        for item in error.errors()
+        if item["type"] != "default_factory_not_called"
+    ]
+    cause = f"The request is not valid: {'; '.join(reasons[:_MAX_REASONS])}."
+    return WardroundError("request_invalid", cause, f"Correct it and send it again. {_SEE_DOCS}")
+
+
+def _problem(status: int, error: WardroundError, headers: Mapping[str, str] | None = None) -> Response:
+    problem = Problem(
+        title=HTTPStatus(status).phrase,
+        status=status,
+        detail=str(error),
+        code=error.code,
+        cause=error.cause,
+        remedy=error.remedy,
+    )
+    # Plain `json` escapes what is not valid Unicode, as a refused field's name may be.
+    return Response(json.dumps(dict(problem)), status, headers or _HEADERS.get(status), MEDIA_TYPE)

@@ -1,0 +1,101 @@
+"""Starting, following and cancelling rounds."""
+
+from datetime import datetime
+from typing import Annotated
+
+from fastapi import Header, Response
+from pydantic import Field, field_validator
+
+from wardround.protocol.base import Frozen, Text
+from wardround_server.api.access import Actor, NameInPath, NumberInPath, TheCoordinator, allow, guarded_router
+from wardround_server.store import rounds, studies
+from wardround_server.store.tables import RoundRow
+
+router = guarded_router("rounds")
+
+
+class NewRound(Frozen):
+    domains: list[Text] = Field(min_length=1, max_length=64, examples=[["north/scanner-1"]])
+
+    @field_validator("domains")
+    @classmethod
+    def _each_once(cls, domains: list[str]) -> list[str]:
+        if len(set(domains)) != len(domains):
+            raise ValueError("name each domain once")
+        return domains
+
+
+class DomainProgress(Frozen):
+    domain: str
+    activity: str
+    done: int
+    total: int
+
+
+class Why(Frozen):
+    code: str
+    cause: str
+    remedy: str
+
+
+class RoundView(Frozen):
+    study: str
+    number: int
+    domains: list[str]
+    state: rounds.State
+    progress: list[DomainProgress]
+    error: Why | None = Field(description="Why the round was rejected, failed or was cancelled")
+    version: int | None
+    attempts: int
+    cancelled_by: str | None
+    created_at: datetime
+    started_at: datetime | None
+    ended_at: datetime | None
+
+
+@router.post("/v1/studies/{study}/rounds", status_code=202)
+@allow("admin", "coordinator")
+def start_round(
+    study: NameInPath,
+    body: NewRound,
+    coordinator: TheCoordinator,
+    actor: Actor,
+    response: Response,
+    idempotency_key: Annotated[Text | None, Header()] = None,
+) -> RoundView:
+    """Queues a round. The same `Idempotency-Key` again answers the same round."""
+    with coordinator.database.writing() as session:
+        round_ = rounds.enqueue(session, actor, studies.get(session, study), body.domains, idempotency_key)
+    coordinator.queue.wake()
+    response.headers["Location"] = f"/v1/studies/{study}/rounds/{round_.number}"
+    return _view(round_)
+
+
+@router.get("/v1/studies/{study}/rounds")
+@allow("admin", "coordinator")
+def list_rounds(study: NameInPath, coordinator: TheCoordinator) -> list[RoundView]:
+    with coordinator.database.reading() as session:
+        return [_view(round_) for round_ in rounds.every(session, studies.get(session, study))]
+
+
+@router.get("/v1/studies/{study}/rounds/{number}")
+@allow("admin", "coordinator")
+def show_round(study: NameInPath, number: NumberInPath, coordinator: TheCoordinator) -> RoundView:
+    with coordinator.database.reading() as session:
+        return _view(rounds.get(session, studies.get(session, study), number))
+
+
+@router.post("/v1/studies/{study}/rounds/{number}/cancel")
+@allow("admin", "coordinator")
+def cancel_round(
+    study: NameInPath, number: NumberInPath, coordinator: TheCoordinator, actor: Actor
+) -> RoundView:
+    """A running round stays `running` until it has stopped, and then makes no version."""
+    with coordinator.database.writing() as session:
+        round_ = rounds.get(session, studies.get(session, study), number)
+        rounds.cancel(session, actor, round_)
+    return _view(round_)
+
+
+def _view(round_: RoundRow) -> RoundView:
+    return RoundView.model_validate(round_, from_attributes=True)

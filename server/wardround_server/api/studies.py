@@ -1,0 +1,83 @@
+"""Studies and their labels."""
+
+import logging
+
+from pydantic import Field
+
+from wardround.errors import InputError
+from wardround.protocol.base import Frozen
+from wardround.protocol.labels import MAX_LABELS, Label, NewLabel
+from wardround.protocol.study import Study
+from wardround_server.api.access import (
+    Actor,
+    Caller,
+    NameInPath,
+    TheCoordinator,
+    TheService,
+    allow,
+    guarded_router,
+)
+from wardround_server.service import StudyView, view_of
+from wardround_server.store import studies
+
+reading = guarded_router("studies")
+changing = guarded_router("studies")
+log = logging.getLogger(__name__)
+
+
+class NewLabels(Frozen):
+    labels: tuple[NewLabel, ...] = Field(max_length=MAX_LABELS)
+
+
+@reading.get("/v1/studies")
+@allow("admin", "coordinator", "clinician", any_study=True)
+def list_studies(service: TheService, caller: Caller) -> list[StudyView]:
+    return [study for study in service.studies() if caller.study in (None, study.name)]
+
+
+@reading.get("/v1/studies/{study}")
+@allow("admin", "coordinator", "clinician", "site")
+def show_study(study: NameInPath, service: TheService) -> StudyView:
+    return service.study(study)[0]
+
+
+@reading.get("/v1/studies/{study}/labels")
+@allow("admin", "coordinator", "clinician", "site")
+def list_labels(study: NameInPath, service: TheService) -> tuple[Label, ...]:
+    return service.study(study)[0].labels
+
+
+@changing.post("/v1/studies", status_code=201)
+@allow("admin", "coordinator")
+def create_study(settings: Study, coordinator: TheCoordinator, actor: Actor) -> StudyView:
+    """Pins the backbone by its hash, downloading it first if need be."""
+    backbone_sha256 = _backbone_sha256(settings.backbone)
+    with coordinator.database.writing() as session:
+        return view_of(studies.create(session, actor, settings, backbone_sha256))
+
+
+def _backbone_sha256(name: str) -> str:
+    from wardround_server.computing import backbone_sha256
+
+    try:
+        return backbone_sha256(name)
+    except (InputError, OSError) as error:
+        log.warning("Cannot find a study's backbone: %r", str(error))
+        raise InputError(
+            "backbone_missing",
+            f"The coordinator has no backbone {name}, and cannot download it.",
+            "Check the name, or start the coordinator with WARDROUND_BACKBONE set to a folder that holds "
+            "config.json and model.safetensors.",
+        ) from None
+
+
+@changing.post("/v1/studies/{study}/labels")
+@allow("admin", "coordinator")
+def add_labels(
+    study: NameInPath, body: NewLabels, coordinator: TheCoordinator, actor: Actor
+) -> tuple[Label, ...]:
+    """A name that is already there gains the new aliases and code. Answers the whole list."""
+    with coordinator.database.writing() as session:
+        row = studies.get(session, study)
+        studies.add_labels(session, actor, row, body.labels)
+        return studies.state_of(row).labels

@@ -1,0 +1,148 @@
+"""The tables. Each change here needs a new file in migrations/versions."""
+
+from datetime import UTC, datetime
+from typing import Any, ClassVar
+
+from sqlalchemy import JSON, DateTime, Dialect, ForeignKey, MetaData, TypeDecorator, UniqueConstraint
+from sqlalchemy.orm import DeclarativeBase, Mapped, mapped_column, relationship
+
+
+def now() -> datetime:
+    return datetime.now(UTC)
+
+
+class _Utc(TypeDecorator[datetime]):
+    """SQLite forgets the time zone, and PostgreSQL answers in its own."""
+
+    impl = DateTime(timezone=True)
+    cache_ok = True
+
+    def process_result_value(self, value: datetime | None, dialect: Dialect) -> datetime | None:
+        if value is None:
+            return None
+        return value.astimezone(UTC) if value.tzinfo else value.replace(tzinfo=UTC)
+
+
+class Row(DeclarativeBase):
+    metadata = MetaData(
+        naming_convention={
+            "pk": "pk_%(table_name)s",
+            "fk": "fk_%(table_name)s_%(column_0_name)s",
+            "uq": "uq_%(table_name)s_%(column_0_N_name)s",
+            "ix": "ix_%(table_name)s_%(column_0_N_name)s",
+        }
+    )
+    type_annotation_map: ClassVar = {
+        datetime: _Utc,
+        dict[str, Any]: JSON(none_as_null=True),
+        list[Any]: JSON(none_as_null=True),
+    }
+
+
+class StudyRow(Row):
+    __tablename__ = "studies"
+
+    name: Mapped[str] = mapped_column(primary_key=True)
+    settings: Mapped[dict[str, Any]]
+    backbone_sha256: Mapped[str]
+    folder: Mapped[str]
+    published_version: Mapped[int | None]
+    created_at: Mapped[datetime] = mapped_column(default=now)
+    labels: Mapped[list["LabelRow"]] = relationship(order_by="LabelRow.id")
+
+
+class LabelRow(Row):
+    __tablename__ = "labels"
+
+    study: Mapped[str] = mapped_column(ForeignKey("studies.name"), primary_key=True)
+    id: Mapped[int] = mapped_column(primary_key=True, autoincrement=False)
+    name: Mapped[str]
+    aliases: Mapped[list[Any]]
+    code: Mapped[str | None]
+
+
+class SiteRow(Row):
+    """`node_id` is Flower's uint64, as text. A site that has been shut out has none."""
+
+    __tablename__ = "sites"
+
+    name: Mapped[str] = mapped_column(primary_key=True)
+    node_id: Mapped[str | None] = mapped_column(unique=True)
+    enrolled_at: Mapped[datetime]
+
+
+class InvitationRow(Row):
+    __tablename__ = "invitations"
+
+    secret_sha256: Mapped[str] = mapped_column(primary_key=True)
+    site: Mapped[str]
+    expires_at: Mapped[datetime]
+    used_at: Mapped[datetime | None]
+
+
+class DomainRow(Row):
+    __tablename__ = "domains"
+
+    study: Mapped[str] = mapped_column(ForeignKey("studies.name"), primary_key=True)
+    site: Mapped[str] = mapped_column(ForeignKey("sites.name"), primary_key=True)
+    name: Mapped[str] = mapped_column(primary_key=True)
+    offer: Mapped[dict[str, Any]]
+    offered_at: Mapped[datetime]
+
+
+class RoundRow(Row):
+    """`id` orders the queue. `plan` is what the round pinned when it first started."""
+
+    __tablename__ = "rounds"
+    __table_args__ = (UniqueConstraint("study", "number"), UniqueConstraint("study", "idempotency_key"))
+
+    id: Mapped[int] = mapped_column(primary_key=True)
+    study: Mapped[str] = mapped_column(ForeignKey("studies.name"))
+    number: Mapped[int]
+    domains: Mapped[list[Any]]
+    idempotency_key: Mapped[str | None]
+    state: Mapped[str] = mapped_column(default="queued", index=True)
+    plan: Mapped[dict[str, Any] | None]
+    attempts: Mapped[int] = mapped_column(default=0)
+    progress: Mapped[list[Any]] = mapped_column(default=list)
+    cancelled_by: Mapped[str | None]
+    error: Mapped[dict[str, Any] | None]
+    version: Mapped[int | None]
+    created_at: Mapped[datetime] = mapped_column(default=now)
+    started_at: Mapped[datetime | None]
+    ended_at: Mapped[datetime | None]
+
+
+class VersionRow(Row):
+    __tablename__ = "model_versions"
+
+    study: Mapped[str] = mapped_column(ForeignKey("studies.name"), primary_key=True)
+    version: Mapped[int] = mapped_column(primary_key=True, autoincrement=False)
+    manifest: Mapped[dict[str, Any]]
+    created_at: Mapped[datetime] = mapped_column(default=now)
+
+
+class TokenRow(Row):
+    """`study` is no foreign key, because `serve --model` has tokens and stores no study."""
+
+    __tablename__ = "tokens"
+
+    id: Mapped[int] = mapped_column(primary_key=True)
+    secret_sha256: Mapped[str] = mapped_column(unique=True)
+    name: Mapped[str]
+    role: Mapped[str]
+    study: Mapped[str | None]
+    created_at: Mapped[datetime] = mapped_column(default=now)
+    expires_at: Mapped[datetime | None]
+    revoked_at: Mapped[datetime | None]
+
+
+class AuditRow(Row):
+    __tablename__ = "audit"
+
+    id: Mapped[int] = mapped_column(primary_key=True)
+    at: Mapped[datetime] = mapped_column(default=now)
+    actor: Mapped[str]
+    action: Mapped[str]
+    subject: Mapped[str]
+    detail: Mapped[dict[str, Any]]
