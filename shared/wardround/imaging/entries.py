@@ -32,6 +32,11 @@ def printable(text: object) -> str:
     return "".join(letter if letter.isprintable() else "?" for letter in str(text))
 
 
+def source_name(path: Path) -> str:
+    """Without its folders, which on a server are no business of the uploader."""
+    return printable(path.name or path)
+
+
 def damaged(name: str, reason: object) -> ImageError:
     return ImageError(
         "image_damaged",
@@ -45,7 +50,7 @@ def reading(name: str) -> Iterator[None]:
     """Name the file in whatever a parser raises: on bad bytes they raise nearly every kind of error."""
     try:
         yield
-    except (ImageError, MemoryError):
+    except (ImageError, ImportError, MemoryError):
         raise
     except (FileNotFoundError, NotADirectoryError, PermissionError) as error:
         raise ImageError(
@@ -58,7 +63,7 @@ def reading(name: str) -> Iterator[None]:
 @contextmanager
 def open_entries(path: Path) -> Iterator[list[Entry]]:
     """The files in `path`, in a stable order. They can be opened until the block ends."""
-    name = printable(path.name or path)
+    name = source_name(path)
     with reading(name):
         if not path.is_file():
             yield _folder_entries(path, name)

@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Literal
 
 from wardround.errors import ImageError
-from wardround.imaging.entries import Entry, open_entries, reading
+from wardround.imaging.entries import Entry, open_entries, reading, source_name
 from wardround.imaging.scans import Kind
 
 Format = Literal["dicom", "nifti", "photograph"]
@@ -69,11 +69,21 @@ def looks_like_image(path: Path) -> bool:
 
 
 def _is_image(entry: Entry) -> bool:
-    return sniff(entry) is not None
+    if (format_ := sniff(entry)) != "dicom":
+        return format_ is not None
+    from wardround.imaging.dicom.instances import read_instance
+
+    return read_instance(entry).is_image
 
 
 def guess_kind(path: Path) -> Kind:
     """Which kind of study the source suits, from its headers alone."""
     with open_entries(path) as entries:
-        format_, images = find_images(path.name, entries)
-        return "image" if format_ == "photograph" else "volume"
+        format_, images = find_images(source_name(path), entries)
+        if format_ != "dicom":
+            return "image" if format_ == "photograph" else "volume"
+        from wardround.imaging.dicom.instances import read_instance
+        from wardround.imaging.dicom.selection import group_series
+
+        found = group_series([instance for instance in map(read_instance, images) if instance.is_image])
+        return "volume" if any(series.is_stack for series in found) else "image"

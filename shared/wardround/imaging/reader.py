@@ -6,7 +6,7 @@ from pathlib import Path
 from PIL import Image
 
 from wardround.errors import ImageError
-from wardround.imaging.entries import open_entries, printable
+from wardround.imaging.entries import open_entries, source_name
 from wardround.imaging.formats import find_images
 from wardround.imaging.photographs import read_photograph
 from wardround.imaging.scans import Kind, Picture, Scan, Volume
@@ -25,7 +25,7 @@ def read_scan(
     window_hu: tuple[float, float] | None = None,
 ) -> Picture | Volume:
     """Read a source as it is. `kind` and `rule` choose among DICOM series; `window_hu` is for a 2D DICOM."""
-    name = printable(path.name or path)
+    name = source_name(path)
     with open_entries(path) as entries:
         format_, images = find_images(name, entries)
         scan: Picture | Volume
