@@ -6,7 +6,6 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any, Self
-from urllib.parse import quote
 
 import httpx
 
@@ -20,13 +19,6 @@ _TIMEOUT = httpx.Timeout(600, connect=10)
 
 class Unreachable(WardroundError):
     """No answer came, so the request may or may not have had its effect."""
-
-
-def route(*parts: object) -> str:
-    """`route("studies", name)` is `/v1/studies/NAME`, whatever characters were typed in the name."""
-    return "/v1/" + "/".join(
-        quote(str(part), safe="", errors="replace").replace(".", "%2E") for part in parts
-    )
 
 
 def is_loopback(url: str) -> bool:

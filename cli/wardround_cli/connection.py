@@ -2,6 +2,7 @@
 
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
+from urllib.parse import quote
 
 import typer
 
@@ -24,6 +25,13 @@ CaFile = Annotated[
     typer.Option("--ca-file", envvar="WARDROUND_CA_FILE", help="Its ca.pem.", rich_help_panel=_PANEL),
 ]
 StudyName = Annotated[str, typer.Argument(metavar="STUDY", help="The study's name.")]
+
+
+def route(*parts: object) -> str:
+    """`route("studies", name)` is `/v1/studies/NAME`, whatever characters were typed in the name."""
+    return "/v1/" + "/".join(
+        quote(str(part), safe="", errors="replace").replace(".", "%2E") for part in parts
+    )
 
 
 def connect(url: str | None, token: str | None, ca_file: Path | None) -> "Api":

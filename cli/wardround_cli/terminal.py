@@ -2,8 +2,8 @@
 
 import json
 import sys
-from collections.abc import Iterable, Sequence
-from typing import Annotated
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from typing import Annotated, Any
 
 import typer
 
@@ -44,3 +44,15 @@ def print_table(headings: Sequence[str], rows: Iterable[Sequence[object]]) -> No
         table.add_row(*map(plain, row))
     width = None if sys.stdout.isatty() else 1000
     Console(markup=False, emoji=False, highlight=False, width=width).print(table)
+
+
+def print_rows(
+    rows: Sequence[Any], columns: Mapping[str, Callable[[Any], object]], as_json: bool, if_none: str
+) -> None:
+    """`columns` gives each heading, and how to get its cell from a row."""
+    if as_json:
+        print_json(rows)
+    elif rows:
+        print_table(list(columns), ([cell(row) for cell in columns.values()] for row in rows))
+    else:
+        say(if_none)

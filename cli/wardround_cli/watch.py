@@ -6,7 +6,8 @@ from typing import Any
 from rich.console import Console
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TaskID, TextColumn, TimeElapsedColumn
 
-from wardround_cli.api import Api, Unreachable, route
+from wardround_cli.api import Api, Unreachable
+from wardround_cli.connection import route
 from wardround_cli.terminal import note, plain
 
 _POLL_S = 0.3

@@ -1,5 +1,6 @@
 """Keeps one loaded model for each study, and loads it before the first prediction needs it."""
 
+import importlib
 import logging
 import threading
 from collections import defaultdict
@@ -48,4 +49,6 @@ class Predictors:
 
     def _warm_up(self, folder: Path) -> None:
         with suppress(Unavailable):
-            self.get(folder)
+            if self.get(folder).manifest.study.settings.kind == "volume":
+                # It brings in MONAI, which would cost the first prediction several seconds.
+                importlib.import_module("wardround.imaging.views")

@@ -144,6 +144,7 @@ class OneModel(Service):
         manifest = self.predictors.load(folder).manifest
         self._study = StudyView.of(manifest.study, manifest.version)
         self._folder = folder
+        self.predictors.load_ahead(folder)
 
     def studies(self) -> list[StudyView]:
         return [self._study]

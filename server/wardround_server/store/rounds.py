@@ -145,5 +145,5 @@ def end_cancelled(session: Session, round_: RoundRow) -> None:
 
 def end(session: Session, round_: RoundRow, state: State, why: WardroundError | None) -> None:
     round_.state, round_.ended_at, round_.progress = state, now(), []
-    round_.error = {"code": why.code, "cause": why.cause, "remedy": why.remedy} if why else None
+    round_.error = vars(why) if why else None
     audit.record(session, audit.SYSTEM, "round.end", round_.study, number=round_.number, state=state)

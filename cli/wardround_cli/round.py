@@ -1,0 +1,115 @@
+"""`wardround round`."""
+
+from typing import TYPE_CHECKING, Annotated, Any
+
+import typer
+
+from wardround.errors import RoundError
+from wardround_cli.connection import CaFile, StudyName, Token, Url, connect, route
+from wardround_cli.terminal import AsJson, note, print_json, print_rows, say
+
+if TYPE_CHECKING:
+    from wardround_cli.api import Api
+
+app = typer.Typer(help="Start, follow and cancel rounds.", no_args_is_help=True)
+Number = Annotated[int, typer.Argument(min=1, help="The round's number.")]
+
+
+@app.command()
+def start(
+    study: StudyName,
+    domains: Annotated[list[str], typer.Argument(metavar="SITE/DOMAIN...", help="The domains that arrive.")],
+    watch: Annotated[bool, typer.Option(help="Follow the round until it ends.")] = True,
+    key: Annotated[str | None, typer.Option(help="The same key again starts no second round.")] = None,
+    url: Url = None,
+    token: Token = None,
+    ca_file: CaFile = None,
+) -> None:
+    """Queue a round. Exits with 1 if it ends without publishing a version."""
+    headers = {"Idempotency-Key": key.strip().encode("unicode_escape").decode()} if key else None
+    with connect(url, token, ca_file) as api:
+        number = api.post(route("studies", study, "rounds"), {"domains": domains}, headers)["number"]
+        say(f"Queued round {number} of {study}.")
+        if watch:
+            _follow(api, study, number)
+
+
+@app.command()
+def watch(
+    study: StudyName, number: Number, url: Url = None, token: Token = None, ca_file: CaFile = None
+) -> None:
+    """Follow a round until it ends. Exits with 1 if it publishes no version."""
+    with connect(url, token, ca_file) as api:
+        _follow(api, study, number)
+
+
+def _follow(api: "Api", study: str, number: int) -> None:
+    from wardround_cli.watch import watch_round
+
+    try:
+        round_ = watch_round(api, study, number)
+    except KeyboardInterrupt:
+        note(f"The round goes on. To stop it, run: wardround round cancel {study} {number}")
+        raise
+    say(_headline(round_))
+    if round_["error"]:
+        raise RoundError(**round_["error"])
+    say(f"Version {round_['version']} is published. For its results, run: wardround model show {study}")
+
+
+@app.command("list")
+def list_rounds(
+    study: StudyName, as_json: AsJson = False, url: Url = None, token: Token = None, ca_file: CaFile = None
+) -> None:
+    """List a study's rounds."""
+    with connect(url, token, ca_file) as api:
+        rounds = api.get(route("studies", study, "rounds"))
+    columns = {
+        "Round": lambda round_: round_["number"],
+        "Domains": lambda round_: ", ".join(round_["domains"]),
+        "State": lambda round_: round_["state"],
+        "Version": lambda round_: round_["version"],
+        "Why": lambda round_: round_["error"] and round_["error"]["cause"],
+    }
+    print_rows(rounds, columns, as_json, "No round yet. Start one with `wardround round start`.")
+
+
+@app.command()
+def show(
+    study: StudyName,
+    number: Number,
+    as_json: AsJson = False,
+    url: Url = None,
+    token: Token = None,
+    ca_file: CaFile = None,
+) -> None:
+    """Show where a round stands, or how it ended."""
+    with connect(url, token, ca_file) as api:
+        round_ = api.get(route("studies", study, "rounds", number))
+    if as_json:
+        print_json(round_)
+        return
+    say(_headline(round_))
+    for item in round_["progress"]:
+        say(f"{item['domain']}: {item['activity']}, {item['done']} of {item['total']}")
+    if round_["version"] is not None:
+        say(f"It made version {round_['version']}.")
+    if round_["error"]:
+        say(round_["error"]["cause"])
+        say(round_["error"]["remedy"])
+
+
+@app.command()
+def cancel(
+    study: StudyName, number: Number, url: Url = None, token: Token = None, ca_file: CaFile = None
+) -> None:
+    """Cancel a queued or running round. The published version stays as it is."""
+    with connect(url, token, ca_file) as api:
+        round_ = api.post(route("studies", study, "rounds", number, "cancel"))
+    say(f"Round {number} of {study} is {'stopping' if round_['state'] == 'running' else round_['state']}.")
+
+
+def _headline(round_: dict[str, Any]) -> str:
+    return (
+        f"Round {round_['number']} of {round_['study']} ({', '.join(round_['domains'])}): {round_['state']}."
+    )
