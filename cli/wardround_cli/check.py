@@ -38,6 +38,8 @@ def check(
 ) -> None:
     """Account for every row and file of a labelled folder. Exits with 0 when a round can use it."""
     state = state.expanduser()
+    if contact_sheet and contact_sheet.suffix.lower() != ".png":
+        raise typer.BadParameter("The name must end in .png.", param_hint="--contact-sheet")
     try:
         found = _review(folder, study, state)
         picture = _save_contact_sheet(

@@ -133,7 +133,9 @@ def _no_header(path: Path, candidates: list[Header], study: Study, settings: Dom
     header = max(candidates, key=_likeness, default=None)
     if header is None or not header.names:
         return InputError("sheet_empty", f"{path} is empty.", "Give it a header, and one row per case.")
-    return _no_column(path, header, _lacking(header, study)[0], settings)
+    error = _no_column(path, header, _lacking(header, study)[0], settings)
+    remedy = f"{error.remedy} If the labels are the folders' names, say there: sheet = false."
+    return InputError(error.code, error.cause, remedy)
 
 
 def _no_column(path: Path, header: Header, role: str, settings: DomainSettings) -> InputError:

@@ -1,5 +1,8 @@
 """Finds the file that a typed path means, and never one outside the folder."""
 
+# pathlib is several times slower, and interns every name that it sees, which adds up over a large folder.
+# ruff: noqa: PTH110, PTH112, PTH113, PTH114, PTH206
+
 import os
 import re
 import unicodedata
@@ -57,7 +60,6 @@ class Folder:
         self._spellings = lru_cache(maxsize=64)(self._list_spellings)
 
     def full(self, path: str) -> str:
-        # pathlib interns every name that it sees, which adds up over a large folder.
         return f"{self.root}/{path}"
 
     def find(self, typed: str) -> str:
@@ -68,7 +70,7 @@ class Folder:
         if _ABSOLUTE.match(text):
             found = self._from_absolute(text)
         else:
-            parts = os.path.normpath(text).split(os.sep)  # noqa: PTH206
+            parts = os.path.normpath(text).split(os.sep)
             if parts[0] in ("..", "."):
                 raise _outside(typed)
             found = self._from_relative(parts)
@@ -83,11 +85,10 @@ class Folder:
 
     def files(self, path: str) -> list[str]:
         """The file `path`, or every file below it."""
-        if not os.path.isdir(self.full(path)):  # noqa: PTH112
-            return [path]
-        found = [file for _, files in self.walk(path) for file in files]
+        is_folder = os.path.isdir(self.full(path))
+        found = [file for _, files in self.walk(path) for file in files] if is_folder else [path]
         for file in found:
-            if os.path.islink(self.full(file)):  # noqa: PTH114
+            if os.path.islink(self.full(file)):
                 self._require_inside(file)
         return found
 
@@ -112,9 +113,15 @@ class Folder:
         try:
             with os.scandir(self.full(directory)) as entries:
                 for entry in entries:
-                    if not is_clutter(entry.name):
-                        path = f"{directory}/{entry.name}" if directory else entry.name
-                        (directories if entry.is_dir() else files).append(path)
+                    path = f"{directory}/{entry.name}" if directory else entry.name
+                    if is_clutter(entry.name):
+                        continue
+                    if os.path.isdir(entry):
+                        directories.append(path)
+                    elif os.path.isfile(entry) or not os.path.exists(
+                        entry
+                    ):  # A broken link counts; a pipe not.
+                        files.append(path)
         except OSError as error:
             cause = f"Cannot open the folder {self.full(directory)}: {error.strerror}."
             raise InputError("unreadable", cause, "Let this user read it, or move it away.") from None
@@ -142,7 +149,7 @@ class Folder:
         return self._match(parts[1:]) if _fold(parts[0]) == _fold(self.root.name) else []
 
     def _match(self, parts: list[str]) -> list[str]:
-        if os.path.exists(self.full("/".join(parts))):  # noqa: PTH110
+        if os.path.exists(self.full("/".join(parts))):
             return ["/".join(parts)]
         found = [""]
         for part in parts:
@@ -150,7 +157,7 @@ class Folder:
         return found
 
     def _list_spellings(self, directory: str) -> dict[str, list[str]]:
-        if not os.path.isdir(self.full(directory)):  # noqa: PTH112
+        if not os.path.isdir(self.full(directory)):
             return {}
         return _by_spelling(path for paths in self.children(directory) for path in paths)
 

@@ -1,11 +1,11 @@
 """Turns a row into cached pixels."""
 
-import shutil
 import tempfile
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 
-from wardround.errors import ImageError
 from wardround.imaging.prepare import PreparedCase, prepare_case
 from wardround.protocol.study import Study
 from wardround_client.dataset.cache import Cache, content_hash, entry_name
@@ -56,20 +56,18 @@ class Loader:
     def _prepare(self, paths: list[str], examination: list[str]) -> PreparedCase:
         sources = [Path(self._folder.full(path)) for path in paths]
         mask = sources.pop() if self._study.mask else None
-        if not examination:
-            return prepare_case(
-                self._study, dict(zip(self._study.inputs, sources, strict=True)), mask, self._rules
-            )
-        # An export may mix examinations in one directory, so the reader gets a folder with this one alone.
-        with tempfile.TemporaryDirectory(dir=self.cache.directory, prefix=".") as gathered:
-            try:
-                for index, file in enumerate(examination):
-                    shutil.copyfile(self._folder.full(file), Path(gathered, f"{index}-{Path(file).name}"))
-                return prepare_case(
-                    self._study, dict.fromkeys(self._study.inputs, Path(gathered)), mask, self._rules
-                )
-            except ImageError as error:
-                cause = error.cause.replace(gathered, "the examination").replace(
-                    Path(gathered).name, "the examination"
-                )
-                raise ImageError(error.code, cause, error.remedy) from None
+        with ExitStack() as stack:
+            if examination:
+                sources = [stack.enter_context(self._gathered(examination))] * len(self._study.inputs)
+            inputs = dict(zip(self._study.inputs, sources, strict=True))
+            return prepare_case(self._study, inputs, mask, self._rules)
+
+    @contextmanager
+    def _gathered(self, files: list[str]) -> Iterator[Path]:
+        """An export may mix examinations in one directory, so the reader gets links to this one alone."""
+        with tempfile.TemporaryDirectory() as scratch:
+            gathered = Path(scratch, "examination")
+            for file in files:
+                (gathered / file).parent.mkdir(parents=True, exist_ok=True)
+                (gathered / file).symlink_to(self._folder.full(file))
+            yield gathered

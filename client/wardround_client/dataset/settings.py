@@ -35,7 +35,7 @@ class DomainSettings(Frozen):
     @field_validator("columns", "labels", "series")
     @classmethod
     def _keys_in_any_case(cls, table: dict[str, Any]) -> dict[str, Any]:
-        folded: dict[str, Any] = Field(default_factory=dict)
+        folded: dict[str, Any] = {}
         for name, value in table.items():
             if folded.setdefault(label_key(name), value) != value:
                 raise ValueError(f'"{name}" is given twice, with different values')

@@ -12,8 +12,8 @@ from wardround_client.dataset.splits import SPLIT_NAMES
 _INVISIBLE = dict.fromkeys(map(ord, "\ufeff\u200b\u200e\u200f\u202a\u202c\u2060\x1a"))
 _QUOTED = re.compile(r"=?\"(.*)\"|'(.*)'|“(.*)”")  # Explorer's "Copy as path", and Excel's ="007"
 _FORMULA_ERROR = re.compile(r"#(N/A|NV|REF!|VALUE!|NAME\?|DIV/0!|NUM!|NULL!|SPILL!)")
-_SUMMARY = re.compile(r"((grand |sub)?totals?|summe?|count|gesamt)\b[^./\\]*", re.I)
-_RULE = re.compile(r"[-=_:+| ]*")
+_SUMMARY = re.compile(r"((grand |sub)?totals?|summe?|count|gesamt)([ :][^./\\]*)?", re.I)
+_RULE = re.compile(r"[-=_:+|` ]*")
 
 
 def sheet_rows(header: Header, study: Study) -> Iterator[Row | Problem]:

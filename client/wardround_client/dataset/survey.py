@@ -5,6 +5,7 @@ import re
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
+from functools import cache, partial
 from itertools import combinations, groupby
 
 from wardround.errors import ImageError, InputError
@@ -101,14 +102,13 @@ def _load(
     ids = {key: label.id for label in labels for key in label.keys}
     cases, given = [], []
     nameless: list[Case] = []
+    explain = cache(partial(unknown_label, labels=labels))
     for done, row in enumerate(listing.rows()):
         on_row(done)
         if isinstance(row, Problem):
             problems.append(row)
         elif (label := ids.get(label_key(row.label))) is None:
-            problems.append(
-                Problem("unknown_label", row.number, row.shown, *unknown_label(row.label, labels), 1)
-            )
+            problems.append(Problem("unknown_label", row.number, row.shown, *explain(row.label), 1))
         elif loaded := _try_load(loader, row, problems):
             patient = label_key(row.patient or loaded.patient_id or "")
             own = patient or loaded.path

@@ -16,7 +16,9 @@ from wardround_client.dataset.text import decode, read_bytes
 
 MAX_SHEET_MIB = 64
 MAX_ROWS = 1 << 20  # Excel's own limit
-MAX_COLUMNS = 256
+MAX_COLUMNS = 256  # of a worksheet; later ones are not read
+MAX_CELLS_PER_ROW = 1 << 14
+MAX_LINES_PER_ROW = 1000
 MAX_WORKBOOK_PARTS = 1000
 MAX_WORKBOOK_TAGS = 3_000_000
 MAX_PACKING_RATIO = 100  # Spreadsheet programs reach about 20.
@@ -45,28 +47,27 @@ def read_tables(path: Path) -> list[Table]:
 
 
 def _text_lines(path: Path, text: str, delimiter: str) -> Iterator[Line]:
-    still_open = False
+    reader = partial(csv.reader, delimiter=delimiter, skipinitialspace=True)
+    taken: list[str] = []
+    number = 0
 
     def physical_lines() -> Iterator[str]:
-        nonlocal still_open
         for match in re.finditer(r"[^\r\n]*(?:\r*\n|\r)|[^\r\n]+", text):
-            if match[0].count(delimiter) > 1 << 14:
-                raise _too_large(path, f"row {number + 1} has over 16,384 cells")
+            taken.append(match[0])
+            if match[0].count(delimiter) > MAX_CELLS_PER_ROW or len(taken) > MAX_LINES_PER_ROW:
+                raise csv.Error
             yield match[0]
-        still_open = True  # The reader asks for more in mid-row only inside a quotation.
 
-    number = 0
     try:
-        for number, cells in enumerate(
-            csv.reader(physical_lines(), delimiter=delimiter, skipinitialspace=True), 1
-        ):
-            if still_open:
-                raise _unreadable(path, f"a quotation mark in row {number} is never closed")
+        for cells in reader(physical_lines()):
+            if len(taken) > 1:  # A stray quotation mark is harmless, unless it swallows the next rows.
+                next(reader(taken, strict=True))
+            taken.clear()
+            number += 1
             yield number, cells
-    except csv.Error as error:
-        raise _unreadable(
-            path, f"row {number + 1} has a quotation mark that is never closed, or a huge cell ({error})"
-        ) from None
+    except csv.Error:
+        reason = f"row {number + 1} has a quotation mark that is not closed, or is far too long"
+        raise _unreadable(path, reason) from None
 
 
 def _worksheets(path: Path, content: bytes) -> list[Table]:
