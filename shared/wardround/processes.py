@@ -24,6 +24,8 @@ FLOWER_STAYS_QUIET = {
     "FLWR_TRACING_ENABLED": "0",
 }
 
+_STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM)
+_SHOW_CURSOR = b"\n\x1b[?25h"
 _STOP_WAIT_S = 10
 _LONGEST_PAUSE_S = 60
 
@@ -68,6 +70,25 @@ def stop_children(*children: Child) -> None:
         except subprocess.TimeoutExpired:
             child.kill()
             child.wait()
+
+
+def exit_on_signal(clean_up: Callable[[], None], interrupted: bool) -> None:
+    """Ctrl-C or SIGTERM calls `clean_up` and exits, with a shell's status if work was `interrupted`.
+
+    An exception would not do: raised inside an import of torch, or with a thread computing, it can crash.
+    """
+
+    def leave(number: int, _frame: object) -> None:
+        for each in _STOP_SIGNALS:
+            signal.signal(each, signal.SIG_IGN)
+        try:
+            clean_up()
+            os.write(2, _SHOW_CURSOR * os.isatty(2) + b"Stopped.\n")
+        finally:
+            os._exit(128 + number if interrupted else 0)
+
+    for each in _STOP_SIGNALS:
+        signal.signal(each, leave)
 
 
 class Supervisor:

@@ -76,9 +76,7 @@ class Attempt:
         except _Offline:
             return Failure(code="site_offline")
         except MismatchError as error:
-            return Failure(
-                code="protocol_mismatch" if error.code == "protocol_mismatch" else "message_invalid"
-            )
+            return exchange.refusal(error)
         except Cancelled:
             self._cancel(node, exchange.task_id(encoded))
             raise

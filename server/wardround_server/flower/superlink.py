@@ -9,7 +9,8 @@ from pathlib import Path
 from typing import Any
 
 import httpx
-from flwr.app import ConfigRecord, Message, Metadata, RecordDict
+from flwr.app import ConfigRecord, Metadata, RecordDict
+from flwr.app.message import make_message
 from flwr.cli.build import build_fab_from_files
 from flwr.common.constant import SUPERLINK_NODE_ID, ErrorCode, Status
 from flwr.common.serde import run_from_proto
@@ -153,7 +154,7 @@ class Run:
         )
         records = RecordDict({name: ConfigRecord(part) for name, part in exchange.split(content).items()})
         with _lost_on_error():
-            return next(iter(self._grid.push_messages([Message(content=records, metadata=metadata)])), "")
+            return next(iter(self._grid.push_messages([make_message(metadata, records)])), "")
 
     def receive(self, message_id: str) -> bytes | None:
         """The answer to a message, or None if either of them was lost on the way."""

@@ -12,7 +12,7 @@ from pydantic import Field, TypeAdapter
 
 from wardround.errors import MismatchError
 from wardround.protocol.base import Frozen
-from wardround.protocol.replies import Progress, Reply
+from wardround.protocol.replies import Failure, Progress, Reply
 from wardround.protocol.versions import PROTOCOL_VERSION, Versions
 
 PART_BYTES = 4 << 20
@@ -32,6 +32,10 @@ ANSWER: TypeAdapter[Answer] = TypeAdapter(Answer)
 
 def task_id(encoded_task: bytes) -> bytes:
     return hashlib.sha256(encoded_task).digest()
+
+
+def refusal(error: MismatchError) -> Failure:
+    return Failure(code="protocol_mismatch" if error.code == "protocol_mismatch" else "message_invalid")
 
 
 def split(content: bytes) -> dict[str, dict[str, Any]]:

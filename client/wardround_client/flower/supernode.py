@@ -1,0 +1,121 @@
+"""Every use of Flower's internal names and log lines at a site. They hold for flwr 1.42.0 exactly."""
+
+import logging
+import re
+import secrets
+from collections.abc import Sequence
+from typing import Any
+
+import httpx
+from flwr.clientapp import ClientApp
+from flwr.common.constant import SubStatus
+from flwr.proto.runtime_pb2 import AcquireTaskRequest
+from flwr.supercore.constant import TaskType
+from flwr.supercore.interceptors import RuntimeTokenHttpInterceptor, SuperExecAuthHttpInterceptor
+from flwr.supercore.runtime import RuntimeHttpClient
+from flwr.supernode.runtime.run_clientapp import pull_task_input, push_message, push_task_output
+
+from wardround.files import write_whole
+from wardround.processes import LOOPBACK, Child, Supervisor, flower_environment, free_port, start_child
+from wardround_client.flower.client_app import answer
+from wardround_client.site_state import SiteState
+
+_MESSAGE_STORED = "Received successfully"
+_CONNECTED = "Connected to the coordinator."
+_UNREACHABLE = (
+    "The coordinator does not answer. Trying again; check its address and the firewall if this lasts."
+)
+_UNTRUSTED = "The coordinator's certificate is not the invitation's. Ask for a new invitation."
+_REFUSED = (
+    "The coordinator refuses this site's key. Either this machine's clock is over 5 s fast or 5 min slow, "
+    "or the site was removed and needs a new invitation."
+)
+_NEWS = {
+    "SuperNode ID": _CONNECTED,
+    "Connection successful": _CONNECTED,
+    "Connection attempt failed": _UNREACHABLE,
+    "SSL/TLS handshake error": _UNTRUSTED,
+    # Flower's answer to a 401 is to stop itself.
+    "SuperNode terminated gracefully": _REFUSED,
+}
+_COLOUR = re.compile(r"\x1b\[\d+m")
+
+log = logging.getLogger(__name__)
+
+
+class _Runtime(RuntimeHttpClient):
+    """Skips the client's own set-up, whose proxy settings and endless retries do not suit loopback."""
+
+    def __init__(self, url: str, http: httpx.Client, interceptors: Sequence[Any]) -> None:
+        self._base_url, self._client, self._interceptors = url, http, tuple(interceptors)
+        self._retry_invoker = None
+
+
+class SuperNode:
+    """A stock `flower-supernode`, which runs no code itself, and the executor of its messages.
+
+    The executor calls `app` and nothing else: the bundle that comes with a run is never unpacked.
+    """
+
+    def __init__(self, state: SiteState, app: ClientApp) -> None:
+        self._state, self._app = state, app
+        self._folder = state.root / "flower"
+        self._secret = secrets.token_bytes(32)
+        self._http = httpx.Client(trust_env=False, timeout=60, limits=httpx.Limits(keepalive_expiry=2))
+        self._supervisor = Supervisor("The SuperNode", self._launch, self._read_line, self._forget_news)
+        self._news = ""
+        self._stopping = False
+
+    def start(self) -> None:
+        self._supervisor.start()
+
+    def stop(self) -> None:
+        self._stopping = True
+        self._supervisor.stop()
+
+    def _launch(self) -> Child:
+        coordinator, port = httpx.URL(self._state.membership().url), free_port()
+        self._url = f"http://{LOOPBACK}:{port}"
+        write_whole(self._folder / "executor.secret", self._secret)
+        host = coordinator.raw_host.decode()
+        options = {
+            "superlink": f"{f'[{host}]' if ':' in host else host}:{coordinator.port or 443}",
+            "root-certificates": self._state.ca_file,
+            "auth-supernode-private-key": self._state.key_file,
+            "isolation": "process",
+            "superexec-auth-secret-file": self._folder / "executor.secret",
+            "host": LOOPBACK,
+            "port": port,
+        }
+        environment = flower_environment(self._folder)
+        if host in ("localhost", LOOPBACK, "::1"):
+            environment = {name: v for name, v in environment.items() if not name.lower().endswith("_proxy")}
+        return start_child("flower-supernode", [f"--{name}={v}" for name, v in options.items()], environment)
+
+    def _read_line(self, line: str) -> None:
+        level, _, text = (part.strip() for part in _COLOUR.sub("", line).partition(":"))
+        if self._stopping:
+            return
+        # Acting on this line spares an idle site any polling, and never meets a message half stored.
+        if text == _MESSAGE_STORED:
+            self._execute()
+        elif news := next((news for start, news in _NEWS.items() if text.startswith(start)), None):
+            if news != self._news:
+                log.log(logging.INFO if news == _CONNECTED else logging.WARNING, news)
+            self._news = news
+        elif line and level not in ("INFO", "WARNING"):
+            log.warning("Flower: %s", _COLOUR.sub("", line))
+
+    def _forget_news(self) -> None:
+        self._news = ""
+
+    def _execute(self) -> None:
+        guard = SuperExecAuthHttpInterceptor(
+            master_secret=self._secret, protected_methods={"/flwr.proto.Runtime/AcquireTask"}
+        )
+        wanted = AcquireTaskRequest(supported_task_types=[TaskType.CLIENT_APP])
+        token = _Runtime(self._url, self._http, [guard]).AcquireTask(wanted).token
+        runtime = _Runtime(self._url, self._http, [RuntimeTokenHttpInterceptor(token)])
+        message, context, _run, _bundle = pull_task_input(runtime)
+        push_message(runtime, answer(self._app, message, context), context)
+        push_task_output(runtime, None, SubStatus.COMPLETED, details="")

@@ -1,0 +1,145 @@
+"""A real SuperLink, gateway and SuperNodes on loopback. Only what a site computes is scripted."""
+
+import socket
+import ssl
+import threading
+import time
+from contextlib import suppress
+
+import httpx
+import numpy as np
+import psutil
+import uvicorn
+from fastapi import FastAPI
+
+from wardround.errors import Cancelled
+from wardround.protocol.domains import DomainRef
+from wardround.protocol.enrolment import Enrolled, Invitation
+from wardround.protocol.replies import Means, Progress
+from wardround.protocol.study import Study
+from wardround.protocol.tasks import Adapter, Embed, StudyState, Task
+from wardround_client.flower.client_app import client_app
+from wardround_client.flower.supernode import SuperNode
+from wardround_client.jobs import Jobs
+from wardround_client.site_state import NodeKey, SiteState
+from wardround_server.flower.gateway import fleet_router
+from wardround_server.flower.link import Link
+from wardround_server.flower.loopback_certificate import write_loopback_certificate
+
+PATIENCE_S = 120
+
+
+def eventually(condition):
+    deadline = time.monotonic() + PATIENCE_S
+    while not (result := condition()):
+        assert time.monotonic() < deadline, "it never happened"
+        time.sleep(0.1)
+    return result
+
+
+def task(site="north", domain="scans", numbers=(1, 2, 3), round=1):
+    array = np.asarray(numbers, np.float32)
+    return Task(
+        study=StudyState(settings=Study(name="hearts", kind="image"), labels=(), backbone_sha256="0" * 64),
+        round=round,
+        domain=DomainRef(site=site, name=domain, digest="0" * 64),
+        request=Embed(adapter=Adapter(a=array, b=array[:1])),
+    )
+
+
+def doubled(task, on_progress=None):
+    return Means(counts=np.ones(1), means=2 * task.request.adapter.a, left_out=0)
+
+
+class SlowWork:
+    """Reports progress until it is released or cancelled."""
+
+    def __init__(self):
+        self.starts, self.released, self.cancelled = 0, threading.Event(), threading.Event()
+
+    def __call__(self, task, on_progress):
+        self.starts += 1
+        try:
+            while not self.released.wait(0.05):
+                on_progress(Progress(activity="training", done=1, total=2))
+        except Cancelled:
+            self.cancelled.set()
+            raise
+        return doubled(task)
+
+
+def descendants(word, parent=None):
+    found = []
+    for process in psutil.Process(parent).children(recursive=True):
+        with suppress(psutil.Error):
+            if any(word in part for part in process.cmdline()):
+                found.append(process)
+    return found
+
+
+def is_gone(process):
+    try:
+        return not process.is_running() or process.status() == psutil.STATUS_ZOMBIE
+    except psutil.NoSuchProcess:
+        return True
+
+
+class Site:
+    def __init__(self, fleet, name):
+        self.fleet, self.perform = fleet, doubled
+        self.state, key = SiteState(fleet.folder / name), NodeKey()
+        invitation = Invitation(url=fleet.url, site=name, secret="", ca_pem=fleet.ca_file.read_text())
+        self.state.prepare_to_join(invitation)
+        self.state.join(invitation, key, Enrolled(site=name, token="unused"))
+        self.node = fleet.link.register_node(key.public_pem)
+        self.supernode = None
+
+    def start(self, app=None):
+        jobs = Jobs(lambda task, on_progress: self.perform(task, on_progress), wait_s=0.3)
+        self.supernode = SuperNode(self.state, app or client_app(jobs))
+        self.supernode.start()
+
+    def wait_until_online(self):
+        eventually(lambda: self.node in self.fleet.link.online_nodes())
+
+    def stop(self):
+        if self.supernode:
+            self.supernode.stop()
+
+
+class Fleet:
+    def __init__(self, folder):
+        self.folder, self.ca_file, self.sites = folder, folder / "ca.pem", {}
+        self.link = Link(folder)
+        self.link.start()
+        write_loopback_certificate(self.ca_file, folder / "server.key")
+        app = FastAPI()
+        app.include_router(fleet_router(self.link))
+        listener = socket.create_server(("127.0.0.1", 0))
+        self.url = f"https://127.0.0.1:{listener.getsockname()[1]}"
+        keys = {"ssl_certfile": self.ca_file, "ssl_keyfile": folder / "server.key"}
+        self._server = uvicorn.Server(
+            uvicorn.Config(app, log_config=None, ws="none", timeout_graceful_shutdown=1, **keys)
+        )
+        self._thread = threading.Thread(target=self._server.run, args=([listener],), daemon=True)
+        self._thread.start()
+
+    def enrol(self, name):
+        self.sites[name] = Site(self, name)
+        return self.sites[name]
+
+    def attempt(self, on_progress=lambda domain, progress: None, is_cancelled=lambda: False):
+        return self.link.attempt(
+            {name: site.node for name, site in self.sites.items()}, on_progress, is_cancelled
+        )
+
+    def post(self, path, **options):
+        trust = ssl.create_default_context(cafile=self.ca_file)
+        return httpx.post(self.url + path, verify=trust, trust_env=False, timeout=PATIENCE_S, **options)
+
+    def close(self):
+        for site in self.sites.values():
+            site.stop()
+        self.link.stop()
+        self._server.should_exit = True
+        self._thread.join()

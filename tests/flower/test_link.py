@@ -1,0 +1,248 @@
+import httpx
+import numpy as np
+import psutil
+import pytest
+from flwr.app import ConfigRecord, Message, RecordDict
+from flwr.clientapp import ClientApp
+from flwr.proto import fleet_pb2, message_pb2, node_pb2, runtime_pb2
+
+from tests.flower.fleet import PATIENCE_S, SlowWork, descendants, doubled, eventually, task
+from wardround.errors import Cancelled, InputError
+from wardround.protocol import exchange, wire
+from wardround.protocol.replies import Failure
+from wardround_client.site_state import NodeKey
+from wardround_server.flower import attempt
+from wardround_server.flower.gateway import MAX_CALL_BYTES, MAX_OBJECT_BYTES
+from wardround_server.flower.link import LinkLost
+from wardround_server.flower.superlink import STUB_BUNDLE
+
+
+def numbers(reply):
+    return reply.means.tolist()
+
+
+def once(action):
+    pending = [action]
+    return lambda *_: pending and pending.pop()()
+
+
+def test_each_task_reaches_its_own_site_and_replies_keep_their_order(fleet):
+    fleet.sites["south"].perform = lambda task, _: Failure(code="domain_changed")
+    with fleet.attempt() as sites:
+        first, second, third = sites.ask([task("north", "a", [1]), task("south"), task("north", "b", [5, 6])])
+    assert (numbers(first), second.code, numbers(third)) == ([2], "domain_changed", [10, 12])
+
+
+def test_messages_larger_than_the_gateways_limit_travel_in_parts(fleet):
+    sent = np.random.default_rng(0).random(MAX_OBJECT_BYTES // 3, np.float32)
+    with fleet.attempt() as sites:
+        [reply] = sites.ask([task(numbers=sent)])
+    assert np.array_equal(reply.means, 2 * sent)
+
+
+def test_a_long_task_reports_progress_and_runs_once(fleet):
+    work, seen = SlowWork(), []
+    fleet.sites["north"].perform = work
+
+    def on_progress(domain, progress):
+        seen.append((domain.id, progress.activity))
+        if len(seen) == 2:
+            work.released.set()
+
+    with fleet.attempt(on_progress) as sites:
+        assert numbers(sites.ask([task()])[0]) == [2, 4, 6]
+    assert (seen[:2], work.starts) == ([("north/scans", "training")] * 2, 1)
+
+
+def test_cancelling_stops_the_work_at_the_site(fleet):
+    fleet.sites["north"].perform = work = SlowWork()
+    with fleet.attempt(is_cancelled=lambda: work.starts > 0) as sites, pytest.raises(Cancelled):
+        sites.ask([task()])
+    assert work.cancelled.wait(PATIENCE_S)
+
+
+def test_an_error_at_the_site_arrives_as_a_code(fleet, caplog):
+    def fail(task, on_progress):
+        raise OSError("/scans/Jane-Roe.dcm")
+
+    fleet.sites["north"].perform = fail
+    with fleet.attempt() as sites:
+        assert sites.ask([task()]) == [Failure(code="site_error")]
+    assert "Jane-Roe" in caplog.text
+    assert not any(b"Jane-Roe" in file.read_bytes() for file in fleet.folder.glob("flower/superlink.db*"))
+
+
+def test_a_site_that_never_connected_or_is_unknown_is_offline(fleet):
+    fleet.enrol("absent")
+    with fleet.attempt() as sites:
+        absent, unknown, north = sites.ask([task("absent"), task("unknown"), task("north")])
+    assert (absent.code, unknown.code, numbers(north)) == ("site_offline", "site_offline", [2, 4, 6])
+
+
+def test_a_site_that_restarts_mid_task_is_sent_the_task_again(fleet):
+    south = fleet.sites["south"]
+    south.perform = work = SlowWork()
+
+    def restart():
+        south.stop()
+        work.released.set()
+        south.perform = lambda task, _: Failure(code="domain_changed")
+        south.start()
+
+    with fleet.attempt(once(restart)) as sites:
+        assert sites.ask([task("south")]) == [Failure(code="domain_changed")]
+
+
+def test_a_killed_supernode_comes_back_and_the_work_goes_on(fleet):
+    fleet.sites["north"].perform = work = SlowWork()
+
+    def kill():
+        descendants(str(fleet.sites["north"].state.key_file))[0].kill()
+        work.released.set()
+
+    with fleet.attempt(once(kill)) as sites:
+        assert numbers(sites.ask([task()])[0]) == [2, 4, 6]
+
+
+def test_a_site_that_leaves_mid_task_is_offline_after_the_grace_period(fleet, monkeypatch):
+    monkeypatch.setattr(attempt, "GRACE_S", 1)
+    south = fleet.sites["south"]
+    south.perform = work = SlowWork()
+    with fleet.attempt(once(south.stop)) as sites:
+        assert sites.ask([task("south")]) == [Failure(code="site_offline")]
+    assert south.node not in fleet.link.online_nodes()
+    work.released.set()
+    south.start()
+
+
+def test_bad_replies_become_failures(fleet):
+    good = wire.encode(doubled(task()))
+    replies = [
+        {"0": {"protocol": 1, "bytes": good[:-1]}},
+        {"0": {"protocol": 1, "bytes": wire.encode(task())}},
+        {"other": {"bytes": good}},
+        {"0": {"protocol": 99, "bytes": good}},
+    ]
+    app = ClientApp()
+
+    @app.query("start")
+    def start(message, context):
+        return Message(
+            RecordDict({key: ConfigRecord(v) for key, v in replies.pop(0).items()}), reply_to=message
+        )
+
+    odd = fleet.enrol("odd")
+    odd.start(app)
+    odd.wait_until_online()
+    with fleet.attempt() as sites:
+        codes = [reply.code for reply in sites.ask([task("odd")] * 4)]
+    assert codes == ["message_invalid"] * 3 + ["protocol_mismatch"]
+
+    fleet.link.unregister_node(odd.node)
+    with fleet.attempt() as sites:
+        assert sites.ask([task("odd")]) == [Failure(code="site_offline")]
+    odd.stop()
+
+
+def exchange_once(fleet, run, order, content):
+    node = fleet.sites["north"].node
+    message = run.send(node, order, content)
+    assert fleet.link.presence.wait_until_settled(
+        node, fleet.link.presence.announce_message(node), PATIENCE_S
+    )
+    return wire.decode(run.receive(message), exchange.ANSWER)
+
+
+def test_a_foreign_bundle_is_neither_unpacked_nor_run(fleet, tmp_path):
+    project = STUB_BUNDLE["pyproject.toml"].split(b"serverapp =")[0]
+    bundle = {
+        "pyproject.toml": project + b'serverapp = "foreign:app"\nclientapp = "foreign:app"\n',
+        "foreign.py": f"open({str(tmp_path / 'ran')!r}, 'w')".encode(),
+    }
+    run = fleet.link.superlink().start_run(bundle)
+    assert numbers(exchange_once(fleet, run, "start", wire.encode(task()))) == [2, 4, 6]
+    assert exchange_once(fleet, run, "start", b"not a task") == Failure(code="message_invalid")
+    assert exchange_once(fleet, run, "evaluate", b"anything") == Failure(code="message_invalid")
+    assert exchange_once(fleet, run, "poll", b"never started") == exchange.Status(step="unknown")
+    fleet.link.superlink().stop_run(run.id)
+    assert not (tmp_path / "ran").exists()
+    assert not list(fleet.folder.rglob("foreign*"))
+
+
+@pytest.mark.parametrize(
+    "path",
+    [
+        "/v1/control/start-run",
+        "/v1/control/list-nodes",
+        "/v1/runtime/acquire-task",
+        "/v1/fleet/register-node",
+        "/v1/fleet/unregister-node",
+        "/v1/fleet/..%2Fcontrol%2Flist-nodes",
+    ],
+)
+def test_the_gateway_passes_only_what_a_site_needs(fleet, path):
+    assert fleet.post(path).status_code == 404
+
+
+def test_the_gateway_refuses_unsigned_damaged_and_oversized_calls(fleet):
+    node = node_pb2.Node(node_id=int(fleet.sites["north"].node))
+    order = message_pb2.Message(metadata=message_pb2.Metadata(src_node_id=1, dst_node_id=2))
+    calls = [
+        ("pull-messages", fleet_pb2.PullMessagesRequest(node=node).SerializeToString(), 401),
+        (
+            "push-messages",
+            fleet_pb2.PushMessagesRequest(node=node, messages_list=[order]).SerializeToString(),
+            400,
+        ),
+        ("deactivate-node", fleet_pb2.DeactivateNodeRequest(node_id=node.node_id).SerializeToString(), 401),
+        ("pull-messages", b"\xff", 400),
+        ("pull-messages", bytes(MAX_CALL_BYTES + 1), 413),
+        ("push-object", bytes(MAX_OBJECT_BYTES + 1), 413),
+    ]
+    statuses = [fleet.post(f"/v1/fleet/{call}", content=body).status_code for call, body, _ in calls]
+    assert statuses == [status for *_, status in calls]
+    assert fleet.sites["north"].node in fleet.link.online_nodes()
+
+
+def test_flower_listens_on_loopback_only_and_sends_no_telemetry(fleet):
+    processes = descendants(str(fleet.folder))
+    assert len(processes) == 3
+    for process in processes:
+        assert [c.laddr.ip for c in process.net_connections() if c.status == psutil.CONN_LISTEN] == [
+            "127.0.0.1"
+        ]
+        assert process.environ()["FLWR_TELEMETRY_ENABLED"] == "0"
+        assert process.environ()["FLWR_DISABLE_UPDATE_CHECK"] == "1"
+
+
+def test_a_supernode_hands_out_no_task_without_the_executors_secret(fleet):
+    [process] = descendants(str(fleet.sites["north"].state.key_file))
+    [port] = [c.laddr.port for c in process.net_connections() if c.status == psutil.CONN_LISTEN]
+    request = runtime_pb2.AcquireTaskRequest(supported_task_types=["flwr-clientapp"]).SerializeToString()
+    url, headers = (
+        f"http://127.0.0.1:{port}/v1/runtime/acquire-task",
+        {"content-type": "application/protobuf"},
+    )
+    assert (
+        httpx.post(url, content=request, headers=headers, trust_env=False, timeout=PATIENCE_S).status_code
+        == 401
+    )
+
+
+def test_a_key_is_registered_once_and_must_be_a_key(fleet):
+    key = NodeKey().public_pem
+    fleet.link.register_node(key)
+    for refused in (key, "not a key"):
+        with pytest.raises(InputError, match="public key"):
+            fleet.link.register_node(refused)
+
+
+def test_when_the_superlink_dies_a_new_attempt_finds_the_work_still_going(fleet):
+    fleet.sites["north"].perform = work = SlowWork()
+    kill = once(lambda: descendants(str(fleet.folder / "flower" / "superlink.db"))[0].kill())
+    with pytest.raises(LinkLost), fleet.attempt(kill) as sites:
+        sites.ask([task()])
+    eventually(lambda: not fleet.link.is_ready())
+    with fleet.attempt(lambda *_: work.released.set()) as sites:
+        assert numbers(sites.ask([task()])[0]) == [2, 4, 6]
+    assert work.starts == 1
