@@ -2,7 +2,7 @@
 
 from typing import Annotated, Literal
 
-from pydantic import Field, NonNegativeInt, TypeAdapter
+from pydantic import Field, NonNegativeFloat, NonNegativeInt, TypeAdapter
 
 from wardround.protocol.base import Frozen
 from wardround.protocol.wire import Array
@@ -44,5 +44,57 @@ class Means(Frozen):
     left_out: NonNegativeInt
 
 
-Reply = Annotated[Means | Failure, Field(discriminator="step")]
+class Directions(Frozen):
+    """[labels, features], or None from a domain too small to send them."""
+
+    step: Literal["directions"] = "directions"
+    directions: Array | None
+
+
+class Scatter(Frozen):
+    """The within-class covariance in the basis, [width, width]. A small domain sends only its mean variance."""
+
+    step: Literal["scatter"] = "scatter"
+    scatter: Array | None
+    mean_variance: NonNegativeFloat
+
+
+class Losses(Frozen):
+    """The held-out cases' summed cross-entropy at each scale of the fixed grid. No cases means it abstains."""
+
+    step: Literal["losses"] = "losses"
+    cases: NonNegativeInt
+    sums: Array
+
+
+class Factors(Frozen):
+    """B: its rank `mask` [depth, 4, rank], U's columns [active, width] and V's rows [active, rank]."""
+
+    step: Literal["factors"] = "factors"
+    mask: Array
+    u_columns: Array
+    v_rows: Array
+
+
+class Comparison(Frozen):
+    """Of the held-out `patients` in classes that the previous version knew, how many fare better and worse."""
+
+    step: Literal["comparison"] = "comparison"
+    patients: NonNegativeInt
+    better: NonNegativeInt
+    worse: NonNegativeInt
+    taken_for_new: NonNegativeInt
+
+
+class Scores(Frozen):
+    """`confusion[true, predicted]` counts the `test` cases by label id."""
+
+    step: Literal["scores"] = "scores"
+    confusion: Array
+
+
+Reply = Annotated[
+    Means | Directions | Scatter | Losses | Factors | Comparison | Scores | Failure,
+    Field(discriminator="step"),
+]
 REPLY: TypeAdapter[Reply] = TypeAdapter(Reply)

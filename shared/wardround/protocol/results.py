@@ -4,6 +4,7 @@ from typing import Literal
 
 from wardround.protocol.base import Frozen
 from wardround.protocol.domains import DomainRef
+from wardround.protocol.replies import Comparison, FailureCode
 from wardround.protocol.tasks import StudyState
 from wardround.protocol.versions import Versions
 
@@ -11,13 +12,14 @@ MODEL_FORMAT = 1
 
 
 class DomainResult(Frozen):
-    """`confusion[true][predicted]` counts `test` cases by label id. It is None for a site that was offline."""
+    """`confusion[true][predicted]` counts `test` cases by label id. It is None if `absent` says why."""
 
     domain: DomainRef
     cases: int
     left_out: int
     mean_rank: float | None
     confusion: tuple[tuple[int, ...], ...] | None
+    absent: FailureCode | None = None
 
 
 class Verdict(Frozen):
@@ -26,6 +28,7 @@ class Verdict(Frozen):
     accepted: bool
     candidate: Literal["merged", "statistics"]
     reason: str
+    comparison: Comparison | None = None
 
 
 class Manifest(Frozen):

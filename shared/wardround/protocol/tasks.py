@@ -32,14 +32,71 @@ class Adapter(Frozen):
         return hashlib.sha256(self.a.tobytes() + self.b.tobytes()).hexdigest()
 
 
+class Prototypes(Frozen):
+    """The classes that have a prototype. `wardround.model.prototypes.Head` gives the shapes."""
+
+    label_ids: Array
+    counts: Array
+    centre: Array
+    projection: Array
+    prototypes: Array
+    scale: Array
+    log_prior: Array
+
+
+class Classifier(Frozen):
+    adapter: Sha256
+    prototypes: Prototypes
+
+
 class Embed(Frozen):
-    """Embed the training cases under `adapter`, which later steps name by its digest."""
+    """Embed the training cases under `weights`. Later steps name the adapter by its digest."""
 
     step: Literal["embed"] = "embed"
-    adapter: Adapter
+    weights: Adapter
 
 
-Request = Annotated[Embed, Field(discriminator="step")]
+class Solve(Frozen):
+    """`targets` [labels, features] are the centred pooled means; `between` is a factor of the between-site scatter."""
+
+    step: Literal["solve"] = "solve"
+    adapter: Sha256
+    targets: Array
+    between: Array
+
+
+class Project(Frozen):
+    """`basis` is [features, width]."""
+
+    step: Literal["project"] = "project"
+    adapter: Sha256
+    basis: Array
+
+
+class Calibrate(Frozen):
+    step: Literal["calibrate"] = "calibrate"
+    classifier: Classifier
+
+
+class Train(Frozen):
+    step: Literal["train"] = "train"
+    classifier: Classifier
+
+
+class Compare(Frozen):
+    step: Literal["compare"] = "compare"
+    previous: Classifier
+    classifier: Classifier
+
+
+class Score(Frozen):
+    step: Literal["score"] = "score"
+    classifier: Classifier
+
+
+Request = Annotated[
+    Embed | Solve | Project | Calibrate | Train | Compare | Score, Field(discriminator="step")
+]
 
 
 class Task(Frozen):

@@ -24,7 +24,7 @@ def _set_aside(array: np.ndarray, info: SerializationInfo) -> Any:
     if info.context is None:
         return array
     key = str(len(info.context))
-    info.context[key] = np.ascontiguousarray(array)
+    info.context[key] = np.asarray(array, order="C")
     return key
 
 

@@ -1,0 +1,111 @@
+"""A domain's answer to each step of a round. Whatever leaves the site is made here."""
+
+import hashlib
+from dataclasses import dataclass
+from typing import assert_never
+
+import torch
+
+from wardround.files import write_whole
+from wardround.learning import calibration, metrics, statistics
+from wardround.learning.statistics import Sample
+from wardround.learning.training import Inheritance, train_adapter
+from wardround.model.adapter import active_factors
+from wardround.model.prototypes import Head
+from wardround.protocol import replies, tasks, wire
+from wardround_client.embeddings import Embeddings, OnProgress
+from wardround_client.holdout import MIN_HELD_OUT_PATIENTS
+
+
+@dataclass(frozen=True)
+class Answers:
+    embeddings: Embeddings
+    on_progress: OnProgress
+
+    def to(self, request: tasks.Request) -> replies.Reply:
+        match request:
+            case tasks.Embed():
+                return self._means(request)
+            case tasks.Solve():
+                return self._directions(request)
+            case tasks.Project():
+                return self._scatter(request)
+            case tasks.Calibrate():
+                return self._losses(request)
+            case tasks.Train():
+                return self._factors(request)
+            case tasks.Compare():
+                return self._comparison(request)
+            case tasks.Score():
+                return self._scores(request)
+        assert_never(request)
+
+    def _means(self, request: tasks.Embed) -> replies.Means:
+        self.embeddings.keep_adapter(request.weights)
+        sample = self._sample(request.weights.digest, "train")
+        counts, means = statistics.class_means(sample, len(self.embeddings.study.labels))
+        return replies.Means(
+            counts=counts.numpy(), means=means.numpy(), left_out=self.embeddings.domain.left_out
+        )
+
+    def _directions(self, request: tasks.Solve) -> replies.Directions:
+        sample = self._sample(request.adapter, "train")
+        directions = statistics.directions(
+            sample, torch.tensor(request.targets), torch.tensor(request.between)
+        )
+        return replies.Directions(directions=None if directions is None else directions.numpy())
+
+    def _scatter(self, request: tasks.Project) -> replies.Scatter:
+        scatter, variance = statistics.scatter(
+            self._sample(request.adapter, "train"), torch.tensor(request.basis)
+        )
+        return replies.Scatter(scatter=None if scatter is None else scatter.numpy(), mean_variance=variance)
+
+    def _losses(self, request: tasks.Calibrate) -> replies.Losses:
+        head = Head.from_message(request.classifier.prototypes)
+        sample = self._held_out(request.classifier.adapter, head)
+        return replies.Losses(cases=len(sample.labels), sums=calibration.summed_losses(head, sample).numpy())
+
+    def _factors(self, request: tasks.Train) -> replies.Reply:
+        embeddings, settings = self.embeddings, self.embeddings.study.settings
+        key = hashlib.sha256(wire.encode(request) + wire.encode(settings)).hexdigest()
+        path = embeddings.folder(request.classifier.adapter) / f"factors-{key}"
+        if not path.exists():
+            a, merged_b = embeddings.adapter(request.classifier.adapter)
+            adapter = train_adapter(
+                embeddings.backbone,
+                Inheritance(a, merged_b, Head.from_message(request.classifier.prototypes)),
+                embeddings.training_set(),
+                settings.recipe,
+                seed=settings.seed + int(embeddings.domain.digest[:8], 16),
+                on_step=lambda done, total: self.on_progress(
+                    replies.Progress(activity="training", done=done, total=total)
+                ),
+            )
+            mask, u_columns, v_rows = (tensor.numpy() for tensor in active_factors(adapter))
+            write_whole(path, wire.encode(replies.Factors(mask=mask, u_columns=u_columns, v_rows=v_rows)))
+        return wire.decode(path.read_bytes(), replies.REPLY)
+
+    def _comparison(self, request: tasks.Compare) -> replies.Comparison:
+        previous, head = (
+            Head.from_message(each.prototypes) for each in (request.previous, request.classifier)
+        )
+        before, after = (
+            self._held_out(each.adapter, previous) for each in (request.previous, request.classifier)
+        )
+        return metrics.compare(previous, before, head, after)
+
+    def _scores(self, request: tasks.Score) -> replies.Scores:
+        sample = self._sample(request.classifier.adapter, "test")
+        predicted = Head.from_message(request.classifier.prototypes).classify(sample.embeddings)
+        confusion = metrics.count_confusion(sample.labels, predicted, len(self.embeddings.study.labels))
+        return replies.Scores(confusion=confusion.numpy())
+
+    def _held_out(self, adapter: str, head: Head) -> Sample:
+        """The `val` cases of classes that `head` knows, or none if they are too few patients to report on."""
+        sample = self._sample(adapter, "val")
+        known = torch.isin(sample.labels, head.label_ids)
+        return sample.where(known & (sample.where(known).patient_count >= MIN_HELD_OUT_PATIENTS))
+
+    def _sample(self, adapter: str, split: str) -> Sample:
+        return self.embeddings.sample(adapter, split, self.on_progress)

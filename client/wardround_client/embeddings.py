@@ -1,0 +1,92 @@
+"""A domain's embeddings under each recent adapter. They are kept on disk, and never leave the site."""
+
+import hashlib
+import shutil
+from collections.abc import Callable, Sequence
+from pathlib import Path
+
+import safetensors.torch
+import torch
+from pydantic import TypeAdapter
+from torch import Tensor
+
+from wardround.files import write_whole
+from wardround.learning.statistics import Sample
+from wardround.learning.training import TrainingSet
+from wardround.model.adapter import fold
+from wardround.model.backbone import load_backbone
+from wardround.model.embedding import embed, pictures_per_batch
+from wardround.model.encoder import Encoder
+from wardround.protocol import wire
+from wardround.protocol.replies import Progress
+from wardround.protocol.tasks import Adapter, StudyState
+from wardround_client.dataset.domain import Domain
+from wardround_client.holdout import split_cases
+
+OnProgress = Callable[[Progress], None]
+
+_ADAPTER = TypeAdapter(Adapter)
+_ADAPTERS_KEPT = 4
+
+
+class Embeddings:
+    """All that is under `folder` is a cache: it can be deleted between rounds."""
+
+    def __init__(self, folder: Path, study: StudyState, domain: Domain) -> None:
+        self.study = study
+        self.domain = domain
+        self.splits = split_cases(domain.cases)
+        self._folder = folder
+        numbers: dict[str, int] = {}
+        self._patients = torch.tensor(
+            [numbers.setdefault(case.patient, len(numbers)) for case in domain.cases]
+        )
+        self._labels = torch.tensor([case.label for case in domain.cases])
+
+    @property
+    def backbone(self) -> Encoder:
+        return load_backbone(self.study.settings.backbone, self.study.backbone_sha256)
+
+    def folder(self, adapter: str) -> Path:
+        key = f"{self.domain.digest} {self.study.backbone_sha256} {adapter}"
+        return self._folder / hashlib.sha256(key.encode()).hexdigest()
+
+    def keep_adapter(self, adapter: Adapter) -> None:
+        write_whole(self.folder(adapter.digest) / "adapter", wire.encode(adapter))
+        by_age = sorted(self._folder.iterdir(), key=lambda folder: folder.stat().st_mtime_ns)
+        for folder in by_age[:-_ADAPTERS_KEPT]:
+            shutil.rmtree(folder)
+
+    def adapter(self, digest: str) -> tuple[Tensor, Tensor]:
+        """A and B."""
+        adapter = wire.decode((self.folder(digest) / "adapter").read_bytes(), _ADAPTER)
+        return torch.tensor(adapter.a).float(), torch.tensor(adapter.b).float()
+
+    def training_set(self) -> TrainingSet:
+        indices = self.splits["train"]
+        return TrainingSet(
+            read=lambda batch: torch.from_numpy(self.domain.pixels([indices[place] for place in batch])),
+            labels=self._labels[indices],
+            may_mirror=self.study.settings.may_mirror,
+        )
+
+    def sample(self, adapter: str, split: str, on_progress: OnProgress) -> Sample:
+        indices = self.splits[split]
+        rows = hashlib.sha256(str(indices).encode()).hexdigest()
+        path = self.folder(adapter) / f"{rows}.safetensors"
+        if not path.exists():
+            embeddings = self._embed(fold(self.backbone, *self.adapter(adapter)), indices, on_progress)
+            write_whole(path, safetensors.torch.save({"embeddings": embeddings}))
+        embeddings = safetensors.torch.load_file(path)["embeddings"]
+        return Sample(embeddings, self._labels[indices], self._patients[indices])
+
+    def _embed(self, encoder: Encoder, indices: Sequence[int], on_progress: OnProgress) -> Tensor:
+        settings = self.study.settings
+        inputs = len(settings.inputs)
+        step = max(1, pictures_per_batch(encoder, settings.size_px) // (inputs * settings.views))
+        embeddings = torch.empty(len(indices), inputs * Encoder.PARTS * encoder.shape.width)
+        for start in range(0, len(indices), step):
+            on_progress(Progress(activity="embedding", done=start, total=len(indices)))
+            pixels = torch.from_numpy(self.domain.pixels(indices[start : start + step]))
+            embeddings[start : start + step] = embed(encoder, pixels)
+        return embeddings

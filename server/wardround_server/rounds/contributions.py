@@ -1,0 +1,50 @@
+"""What the coordinator keeps beside a model version to build the next one: each domain's contribution."""
+
+from pathlib import Path
+
+from pydantic import TypeAdapter
+
+from wardround.protocol import wire
+from wardround.protocol.base import Frozen, Sha256
+from wardround.protocol.domains import DomainRef
+from wardround.protocol.replies import Directions, Factors, Means
+from wardround.protocol.wire import Array
+
+FEDERATION_FILE = "contributions.safetensors"
+
+
+class Contribution(Frozen):
+    """`adapter` names the adapter that the statistics were made under. They stand in while a site is offline."""
+
+    domain: DomainRef
+    adapter: Sha256
+    means: Means
+    directions: Directions = Directions(directions=None)
+    factors: Factors | None = None
+
+    @property
+    def cases(self) -> int:
+        return int(self.means.counts.sum())
+
+
+class Space(Frozen):
+    """A `basis` [features, width] made for `classes`, and the within-class scatter in it.
+
+    `cases` counts those of the domains that gave a full scatter.
+    """
+
+    basis: Array
+    within: Array
+    cases: int
+    classes: tuple[int, ...]
+
+
+class Federation(Frozen):
+    """Its format is the one in the manifest of the version that it lies beside."""
+
+    contributions: tuple[Contribution, ...]
+    space: Space
+
+
+def read_federation(folder: Path) -> Federation:
+    return wire.decode((folder / FEDERATION_FILE).read_bytes(), TypeAdapter(Federation))

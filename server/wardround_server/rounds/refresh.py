@@ -1,0 +1,125 @@
+"""Gathers every domain's statistics under one adapter, and makes a classifier of them."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from wardround.errors import RoundError
+from wardround.learning.calibration import fit_scale
+from wardround.learning.whitening import Pooled, build_basis, build_head, pool_means
+from wardround.model.prototypes import Head
+from wardround.protocol.domains import DomainRef
+from wardround.protocol.replies import Directions, Losses, Means, Scatter
+from wardround.protocol.tasks import Adapter, Calibrate, Classifier, Embed, Project, Solve
+from wardround_server.rounds.contributions import Contribution, Space
+from wardround_server.rounds.roster import Roster
+
+Contributions = Mapping[DomainRef, Contribution]
+
+
+@dataclass(frozen=True)
+class Candidate:
+    """`losses` holds each reporting domain's held-out cross-entropy, summed, at the fitted scale."""
+
+    adapter: Adapter
+    classifier: Classifier
+    contributions: Contributions
+    space: Space
+    losses: Mapping[DomainRef, float]
+
+
+def refresh(roster: Roster, adapter: Adapter, known: Contributions, known_space: Space | None) -> Candidate:
+    """What is `known` of a domain stands in while it is absent. `known_space` was made under `adapter`."""
+    contributions = {**known, **_renew_means(roster, adapter, known)}
+    pooled = _pool(roster, contributions)
+    solve = Solve(adapter=adapter.digest, targets=pooled.targets.numpy(), between=pooled.between.numpy())
+    for domain, directions in roster.ask(solve, Directions).items():
+        contributions[domain] = contributions[domain].model_copy(update={"directions": directions})
+    space = _gather_space(roster, adapter, contributions, pooled)
+    if roster.absent and known_space and known_space.cases and not space.cases:
+        # Only absent domains are large enough to give a scatter, and theirs counts only in its own basis.
+        space = _widen(known_space, pooled, variance=float(space.within[0, 0]))
+    prior_weight = roster.study.settings.recipe.prior_weight
+    head = build_head(pooled, torch.tensor(space.basis), torch.tensor(space.within), prior_weight)
+    head, losses = _calibrate(roster, adapter, head)
+    return Candidate(adapter, _classifier(adapter, head), contributions, space, losses)
+
+
+def _renew_means(roster: Roster, adapter: Adapter, known: Contributions) -> Contributions:
+    return {
+        domain: Contribution(
+            domain=domain,
+            adapter=adapter.digest,
+            means=means,
+            factors=known[domain].factors if domain in known else None,
+        )
+        for domain, means in roster.ask(Embed(weights=adapter), Means).items()
+    }
+
+
+def _pool(roster: Roster, contributions: Contributions) -> Pooled:
+    labels = len(roster.study.labels)
+    counts = torch.stack([_grown(each.means.counts, labels) for each in contributions.values()])
+    means = torch.stack([_grown(each.means.means, labels) for each in contributions.values()])
+    if counts.sum(dim=0).count_nonzero() < 2:
+        raise RoundError(
+            "too_few_classes",
+            "The domains so far have only one class with enough patients, and a classifier needs two.",
+            "Start the round together with a domain that has another class.",
+        )
+    return pool_means(counts, means, squared_length=roster.parts)
+
+
+def _gather_space(roster: Roster, adapter: Adapter, contributions: Contributions, pooled: Pooled) -> Space:
+    directions = torch.zeros_like(pooled.means)
+    for each in contributions.values():
+        if each.directions.directions is not None:
+            directions += each.cases * _grown(each.directions.directions, len(directions))
+    basis = build_basis(pooled, directions).numpy()
+    answers = roster.ask(Project(adapter=adapter.digest, basis=basis), Scatter)
+    full = {domain: reply.scatter for domain, reply in answers.items() if reply.scatter is not None}
+    scatters = full or {
+        domain: reply.mean_variance * np.eye(basis.shape[1]) for domain, reply in answers.items()
+    }
+    cases = [contributions[domain].cases for domain in scatters]
+    within = np.average(list(scatters.values()), axis=0, weights=cases).astype(np.float32)
+    return Space(
+        basis=basis,
+        within=within,
+        cases=sum(cases) if full else 0,
+        classes=pooled.counts.nonzero().flatten().tolist(),
+    )
+
+
+def _widen(space: Space, pooled: Pooled, variance: float) -> Space:
+    """With one more axis, of this `variance`, for each class that came after `space` was made."""
+    new = [label for label in pooled.counts.nonzero().flatten().tolist() if label not in space.classes]
+    basis = torch.tensor(space.basis)
+    axes = torch.linalg.qr(torch.cat([basis, pooled.targets[new].T], dim=1)).Q[:, basis.shape[1] :]
+    return Space(
+        basis=torch.cat([basis, axes], dim=1).numpy(),
+        within=torch.block_diag(torch.tensor(space.within), variance * torch.eye(axes.shape[1])).numpy(),
+        cases=space.cases,
+        classes=(*space.classes, *new),
+    )
+
+
+def _calibrate(roster: Roster, adapter: Adapter, head: Head) -> tuple[Head, dict[DomainRef, float]]:
+    answers = roster.ask(Calibrate(classifier=_classifier(adapter, head)), Losses)
+    sums = torch.tensor(np.stack([reply.sums for reply in answers.values()]))
+    scale, losses = fit_scale(sums, expected=float(head.scale))
+    reported = zip(answers.items(), losses.tolist(), strict=True)
+    return head.with_scale(scale), {domain: loss for (domain, reply), loss in reported if reply.cases}
+
+
+def _classifier(adapter: Adapter, head: Head) -> Classifier:
+    return Classifier(adapter=adapter.digest, prototypes=head.to_message())
+
+
+def _grown(by_label: np.ndarray, labels: int) -> Tensor:
+    """With rows of zeros for the labels that were added since."""
+    return F.pad(torch.tensor(by_label), (0, 0) * (by_label.ndim - 1) + (0, labels - len(by_label)))

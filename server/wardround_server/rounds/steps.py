@@ -1,0 +1,145 @@
+"""The steps of a round. A simulation and the service both run this, so benchmarks measure what ships."""
+
+import hashlib
+import tempfile
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+import torch
+
+from wardround.files import write_whole
+from wardround.learning.merge import merge_b
+from wardround.model.adapter import ADAPTED_LAYERS, expand_factors, make_a
+from wardround.model.backbone import load_backbone
+from wardround.model.version import MANIFEST_FILE, WEIGHTS_FILE, pack_weights, read_manifest, read_weights
+from wardround.protocol import wire
+from wardround.protocol.domains import DomainRef
+from wardround.protocol.replies import Factors, Scores
+from wardround.protocol.results import DomainResult, Manifest
+from wardround.protocol.tasks import Adapter, Classifier, Score, StudyState, Train
+from wardround_server.rounds.contributions import FEDERATION_FILE, Federation, Space, read_federation
+from wardround_server.rounds.gate import Kind, judge
+from wardround_server.rounds.refresh import Candidate, Contributions, refresh
+from wardround_server.rounds.roster import Roster
+from wardround_server.rounds.sites import Sites
+
+
+@dataclass(frozen=True)
+class _Start:
+    """What a round builds on. `contributions` lacks those that its arrivals replace."""
+
+    adapter: Adapter
+    contributions: Contributions
+    version: int | None = None
+    classifier: Classifier | None = None
+    space: Space | None = None
+
+
+def run_round(
+    study: StudyState,
+    number: int,
+    arrivals: Sequence[DomainRef],
+    sites: Sites,
+    parent: Path | None,
+    folder: Path,
+) -> Manifest:
+    """Make the model version in `folder` from the one in `parent`. A version that is there already stands."""
+    if folder.exists():
+        return read_manifest(folder)
+    start = _resume(parent, arrivals) if parent else _begin(study)
+    roster = Roster(sites, study, number, arrivals, list(start.contributions), start.adapter)
+    candidates = _candidates(roster, start)
+    verdict = judge(roster, start.classifier, candidates)
+    chosen = candidates[verdict.candidate]
+    weights = pack_weights(chosen.adapter, chosen.classifier.prototypes)
+    manifest = Manifest(
+        version=number,
+        parent=start.version,
+        study=study,
+        weights_sha256=hashlib.sha256(weights).hexdigest(),
+        domains=_score(roster, chosen),
+        verdict=verdict,
+    )
+    _store(folder, manifest, weights, chosen)
+    return manifest
+
+
+def _begin(study: StudyState) -> _Start:
+    settings = study.settings
+    shape = load_backbone(settings.backbone, study.backbone_sha256).shape
+    a = make_a(shape, settings.recipe.max_rank, settings.seed)
+    b = torch.zeros(shape.depth, ADAPTED_LAYERS, shape.width, a.shape[2])
+    return _Start(Adapter(a=a.half().numpy(), b=b.half().numpy()), {})
+
+
+def _resume(parent: Path, arrivals: Sequence[DomainRef]) -> _Start:
+    manifest, federation = read_manifest(parent), read_federation(parent)
+    adapter, prototypes = read_weights(parent, manifest)
+    arriving = {domain.id for domain in arrivals}
+    kept = {each.domain: each for each in federation.contributions if each.domain.id not in arriving}
+    classifier = Classifier(adapter=adapter.digest, prototypes=prototypes)
+    return _Start(adapter, kept, manifest.version, classifier, federation.space)
+
+
+def _candidates(roster: Roster, start: _Start) -> dict[Kind, Candidate]:
+    statistics = refresh(roster, start.adapter, start.contributions, start.space)
+    recipe = roster.study.settings.recipe
+    if not recipe.epochs:
+        return {"statistics": statistics}
+    contributions = dict(statistics.contributions)
+    for domain, factors in roster.ask(
+        Train(classifier=statistics.classifier), Factors, roster.arrivals
+    ).items():
+        contributions[domain] = contributions[domain].model_copy(update={"factors": factors})
+    candidates: dict[Kind, Candidate] = {"statistics": replace(statistics, contributions=contributions)}
+    if _can_refresh(roster, contributions):
+        merged = refresh(roster, _merge(start.adapter, contributions, recipe.max_gain), contributions, None)
+        if _can_refresh(roster, contributions):
+            candidates["merged"] = merged
+    return candidates
+
+
+def _can_refresh(roster: Roster, contributions: Contributions) -> bool:
+    """Absent domains cannot follow a new adapter, nor say that it harms them.
+
+    So they must be a minority of every class.
+    """
+    totals = {False: torch.zeros(len(roster.study.labels)), True: torch.zeros(len(roster.study.labels))}
+    for domain, each in contributions.items():
+        totals[domain in roster.absent][: len(each.means.counts)] += torch.tensor(each.means.counts)
+    return bool((totals[True] <= totals[False]).all())
+
+
+def _merge(adapter: Adapter, contributions: Contributions, max_gain: float) -> Adapter:
+    trained = [(each.factors, each.cases) for each in contributions.values() if each.factors]
+    matrices = (expand_factors(*map(torch.tensor, (f.mask, f.u_columns, f.v_rows))) for f, _ in trained)
+    merged = merge_b(matrices, [cases for _, cases in trained], max_gain)
+    return Adapter(a=adapter.a, b=merged.half().numpy())
+
+
+def _score(roster: Roster, chosen: Candidate) -> tuple[DomainResult, ...]:
+    """The `test` rows are scored only now, when nothing is left for them to steer."""
+    scores = roster.ask(Score(classifier=chosen.classifier), Scores)
+    return tuple(
+        DomainResult(
+            domain=domain,
+            cases=each.cases,
+            left_out=each.means.left_out,
+            mean_rank=float(each.factors.mask.sum(axis=-1).mean()) if each.factors else None,
+            confusion=scores[domain].confusion.tolist() if domain in scores else None,
+            absent=roster.absent.get(domain),
+        )
+        for domain, each in chosen.contributions.items()
+    )
+
+
+def _store(folder: Path, manifest: Manifest, weights: bytes, chosen: Candidate) -> None:
+    federation = Federation(contributions=tuple(chosen.contributions.values()), space=chosen.space)
+    folder.parent.mkdir(parents=True, exist_ok=True)
+    with tempfile.TemporaryDirectory(dir=folder.parent, prefix=".partial-") as scratch:
+        version = Path(scratch) / "version"
+        write_whole(version / WEIGHTS_FILE, weights)
+        write_whole(version / FEDERATION_FILE, wire.encode(federation))
+        write_whole(version / MANIFEST_FILE, manifest.model_dump_json(indent=2).encode())
+        version.rename(folder)

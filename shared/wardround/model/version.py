@@ -1,0 +1,47 @@
+"""A model version on disk: `manifest.json` and `model.safetensors`."""
+
+import hashlib
+import json
+from pathlib import Path
+
+import safetensors.numpy
+
+from wardround.errors import InputError
+from wardround.protocol.results import MODEL_FORMAT, Manifest
+from wardround.protocol.tasks import Adapter, Prototypes
+from wardround.protocol.versions import require_format
+
+MANIFEST_FILE = "manifest.json"
+WEIGHTS_FILE = "model.safetensors"
+
+
+def pack_weights(adapter: Adapter, prototypes: Prototypes) -> bytes:
+    return safetensors.numpy.save({name: array.copy() for name, array in (*adapter, *prototypes)})
+
+
+def read_manifest(folder: Path) -> Manifest:
+    try:
+        stored = json.loads((folder / MANIFEST_FILE).read_bytes())
+        require_format(f"The model in {folder}", stored["format"], MODEL_FORMAT)
+        return Manifest.model_validate(stored)
+    except (OSError, KeyError, TypeError, ValueError) as error:
+        raise _unusable(folder, MANIFEST_FILE) from error
+
+
+def read_weights(folder: Path, manifest: Manifest) -> tuple[Adapter, Prototypes]:
+    try:
+        content = (folder / WEIGHTS_FILE).read_bytes()
+    except OSError as error:
+        raise _unusable(folder, WEIGHTS_FILE) from error
+    if hashlib.sha256(content).hexdigest() != manifest.weights_sha256:
+        raise _unusable(folder, WEIGHTS_FILE)
+    arrays = safetensors.numpy.load(content)
+    return Adapter(a=arrays.pop("a"), b=arrays.pop("b")), Prototypes(**arrays)
+
+
+def _unusable(folder: Path, file: str) -> InputError:
+    return InputError(
+        "model_unusable",
+        f"{folder} is not a whole model version: its {file} is missing or damaged.",
+        "Check the path, or fetch the version again with `wardround model download`.",
+    )
