@@ -29,8 +29,8 @@ from wardround_server.flower.loopback_certificate import write_loopback_certific
 PATIENCE_S = 120
 
 
-def eventually(condition):
-    deadline = time.monotonic() + PATIENCE_S
+def eventually(condition, patience_s=PATIENCE_S):
+    deadline = time.monotonic() + patience_s
     while not (result := condition()):
         assert time.monotonic() < deadline, "it never happened"
         time.sleep(0.1)
@@ -43,12 +43,12 @@ def task(site="north", domain="scans", numbers=(1, 2, 3), round=1):
         study=StudyState(settings=Study(name="hearts", kind="image"), labels=(), backbone_sha256="0" * 64),
         round=round,
         domain=DomainRef(site=site, name=domain, digest="0" * 64),
-        request=Embed(adapter=Adapter(a=array, b=array[:1])),
+        request=Embed(weights=Adapter(a=array, b=array[:1])),
     )
 
 
 def doubled(task, on_progress=None):
-    return Means(counts=np.ones(1), means=2 * task.request.adapter.a, left_out=0)
+    return Means(counts=np.ones(1), means=2 * task.request.weights.a, left_out=0)
 
 
 class SlowWork:

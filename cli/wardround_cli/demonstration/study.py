@@ -181,7 +181,7 @@ def _labels(data: DataFolder, site: str) -> list[Label]:
     """Enough to read a site's folder before the coordinator has given its labels their ids."""
     if data.labels_grow:
         return [Label(id=n, name=name) for n, name in enumerate(label_names(data.sites[site], data.study))]
-    return [Label(id=n, **dict(label)) for n, label in enumerate(data.study.labels)]
+    return [Label(id=n, **label.model_dump()) for n, label in enumerate(data.study.labels)]
 
 
 def _read(data: DataFolder, federation: Federation, name: str) -> Domain:
