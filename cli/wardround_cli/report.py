@@ -29,9 +29,7 @@ def print_results(manifests: Sequence[Manifest]) -> None:
     for title, figure in (("All sites", "accuracy"), ("All sites, balanced", "balanced_accuracy")):
         rows.append([title, "", "", *(_cell(manifest.domains, figure) for manifest in manifests)])
     say("Accuracy on each site's test cases after each round:")
-    print_table(
-        ["Site", "Taught", "Left out", *(f"Round {manifest.version}" for manifest in manifests)], rows
-    )
+    print_table(["Site", "Taught", "Left out", *(f"Round {manifest.version}" for manifest in manifests)], rows)
     for manifest in manifests:
         if not manifest.verdict.accepted:
             say(f"Round {manifest.version} was not published. {manifest.verdict.reason}")

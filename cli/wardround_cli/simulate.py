@@ -14,14 +14,10 @@ _SHOWN_PROBLEMS = 5
 
 
 def simulate(
-    folder: Annotated[
-        Path, typer.Argument(metavar="DIR", help="One subfolder per site, in order of arrival.")
-    ],
+    folder: Annotated[Path, typer.Argument(metavar="DIR", help="One subfolder per site, in order of arrival.")],
     study: Annotated[Path | None, typer.Option(help="A study file. Default: study.toml in DIR.")] = None,
     seed: Annotated[int | None, typer.Option(min=0, max=2**32 - 1, help="Replaces the study's seed.")] = None,
-    one_site: Annotated[
-        bool, typer.Option("--one-site", help="The subfolders are domains of one site.")
-    ] = False,
+    one_site: Annotated[bool, typer.Option("--one-site", help="The subfolders are domains of one site.")] = False,
     state: Annotated[Path, typer.Option(help="Keeps models and caches, so that a run resumes.")] = Path(
         "~/.cache/wardround/simulations"
     ),

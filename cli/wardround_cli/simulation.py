@@ -43,9 +43,7 @@ class Version:
 class LocalSites:
     """`folders` is by domain name. Errors are raised whole, since whoever simulates holds all the data."""
 
-    def __init__(
-        self, state: Path, cache: Path, folders: Mapping[str, Path], on_progress: OnProgress
-    ) -> None:
+    def __init__(self, state: Path, cache: Path, folders: Mapping[str, Path], on_progress: OnProgress) -> None:
         self.worker = Worker(state, lambda study, domain: folders.get(domain), cache)
         self._on_progress = on_progress
 
@@ -74,9 +72,7 @@ class Simulation:
             yield Version(manifest, folder)
 
 
-def _read_arrivals(
-    data: DataFolder, cache: Path, one_site: bool, on_progress: OnProgress
-) -> Iterator[Arrival]:
+def _read_arrivals(data: DataFolder, cache: Path, one_site: bool, on_progress: OnProgress) -> Iterator[Arrival]:
     settings = data.study
     labels = [Label(id=index, **label.model_dump()) for index, label in enumerate(settings.labels)]
     for name, folder in data.sites.items():

@@ -44,21 +44,15 @@ class Answers:
         self.embeddings.keep_adapter(request.weights)
         sample = self._sample(request.weights.digest, "train")
         counts, means = statistics.class_means(sample, len(self.embeddings.study.labels))
-        return replies.Means(
-            counts=counts.numpy(), means=means.numpy(), left_out=self.embeddings.domain.left_out
-        )
+        return replies.Means(counts=counts.numpy(), means=means.numpy(), left_out=self.embeddings.domain.left_out)
 
     def _directions(self, request: tasks.Solve) -> replies.Directions:
         sample = self._sample(request.adapter, "train")
-        directions = statistics.directions(
-            sample, torch.tensor(request.targets), torch.tensor(request.between)
-        )
+        directions = statistics.directions(sample, torch.tensor(request.targets), torch.tensor(request.between))
         return replies.Directions(directions=None if directions is None else directions.numpy())
 
     def _scatter(self, request: tasks.Project) -> replies.Scatter:
-        scatter, variance = statistics.scatter(
-            self._sample(request.adapter, "train"), torch.tensor(request.basis)
-        )
+        scatter, variance = statistics.scatter(self._sample(request.adapter, "train"), torch.tensor(request.basis))
         return replies.Scatter(scatter=None if scatter is None else scatter.numpy(), mean_variance=variance)
 
     def _losses(self, request: tasks.Calibrate) -> replies.Losses:
@@ -87,12 +81,8 @@ class Answers:
         return wire.decode(path.read_bytes(), replies.REPLY)
 
     def _comparison(self, request: tasks.Compare) -> replies.Comparison:
-        previous, head = (
-            Head.from_message(each.prototypes) for each in (request.previous, request.classifier)
-        )
-        before, after = (
-            self._held_out(each.adapter, previous) for each in (request.previous, request.classifier)
-        )
+        previous, head = (Head.from_message(each.prototypes) for each in (request.previous, request.classifier))
+        before, after = (self._held_out(each.adapter, previous) for each in (request.previous, request.classifier))
         return metrics.compare(previous, before, head, after)
 
     def _scores(self, request: tasks.Score) -> replies.Scores:

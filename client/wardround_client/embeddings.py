@@ -38,9 +38,7 @@ class Embeddings:
         self.splits = split_cases(domain.cases)
         self._folder = folder
         numbers: dict[str, int] = {}
-        self._patients = torch.tensor(
-            [numbers.setdefault(case.patient, len(numbers)) for case in domain.cases]
-        )
+        self._patients = torch.tensor([numbers.setdefault(case.patient, len(numbers)) for case in domain.cases])
         self._labels = torch.tensor([case.label for case in domain.cases])
 
     @property

@@ -20,9 +20,7 @@ log = logging.getLogger(__name__)
 class Worker:
     """`find_folder` gives the folder that the site offered under a study's name and a domain's name."""
 
-    def __init__(
-        self, state: Path, find_folder: Callable[[str, str], Path | None], cache: Path | None = None
-    ) -> None:
+    def __init__(self, state: Path, find_folder: Callable[[str, str], Path | None], cache: Path | None = None) -> None:
         self._state = state
         self._cache = cache or state / "cache"
         self._find_folder = find_folder

@@ -129,9 +129,7 @@ class Fleet:
         return self.sites[name]
 
     def attempt(self, on_progress=lambda domain, progress: None, is_cancelled=lambda: False):
-        return self.link.attempt(
-            {name: site.node for name, site in self.sites.items()}, on_progress, is_cancelled
-        )
+        return self.link.attempt({name: site.node for name, site in self.sites.items()}, on_progress, is_cancelled)
 
     def post(self, path, **options):
         trust = ssl.create_default_context(cafile=self.ca_file)

@@ -127,9 +127,7 @@ def test_bad_replies_become_failures(fleet):
 
     @app.query("start")
     def start(message, context):
-        return Message(
-            RecordDict({key: ConfigRecord(v) for key, v in replies.pop(0).items()}), reply_to=message
-        )
+        return Message(RecordDict({key: ConfigRecord(v) for key, v in replies.pop(0).items()}), reply_to=message)
 
     odd = fleet.enrol("odd")
     odd.start(app)
@@ -147,9 +145,7 @@ def test_bad_replies_become_failures(fleet):
 def exchange_once(fleet, run, order, content):
     node = fleet.sites["north"].node
     message = run.send(node, order, content)
-    assert fleet.link.presence.wait_until_settled(
-        node, fleet.link.presence.announce_message(node), PATIENCE_S
-    )
+    assert fleet.link.presence.wait_until_settled(node, fleet.link.presence.announce_message(node), PATIENCE_S)
     return wire.decode(run.receive(message), exchange.ANSWER)
 
 
@@ -208,9 +204,7 @@ def test_flower_listens_on_loopback_only_and_sends_no_telemetry(fleet):
     processes = descendants(str(fleet.folder))
     assert len(processes) == 3
     for process in processes:
-        assert [c.laddr.ip for c in process.net_connections() if c.status == psutil.CONN_LISTEN] == [
-            "127.0.0.1"
-        ]
+        assert [c.laddr.ip for c in process.net_connections() if c.status == psutil.CONN_LISTEN] == ["127.0.0.1"]
         assert process.environ()["FLWR_TELEMETRY_ENABLED"] == "0"
         assert process.environ()["FLWR_DISABLE_UPDATE_CHECK"] == "1"
 
@@ -223,10 +217,7 @@ def test_a_supernode_hands_out_no_task_without_the_executors_secret(fleet):
         f"http://127.0.0.1:{port}/v1/runtime/acquire-task",
         {"content-type": "application/protobuf"},
     )
-    assert (
-        httpx.post(url, content=request, headers=headers, trust_env=False, timeout=PATIENCE_S).status_code
-        == 401
-    )
+    assert httpx.post(url, content=request, headers=headers, trust_env=False, timeout=PATIENCE_S).status_code == 401
 
 
 def test_a_key_is_registered_once_and_must_be_a_key(fleet):

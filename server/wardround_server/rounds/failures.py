@@ -31,6 +31,4 @@ _EXPLANATIONS: dict[FailureCode, tuple[str, str]] = {
 
 def explain(domain: DomainRef, code: FailureCode) -> RoundError:
     cause, remedy = _EXPLANATIONS[code]
-    return RoundError(
-        code, f"Site {domain.site} (domain {domain.name}) {cause}.", f"{remedy} Then start a new round."
-    )
+    return RoundError(code, f"Site {domain.site} (domain {domain.name}) {cause}.", f"{remedy} Then start a new round.")

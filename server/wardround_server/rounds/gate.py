@@ -34,9 +34,7 @@ def _best_first(candidates: dict[Kind, Candidate]) -> list[Kind]:
 
 
 def _compare(roster: Roster, previous: Classifier, classifier: Classifier) -> Comparison:
-    answers = roster.ask(
-        Compare(previous=previous, classifier=classifier), Comparison, roster.earlier
-    ).values()
+    answers = roster.ask(Compare(previous=previous, classifier=classifier), Comparison, roster.earlier).values()
     return Comparison(
         patients=sum(answer.patients for answer in answers),
         better=sum(answer.better for answer in answers),

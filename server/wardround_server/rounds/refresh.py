@@ -82,9 +82,7 @@ def _gather_space(roster: Roster, adapter: Adapter, contributions: Contributions
     basis = build_basis(pooled, directions).numpy()
     answers = roster.ask(Project(adapter=adapter.digest, basis=basis), Scatter)
     full = {domain: reply.scatter for domain, reply in answers.items() if reply.scatter is not None}
-    scatters = full or {
-        domain: reply.mean_variance * np.eye(basis.shape[1]) for domain, reply in answers.items()
-    }
+    scatters = full or {domain: reply.mean_variance * np.eye(basis.shape[1]) for domain, reply in answers.items()}
     cases = [contributions[domain].cases for domain in scatters]
     within = np.average(list(scatters.values()), axis=0, weights=cases).astype(np.float32)
     return Space(

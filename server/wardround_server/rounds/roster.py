@@ -42,9 +42,7 @@ class Roster:
         """An embedding joins this many parts, each of length 1."""
         return len(self.study.settings.inputs) * Encoder.PARTS
 
-    def ask(
-        self, request: Request, expected: type[R], only: Iterable[DomainRef] | None = None
-    ) -> dict[DomainRef, R]:
+    def ask(self, request: Request, expected: type[R], only: Iterable[DomainRef] | None = None) -> dict[DomainRef, R]:
         asked = [*self.earlier, *self.arrivals] if only is None else only
         domains = [domain for domain in asked if domain not in self.absent]
         tasks = [Task(study=self.study, round=self._number, domain=each, request=request) for each in domains]
@@ -64,11 +62,7 @@ class Roster:
         labels, features = len(self.study.labels), self.parts * width
         match reply:
             case replies.Means(counts=counts, means=means):
-                return (
-                    _is(counts, np.int64, labels)
-                    and counts.any()
-                    and _is(means, np.float32, labels, features)
-                )
+                return _is(counts, np.int64, labels) and counts.any() and _is(means, np.float32, labels, features)
             case replies.Directions(directions=np.ndarray() as directions):
                 return _is(directions, np.float32, labels, features)
             case replies.Scatter(scatter=np.ndarray() as scatter) if isinstance(request, Project):

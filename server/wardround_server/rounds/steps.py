@@ -88,9 +88,7 @@ def _candidates(roster: Roster, start: _Start) -> dict[Kind, Candidate]:
     if not recipe.epochs:
         return {"statistics": statistics}
     contributions = dict(statistics.contributions)
-    for domain, factors in roster.ask(
-        Train(classifier=statistics.classifier), Factors, roster.arrivals
-    ).items():
+    for domain, factors in roster.ask(Train(classifier=statistics.classifier), Factors, roster.arrivals).items():
         contributions[domain] = contributions[domain].model_copy(update={"factors": factors})
     candidates: dict[Kind, Candidate] = {"statistics": replace(statistics, contributions=contributions)}
     if _can_refresh(roster, contributions):

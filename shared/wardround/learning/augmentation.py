@@ -17,9 +17,7 @@ def choose_views(pixels: Tensor, generator: Generator) -> Tensor:
     if views <= _PLANES:
         return pixels
     per_plane = views // _PLANES
-    chosen = torch.randint(per_plane, (cases, _PLANES), generator=generator) + per_plane * torch.arange(
-        _PLANES
-    )
+    chosen = torch.randint(per_plane, (cases, _PLANES), generator=generator) + per_plane * torch.arange(_PLANES)
     return pixels.take_along_dim(chosen.view(cases, 1, _PLANES, 1, 1, 1), dim=2)
 
 

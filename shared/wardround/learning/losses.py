@@ -31,9 +31,7 @@ def contrastive_loss(
 ) -> Tensor:
     """The two terms that push apart grow with `progress`, from 0 to 1."""
     pull = positive_alignment(cosines, labels) + intra_class_compactness(points, labels)
-    push = intra_domain_separation(cosines, labels, local) + cross_domain_suppression(
-        cosines, labels, earlier
-    )
+    push = intra_domain_separation(cosines, labels, local) + cross_domain_suppression(cosines, labels, earlier)
     return pull + progress * push
 
 

@@ -1,8 +1,7 @@
 """Counts that say how a classifier fares, and whether a change in them is more than chance."""
 
-import math
-
 import torch
+from scipy.special import bdtrc
 from torch import Tensor
 
 from wardround.learning.statistics import Sample
@@ -12,9 +11,7 @@ from wardround.protocol.replies import Comparison
 
 def count_confusion(labels: Tensor, predicted: Tensor, label_count: int) -> Tensor:
     """[true, predicted]"""
-    return (
-        (labels * label_count + predicted).bincount(minlength=label_count**2).view(label_count, label_count)
-    )
+    return (labels * label_count + predicted).bincount(minlength=label_count**2).view(label_count, label_count)
 
 
 def compare(previous: Head, before: Sample, head: Head, after: Sample) -> Comparison:
@@ -36,5 +33,5 @@ def compare(previous: Head, before: Sample, head: Head, after: Sample) -> Compar
 
 def sign_test(worse: int, better: int) -> float:
     """The chance of at least this many `worse` if each change were a coin toss."""
-    changed = worse + better
-    return sum(math.comb(changed, count) for count in range(worse, changed + 1)) / 2**changed
+
+    return float(bdtrc(worse - 1, worse + better, 0.5)) if worse else 1.0

@@ -99,9 +99,7 @@ def train_adapter(
 
 def _batches(cases: int, recipe: Recipe, generator: Generator) -> Iterator[Tensor]:
     for _ in range(recipe.epochs):
-        yield from torch.randperm(cases, generator=generator).tensor_split(
-            math.ceil(cases / recipe.batch_size)
-        )
+        yield from torch.randperm(cases, generator=generator).tensor_split(math.ceil(cases / recipe.batch_size))
 
 
 def _optimizer(

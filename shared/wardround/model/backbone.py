@@ -101,9 +101,7 @@ def _load(folder: Path, sha256: str) -> Encoder:
 
 
 def _read_timm(config: dict[str, Any], stored: dict[str, Tensor]) -> tuple[Architecture, dict[str, Tensor]]:
-    weights = {
-        key: value for key, value in _rename(stored, _TIMM_NAMES).items() if not key.startswith("head.")
-    }
+    weights = {key: value for key, value in _rename(stored, _TIMM_NAMES).items() if not key.startswith("head.")}
     heads = config.get("model_args", {}).get("num_heads", weights["positions"].shape[-1] // _HEAD_WIDTH)
     pixels = config["pretrained_cfg"]
     return _architecture(weights, heads, tuple(pixels["mean"]), tuple(pixels["std"])), weights

@@ -20,8 +20,5 @@ Sha256 = Annotated[str, StringConstraints(pattern=r"^[0-9a-f]{64}$")]
 
 def describe(error: ValidationError) -> str:
     """Each refused field with its reason, on one line."""
-    reasons = (
-        (".".join(map(str, item["loc"])), item["msg"].removeprefix("Value error, "))
-        for item in error.errors()
-    )
+    reasons = ((".".join(map(str, item["loc"])), item["msg"].removeprefix("Value error, ")) for item in error.errors())
     return "; ".join(f"{field}: {reason}" if field else reason for field, reason in reasons)

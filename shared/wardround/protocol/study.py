@@ -28,9 +28,7 @@ class Study(Frozen):
     may_mirror: bool = False
     window_hu: tuple[float, float] | None = None
     field_of_view_mm: float | None = Field(default=None, gt=0, le=2500)
-    size_px: int = Field(
-        default_factory=lambda study: 112 if study.get("kind") == "volume" else 224, ge=16, le=518
-    )
+    size_px: int = Field(default_factory=lambda study: 112 if study.get("kind") == "volume" else 224, ge=16, le=518)
     slices_per_plane: int = Field(default=3, ge=1, le=16)
     backbone: str = Field(default=DEFAULT_BACKBONE, min_length=1, max_length=1024)
     method: Literal["dk-ddil"] = "dk-ddil"
@@ -77,9 +75,7 @@ def read_study(path: Path) -> Study:
             raise InputError("study_invalid", f"{path} is over 1 MiB, too large for a study file.", remedy)
         return Study.model_validate(tomllib.loads(path.read_text(encoding="utf-8-sig")))
     except OSError as error:
-        raise InputError(
-            "study_missing", f"Cannot open {path}: {error.strerror}.", "Check the path."
-        ) from None
+        raise InputError("study_missing", f"Cannot open {path}: {error.strerror}.", "Check the path.") from None
     except ValidationError as error:
         raise InputError("study_invalid", f"{path} is no valid study: {describe(error)}.", remedy) from None
     except (ValueError, RecursionError) as error:

@@ -94,9 +94,7 @@ class Score(Frozen):
     classifier: Classifier
 
 
-Request = Annotated[
-    Embed | Solve | Project | Calibrate | Train | Compare | Score, Field(discriminator="step")
-]
+Request = Annotated[Embed | Solve | Project | Calibrate | Train | Compare | Score, Field(discriminator="step")]
 
 
 class Task(Frozen):

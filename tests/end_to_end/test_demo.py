@@ -1,0 +1,78 @@
+import json
+import re
+import shutil
+import signal
+import stat
+import subprocess
+from pathlib import Path
+from types import SimpleNamespace
+
+import pytest
+
+from tests.end_to_end.commands import wardround
+from tests.flower.fleet import PATIENCE_S, descendants, eventually
+from wardround.model.version import read_manifest
+from wardround_cli.api import Api
+
+needs_curl = pytest.mark.skipif(not shutil.which("curl"), reason="curl is not installed")
+
+
+@pytest.fixture(scope="module")
+def first_run(data, background, tmp_path_factory):
+    """What a demo served, and what was left after Ctrl-C. Its folder's name needs quoting twice over."""
+    state = tmp_path_factory.mktemp("demo") / """it's a "state", $HOME; [bold]"""
+    demo = background("demo", "--data", data, "--state", state)
+    demo.wait_for("\ncurl ")
+    access = json.loads((state / "demo.json").read_text())
+    with Api(access["url"], access["tokens"]["coordinator"], Path(access["ca_file"])) as api:
+        versions = api.get(f"/v1/studies/{access['study']}/models")
+    curl = subprocess.run(demo.output.splitlines()[-1], shell=True, capture_output=True, timeout=PATIENCE_S)
+    processes = len(demo.family())
+    left = demo.end(signal.SIGINT)
+    return SimpleNamespace(
+        state=state, demo=demo, access=access, versions=versions, curl=curl, processes=processes, left=left
+    )
+
+
+def test_the_demo_makes_the_model_that_the_simulation_makes(first_run, simulated_model):
+    [published] = [version for version in first_run.versions if version["published"]]
+    assert published["weights_sha256"] == read_manifest(simulated_model).weights_sha256
+    assert set(first_run.access["tokens"]) == {"admin", "coordinator", "clinician"}
+    assert stat.S_IMODE((first_run.state / "demo.json").stat().st_mode) == 0o600
+
+
+@needs_curl
+def test_the_printed_curl_command_classifies_a_held_out_case(first_run):
+    [label] = re.findall(r"held-out case of south, whose label is (\w+)", first_run.demo.output)
+    assert json.loads(first_run.curl.stdout)["label"] == label
+
+
+def test_ctrl_c_leaves_no_process(first_run):
+    assert (first_run.processes, first_run.left, first_run.demo.process.returncode) == (6, [], 0)
+    logs = [first_run.demo.output, *(log.read_text() for log in first_run.state.glob("*.log"))]
+    assert not [log for log in logs if "Traceback" in log]
+
+
+def test_the_same_state_resumes_without_repeating_a_round(first_run, data):
+    before = (first_run.state / "site-north.log").read_text().count("done in")
+    again = wardround("demo", "--data", data, "--state", first_run.state, "--exit")
+    assert again.stdout.count("in an earlier run") == 2
+    assert (first_run.state / "site-north.log").read_text().count("done in") == before > 0
+
+
+def test_a_signal_during_the_start_stops_everything(background, tmp_path):
+    demo = background("demo", "--state", tmp_path / "state")
+    demo.wait_for("synthetic")
+    eventually(lambda: descendants("flower-superlink", demo.process.pid))
+    assert demo.end(signal.SIGTERM) == []
+    assert (demo.process.returncode, "Traceback" in demo.output) == (128 + signal.SIGTERM, False)
+
+
+def test_bad_data_is_refused_before_anything_starts(data, tmp_path):
+    study = tmp_path / "study.toml"
+    study.write_text((data / "study.toml").read_text() + '\nlabels = ["red", "green", "bleu"]')
+    state = ["--state", tmp_path / "state"]
+    unknown = wardround("demo", "--data", data, "--study", study, *state, status=2).stderr
+    assert all(word in unknown for word in ("south", "blue", "bleu"))
+    assert "absent" in wardround("demo", "--data", tmp_path / "absent", *state, status=2).stderr
+    assert not (tmp_path / "state").exists()

@@ -1,0 +1,249 @@
+"""One study from the first invitation to a prediction, with real processes, and all that the sites sent."""
+
+import json
+import shutil
+import signal
+import stat
+
+import pytest
+from flwr.app import ConfigRecord, Message, RecordDict
+from flwr.proto import message_pb2
+from flwr.supercore.inflatable.inflatable_object import get_object_body, get_object_head_values_from_object_content
+
+from tests.end_to_end.commands import wardround
+from tests.end_to_end.relay import Relay
+from tests.flower.fleet import PATIENCE_S, eventually, is_gone
+from wardround.errors import WardroundError
+from wardround.model.predictor import Predictor
+from wardround.processes import free_port
+from wardround.protocol import exchange, wire
+from wardround.protocol.enrolment import Invitation
+from wardround.protocol.study import read_study
+from wardround_cli.api import Api
+from wardround_server.flower.loopback_certificate import write_loopback_certificate
+from wardround_server.flower.superlink import FLEET_CALLS
+
+STUDY = "/v1/studies/colours"
+
+# Spelled out, so that a new field in a reply has to be added here on purpose.
+MAY_LEAVE_A_SITE = {
+    "accepted": set(),
+    "unknown": set(),
+    "progress": {"activity", "done", "total"},
+    "failure": {"code"},
+    "means": {"counts", "means", "left_out"},
+    "directions": {"directions"},
+    "scatter": {"scatter", "mean_variance"},
+    "losses": {"cases", "sums"},
+    "factors": {"mask", "u_columns", "v_rows"},
+    "comparison": {"patients", "better", "worse", "taken_for_new"},
+    "scores": {"confusion"},
+}
+
+
+class Consortium:
+    def __init__(self, folder, background):
+        self.folder, self.background = folder, background
+        self.state, self.port, self.relay = folder / "coordinator", free_port(), Relay()
+        self.sites = {}
+        self.start_coordinator()
+        self.relay.start(self.state, self.port)
+
+    def start_coordinator(self):
+        address = ["--host", "127.0.0.1", "--port", self.port, "--public-url", self.relay.url]
+        self.coordinator = self.background("serve", "--state", self.state, *address)
+        self.coordinator.wait_for("Serving at")
+        self.api = self.client((self.state / "admin.token").read_text())
+
+    def client(self, token):
+        return Api(f"https://127.0.0.1:{self.port}", token, self.state / "ca.pem")
+
+    def site(self, name, *arguments, status=0):
+        return wardround("site", *arguments, "--state", self.folder / name, status=status)
+
+    def invite(self, name):
+        return self.api.post("/v1/invitations", {"site": name})["invitation"]
+
+    def start_site(self, name):
+        self.site(name, "join", self.invite(name))
+        self.sites[name] = self.background("site", "run", "--state", self.folder / name)
+
+    def wait_for_sites(self):
+        eventually(lambda: {s["name"] for s in self.api.get("/v1/sites") if s["online"]} == set(self.sites))
+
+    def start_round(self, domain):
+        return self.api.post(f"{STUDY}/rounds", {"domains": [domain]})["number"]
+
+    def ended(self, number):
+        eventually(lambda: self.api.get(f"{STUDY}/rounds/{number}")["ended_at"], 5 * PATIENCE_S)
+        return self.api.get(f"{STUDY}/rounds/{number}")
+
+
+@pytest.fixture(scope="module")
+def consortium(data, background, tmp_path_factory):
+    """After two rounds. The coordinator is killed in the second, which brings a new class."""
+    it = Consortium(tmp_path_factory.mktemp("consortium"), background)
+    it.start_site("north")
+    it.start_site("south")
+    it.api.post("/v1/studies", read_study(data / "study.toml").model_dump(mode="json"))
+    it.api.post(f"{STUDY}/labels", {"labels": ["green", "red"]})
+    it.site("north", "add", data / "north", "--study", "colours")
+    it.wait_for_sites()
+    it.first = it.ended(it.start_round("north/north"))
+
+    it.too_early = it.site("south", "add", data / "south", "--study", "colours", status=2)
+    it.api.post(f"{STUDY}/labels", {"labels": ["blue"]})
+    it.site("south", "add", data / "south", "--study", "colours")
+    number = it.start_round("south/south")
+    it.sites["south"].wait_for("round 2")
+    orphans = it.coordinator.end(signal.SIGKILL)
+    eventually(lambda: all(map(is_gone, orphans)))
+    it.start_coordinator()
+    it.second = it.ended(number)
+    yield it
+    it.relay.stop()
+
+
+@pytest.fixture(scope="module")
+def failed_round(consortium, data, tmp_path_factory):
+    """A folder vanishes after it was offered, so the site's error names a path."""
+    folder = shutil.copytree(data / "south", tmp_path_factory.mktemp("moved") / "SECRET-FOLDER")
+    consortium.site("north", "add", folder, "--study", "colours", "--name", "scanner-2")
+    shutil.rmtree(folder)
+    return consortium.ended(consortium.start_round("north/scanner-2"))
+
+
+def test_the_second_round_adds_a_class_and_outlives_its_coordinator(consortium):
+    rounds = consortium.first, consortium.second
+    assert [(each["state"], each["attempts"]) for each in rounds] == [("succeeded", 1), ("succeeded", 2)]
+    versions = [consortium.api.get(f"{STUDY}/models/{each['version']}") for each in rounds]
+    labels = [[label["name"] for label in version["study"]["labels"]] for version in versions]
+    assert labels == [["green", "red"], ["green", "red", "blue"]]
+    assert [result["confusion"] is not None for result in versions[1]["domains"]] == [True, True]
+
+
+def test_the_api_predicts_what_the_simulation_predicts(consortium, data, simulated_model):
+    token = consortium.api.post("/v1/tokens", {"name": "ward", "role": "clinician"})["token"]
+    case = {view: data / "south" / f"SECRET-FILE-blue-15-{view}.png" for view in ("front", "side")}
+    files = {view: ("image.png", path.read_bytes()) for view, path in case.items()}
+    served = consortium.client(token).request("POST", f"{STUDY}/predictions", files=files)
+    predictor = Predictor(simulated_model)
+    simulated = predictor.predict(case)
+    assert consortium.api.get(f"{STUDY}/models/2")["weights_sha256"] == predictor.manifest.weights_sha256
+    assert (served["label"], served["model_version"]) == (simulated.label, 2) == ("blue", 2)
+    for score, expected in zip(served["classes"], simulated.classes, strict=True):
+        assert score == pytest.approx(expected.model_dump(), abs=1e-4)
+
+
+def test_a_sites_error_reaches_the_coordinator_as_a_code(consortium, failed_round):
+    error = failed_round["error"]
+    assert (failed_round["state"], error["code"]) == ("failed", "data_unusable")
+    assert "north" in error["cause"]
+    assert "SECRET-FOLDER" in consortium.sites["north"].output
+
+
+def test_sites_send_only_the_fields_of_a_contribution(consortium, failed_round):
+    steps = set()
+    for method, path, body in consortium.relay.requests():
+        if path.startswith("/v1/fleet/"):
+            steps |= {checked_step(answer) for answer in answers_in(path.removeprefix("/v1/fleet/"), body)}
+        elif (method, path) == ("POST", "/v1/sites"):
+            assert set(json.loads(body)) == {"secret", "public_key_pem", "versions"}
+        elif method == "PUT":
+            assert set(json.loads(body)) == {"name", "digest", "classes", "left_out"}
+        else:
+            assert (method, path, body) == ("GET", STUDY, b"")
+    assert steps >= {"means", "scatter", "factors", "scores", "failure"}
+    for stream in consortium.relay.streams:
+        assert b"secret-" not in stream.lower()
+        assert b"PRIVATE KEY" not in stream
+
+
+def answers_in(call, body):
+    request = FLEET_CALLS[call].FromString(body)
+    request.DiscardUnknownFields()
+    assert request.SerializeToString(deterministic=True) == body
+    if call == "push-messages":
+        assert not any(each.HasField("error") or each.content.items for each in request.messages_list)
+    if call != "push-object":
+        return
+    kind, _, _ = get_object_head_values_from_object_content(content := request.object_content)
+    if kind == "Message":
+        assert [
+            field.name for field, _ in message_pb2.Message.FromString(get_object_body(content, Message)).ListFields()
+        ] == ["metadata"]
+    elif kind == "RecordDict":
+        assert list(json.loads(get_object_body(content, RecordDict))) == ["0"]
+    else:
+        part = ConfigRecord.inflate(content)
+        assert set(part) == {"protocol", "bytes"}
+        yield wire.decode(part["bytes"], exchange.ANSWER)
+
+
+def checked_step(answer):
+    fields = dict(answer)
+    step = fields.pop("step")
+    assert set(fields) == MAY_LEAVE_A_SITE[step]
+    if step in ("means", "directions", "scores"):
+        assert all(len(value) <= 3 for value in fields.values() if hasattr(value, "shape")), "one row per class"
+    return step
+
+
+def test_an_unknown_label_and_a_missing_folder_are_explained(consortium, tmp_path):
+    assert "blue" in consortium.too_early.stderr
+    missing = consortium.site("north", "add", tmp_path / "absent", "--study", "colours", status=2)
+    assert str(tmp_path / "absent") in missing.stderr
+    assert len(missing.stderr.split("Error:")[1].splitlines()) == 2, "a cause and a remedy"
+
+
+def test_an_unreadable_image_is_named_at_the_site_and_left_out(consortium, data, tmp_path):
+    folder = shutil.copytree(data / "north", tmp_path / "north")
+    (folder / "SECRET-FILE-red-0-side.png").write_bytes(b"\x89PNG\r\n\x1a\n and no more")
+    assert "--name" in consortium.site("north", "add", folder, "--study", "colours", status=2).stderr
+    added = consortium.site("north", "add", folder, "--study", "colours", "--name", "damaged")
+    assert "31 cases are used, and 1 left out" in added.stdout
+    assert "SECRET-FILE-red-0-side.png" in added.stderr
+
+
+def test_a_round_for_an_offline_site_says_what_to_do(consortium, data):
+    consortium.site("west", "join", consortium.invite("west"))
+    consortium.site("west", "add", data / "north", "--study", "colours")
+    error = consortium.ended(consortium.start_round("west/north"))["error"]
+    assert (error["code"], "west" in error["cause"]) == ("site_offline", True)
+    assert "wardround site run" in error["remedy"]
+
+
+def test_a_wrong_token_is_explained(consortium):
+    shutil.copytree(consortium.folder / "south", copy := consortium.folder / "copy")
+    (copy / "site.json").write_text(json.dumps(json.loads((copy / "site.json").read_text()) | {"token": "wrong"}))
+    assert "token" in consortium.site("copy", "add", copy, "--study", "colours", status=1).stderr
+
+
+@pytest.mark.parametrize("path", ["/v1/control/list-nodes", "/v1/control/start-run", "/v1/fleet/register-node"])
+def test_flowers_control_api_is_out_of_reach_even_for_the_admin(consortium, path):
+    with pytest.raises(WardroundError) as refusal:
+        consortium.api.request("POST", path, headers={"content-type": "application/protobuf"})
+    assert "not_found" in refusal.value.code
+
+
+def test_a_site_trusts_only_its_invitations_authority_and_keeps_its_key_private(consortium, tmp_path):
+    write_loopback_certificate(tmp_path / "other.pem", tmp_path / "other.key")
+    genuine = Invitation.from_text(consortium.invite("east"))
+    other = genuine.model_copy(update={"ca_pem": (tmp_path / "other.pem").read_text()})
+    assert "not trusted" in consortium.site("east", "join", other.to_text(), status=1).stderr
+    assert "another site" in consortium.site("north", "join", genuine.to_text(), status=2).stderr
+    consortium.site("east", "join", genuine.to_text()[:100], genuine.to_text()[100:])
+    for file in ("node.key", "site.json"):
+        assert stat.S_IMODE((consortium.folder / "east" / file).stat().st_mode) == 0o600
+
+
+def test_one_site_runs_per_state_folder_and_a_killed_one_leaves_nothing(consortium):
+    def status():
+        return json.loads(consortium.site("south", "status", "--json").stdout)
+
+    assert "Another" in consortium.site("south", "run", status=1).stderr
+    assert (status()["running"], status()["domains"][0]["training_cases"]) == (True, 30)
+    assert len(consortium.sites["south"].family()) == 1
+    orphans = consortium.sites["south"].end(signal.SIGKILL)
+    eventually(lambda: all(map(is_gone, orphans)))
+    assert not status()["running"]
