@@ -1,8 +1,8 @@
 """The options that say which coordinator a command talks to."""
 
+import re
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
-from urllib.parse import quote
 
 import typer
 
@@ -28,10 +28,12 @@ StudyName = Annotated[str, typer.Argument(metavar="STUDY", help="The study's nam
 
 
 def route(*parts: object) -> str:
-    """`route("studies", name)` is `/v1/studies/NAME`, whatever characters were typed in the name."""
-    return "/v1/" + "/".join(
-        quote(str(part), safe="", errors="replace").replace(".", "%2E") for part in parts
-    )
+    """`route("studies", name)` is `/v1/studies/NAME`. A typed name cannot lead to another route."""
+    for part in map(str, parts):
+        if not re.fullmatch(r"\w[\w.-]*", part, re.ASCII):
+            remedy = "A name has only letters, digits, dots, hyphens and underscores."
+            raise InputError("name_invalid", f'"{part}" is not a name.', remedy)
+    return "/v1/" + "/".join(map(str, parts))
 
 
 def connect(url: str | None, token: str | None, ca_file: Path | None) -> "Api":

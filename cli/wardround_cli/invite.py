@@ -26,6 +26,4 @@ def invite(
     if answer["replaces_key"]:
         note(f"{site} is already enrolled. Its present key stops working when this invitation is used.")
     if is_loopback(answer["url"]):
-        note(
-            f"It names {answer['url']}, which other machines cannot reach: see `serve --public-url`."
-        )
+        note(f"It names {answer['url']}, which other machines cannot reach: see `serve --public-url`.")

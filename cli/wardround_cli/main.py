@@ -1,12 +1,12 @@
 """The `wardround` command. Its modules import heavy things only once they run, so that it starts at once."""
 
-import importlib
-import importlib.util
 import sys
 
 import typer
 
 from wardround.errors import InputError, WardroundError
+from wardround_cli import check, demo, inspect, invite, model, predict, serve, simulate, site, study, token
+from wardround_cli import round as rounds
 from wardround_cli.terminal import print_error
 
 app = typer.Typer(
@@ -14,29 +14,12 @@ app = typer.Typer(
     no_args_is_help=True,
     add_completion=False,
     pretty_exceptions_enable=False,
-    callback=lambda: None,
 )
-for _name in [
-    "demo",
-    "simulate",
-    "serve",
-    "study",
-    "invite",
-    "round",
-    "model",
-    "token",
-    "site",
-    "inspect",
-    "predict",
-]:
-    if importlib.util.find_spec(f"wardround_cli.{_name}"):
-        _module = importlib.import_module(f"wardround_cli.{_name}")
-        if _name == "site" and importlib.util.find_spec("wardround_cli.check"):
-            _module.app.command()(importlib.import_module("wardround_cli.check").check)
-        if hasattr(_module, "app"):
-            app.add_typer(_module.app, name=_name)
-        else:
-            app.command()(getattr(_module, _name))
+for command in demo.demo, simulate.simulate, serve.serve, invite.invite, inspect.inspect, predict.predict:
+    app.command()(command)
+site.app.command()(check.check)
+for name, group in {"study": study, "round": rounds, "model": model, "token": token, "site": site}.items():
+    app.add_typer(group.app, name=name)
 
 
 def main() -> None:

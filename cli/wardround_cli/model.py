@@ -107,10 +107,7 @@ def _download(api: "Api", study: str, version: dict[str, Any], folder: Path) -> 
         (partial := Path(scratch) / "version").mkdir()
         for name in ("manifest.json", "model.safetensors"):
             api.download(route("studies", study, "models", version["version"], "files", name), partial / name)
-        if (
-            hashlib.sha256((partial / "model.safetensors").read_bytes()).hexdigest()
-            != version["weights_sha256"]
-        ):
+        if hashlib.sha256((partial / "model.safetensors").read_bytes()).hexdigest() != version["weights_sha256"]:
             raise MismatchError(
                 "model_damaged",
                 "The downloaded weights do not match the hash in their manifest.",

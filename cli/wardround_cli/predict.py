@@ -127,9 +127,7 @@ def _cases(study: "Study", arguments: list[str], masks: list[Path]) -> list[_Cas
         cause = f"The study {study.name} needs one mask for each case, and got {len(masks)} for {count}."
         raise InputError("mask_missing", cause, "Give --mask once for each case, in the same order.")
     return [
-        _Case(
-            " + ".join(map(str, paths)), dict(zip(given, paths, strict=True)), masks[index] if masks else None
-        )
+        _Case(" + ".join(map(str, paths)), dict(zip(given, paths, strict=True)), masks[index] if masks else None)
         for index, paths in enumerate(zip(*given.values(), strict=True))
     ]
 
@@ -152,9 +150,7 @@ def _print(result: dict[str, Any]) -> None:
     if error := result.get("error"):
         note(f"{result['path']}: no answer. {error['cause']} {error['remedy']}")
         return
-    likeliest = ", ".join(
-        f"{item['label']} {item['probability']:.0%}" for item in result["classes"][:_CLASSES_SHOWN]
-    )
+    likeliest = ", ".join(f"{item['label']} {item['probability']:.0%}" for item in result["classes"][:_CLASSES_SHOWN])
     model = f"{result['study']} version {result['model_version']}"
     say(f"{result['path']}: {result['label']} ({likeliest}; {model})")
     for text in result["notes"]:

@@ -35,9 +35,7 @@ def start(
 
 
 @app.command()
-def watch(
-    study: StudyName, number: Number, url: Url = None, token: Token = None, ca_file: CaFile = None
-) -> None:
+def watch(study: StudyName, number: Number, url: Url = None, token: Token = None, ca_file: CaFile = None) -> None:
     """Follow a round until it ends. Exits with 1 if it publishes no version."""
     with connect(url, token, ca_file) as api:
         _follow(api, study, number)
@@ -100,9 +98,7 @@ def show(
 
 
 @app.command()
-def cancel(
-    study: StudyName, number: Number, url: Url = None, token: Token = None, ca_file: CaFile = None
-) -> None:
+def cancel(study: StudyName, number: Number, url: Url = None, token: Token = None, ca_file: CaFile = None) -> None:
     """Cancel a queued or running round. The published version stays as it is."""
     with connect(url, token, ca_file) as api:
         round_ = api.post(route("studies", study, "rounds", number, "cancel"))
@@ -110,6 +106,4 @@ def cancel(
 
 
 def _headline(round_: dict[str, Any]) -> str:
-    return (
-        f"Round {round_['number']} of {round_['study']} ({', '.join(round_['domains'])}): {round_['state']}."
-    )
+    return f"Round {round_['number']} of {round_['study']} ({', '.join(round_['domains'])}): {round_['state']}."

@@ -12,15 +12,11 @@ from wardround_server.state import DEFAULT_STATE, StateFolder
 def serve(
     state: Annotated[
         Path | None,
-        typer.Option(
-            envvar="WARDROUND_STATE", show_default=DEFAULT_STATE, help="Its database, models and keys."
-        ),
+        typer.Option(envvar="WARDROUND_STATE", show_default=DEFAULT_STATE, help="Its database, models and keys."),
     ] = None,
     public_url: Annotated[
         str | None,
-        typer.Option(
-            envvar="WARDROUND_PUBLIC_URL", help="The https://host:port that others use. It is remembered."
-        ),
+        typer.Option(envvar="WARDROUND_PUBLIC_URL", help="The https://host:port that others use. It is remembered."),
     ] = None,
     host: Annotated[
         str | None, typer.Option(show_default="127.0.0.1, or all with a public URL", help="Where to listen.")
@@ -29,9 +25,7 @@ def serve(
         int | None,
         typer.Option(min=0, max=65535, show_default="the public URL's, or 8443", help="0 takes a free one."),
     ] = None,
-    model: Annotated[
-        Path | None, typer.Option(help="Serve predictions only, from this downloaded version.")
-    ] = None,
+    model: Annotated[Path | None, typer.Option(help="Serve predictions only, from this downloaded version.")] = None,
 ) -> None:
     """Run the coordinator. Its first start makes the database, the certificates and an admin token."""
     from wardround_server.serving import run_service

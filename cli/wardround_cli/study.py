@@ -31,9 +31,7 @@ def create(
 
 
 @app.command("list")
-def list_studies(
-    as_json: AsJson = False, url: Url = None, token: Token = None, ca_file: CaFile = None
-) -> None:
+def list_studies(as_json: AsJson = False, url: Url = None, token: Token = None, ca_file: CaFile = None) -> None:
     """List the studies."""
     with connect(url, token, ca_file) as api:
         studies = api.get(route("studies"))

@@ -30,17 +30,13 @@ def create(
 ) -> None:
     """Print a new token. It cannot be shown again."""
     with connect(url, token, ca_file) as api:
-        issued = api.post(
-            route("tokens"), {"name": name, "role": role, "study": study, "expires_in_days": days}
-        )
+        issued = api.post(route("tokens"), {"name": name, "role": role, "study": study, "expires_in_days": days})
     say(issued["token"])
     note(f"Token {issued['id']} works until {issued['expires_at'][:10]}, and cannot be shown again.")
 
 
 @app.command("list")
-def list_tokens(
-    as_json: AsJson = False, url: Url = None, token: Token = None, ca_file: CaFile = None
-) -> None:
+def list_tokens(as_json: AsJson = False, url: Url = None, token: Token = None, ca_file: CaFile = None) -> None:
     """List the tokens, without their secrets."""
     with connect(url, token, ca_file) as api:
         tokens = api.get(route("tokens"))

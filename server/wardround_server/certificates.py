@@ -71,9 +71,7 @@ def _issue_server(authority: _Identity, names: list[x509.GeneralName], now: date
     builder = (
         _builder(_name("wardround coordinator"), key, now, _SERVER_LIFE, is_authority=False)
         .issuer_name(issuer.subject)
-        .add_extension(
-            x509.AuthorityKeyIdentifier.from_issuer_public_key(signer.public_key()), critical=False
-        )
+        .add_extension(x509.AuthorityKeyIdentifier.from_issuer_public_key(signer.public_key()), critical=False)
         .add_extension(x509.ExtendedKeyUsage([ExtendedKeyUsageOID.SERVER_AUTH]), critical=False)
         .add_extension(x509.SubjectAlternativeName(names), critical=False)
     )

@@ -4,10 +4,8 @@ Import this where it is used: the service then listens before torch has loaded, 
 at the same moment wait for one import instead of entering it from different ends.
 """
 
-from wardround.model.predictor import Predictor
-from wardround.model.version import read_manifest
-
 from wardround.model.backbone import backbone_sha256
+from wardround.model.predictor import Predictor
 from wardround_server.rounds.steps import run_round
 
-__all__ = ["Predictor", "backbone_sha256", "read_manifest", "run_round"]
+__all__ = ["Predictor", "backbone_sha256", "run_round"]

@@ -37,9 +37,7 @@ class Access:
 ACCESS: dict[Callable[..., Any], Access] = {}
 
 
-def allow(
-    *roles: Role, max_bytes: int = MAX_JSON_BYTES, any_study: bool = False
-) -> Callable[[Endpoint], Endpoint]:
+def allow(*roles: Role, max_bytes: int = MAX_JSON_BYTES, any_study: bool = False) -> Callable[[Endpoint], Endpoint]:
     def mark(endpoint: Endpoint) -> Endpoint:
         ACCESS[endpoint] = Access(roles, max_bytes, any_study)
         return endpoint
@@ -82,9 +80,7 @@ async def _authenticate(request: Request) -> TokenRow:
 
     if bearer := await _BEARER(request):
         return await run_in_threadpool(look_up, bearer.credentials)
-    raise Unauthenticated(
-        "token_missing", "The request has no token.", "Send the header Authorization: Bearer TOKEN."
-    )
+    raise Unauthenticated("token_missing", "The request has no token.", "Send the header Authorization: Bearer TOKEN.")
 
 
 def _authorize(token: TokenRow, access: Access, study: str | None) -> None:

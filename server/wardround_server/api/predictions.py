@@ -59,9 +59,7 @@ async def predict(study: NameInPath, request: Request, service: TheService) -> P
     view, version = await run_in_threadpool(service.study, study)
     if version is None:
         cause = f"The study {study} has no published model yet."
-        raise Conflict(
-            "no_published_model", cause, "Ask its coordinator to run a round, or to publish a version."
-        )
+        raise Conflict("no_published_model", cause, "Ask its coordinator to run a round, or to publish a version.")
     workload: Workload = request.app.state.workload
     async with workload.private_folder(service.state.uploads) as folder:
         sources = await receive_case(request, view.settings, folder)

@@ -60,9 +60,7 @@ async def _answer(request: Request, error: Exception) -> Response:
             # FastAPI wraps whatever is raised while it reads a body.
             return await _answer(request, cause)
         case HTTPException():
-            code, text = _HTTP_CAUSES.get(
-                error.status_code, (f"http_{error.status_code}", f"{error.detail}.")
-            )
+            code, text = _HTTP_CAUSES.get(error.status_code, (f"http_{error.status_code}", f"{error.detail}."))
             return _problem(error.status_code, WardroundError(code, text, _SEE_DOCS), error.headers)
         case RequestValidationError():
             return _problem(422, _invalid(error))

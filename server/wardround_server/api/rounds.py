@@ -87,9 +87,7 @@ def show_round(study: NameInPath, number: NumberInPath, coordinator: TheCoordina
 
 @router.post("/v1/studies/{study}/rounds/{number}/cancel")
 @allow("admin", "coordinator")
-def cancel_round(
-    study: NameInPath, number: NumberInPath, coordinator: TheCoordinator, actor: Actor
-) -> RoundView:
+def cancel_round(study: NameInPath, number: NumberInPath, coordinator: TheCoordinator, actor: Actor) -> RoundView:
     """A running round stays `running` until it has stopped, and then makes no version."""
     with coordinator.database.writing() as session:
         round_ = rounds.get(session, studies.get(session, study), number)

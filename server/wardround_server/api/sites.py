@@ -55,9 +55,7 @@ def invite_site(body: NewInvitation, coordinator: TheCoordinator, actor: Actor) 
         replaces_key = sites.is_enrolled(session, body.site)
     url, ca_pem = coordinator.public_url, coordinator.state.ca_file.read_text()
     text = Invitation(url=url, site=body.site, secret=secret, ca_pem=ca_pem).to_text()
-    return InvitationView(
-        invitation=text, site=body.site, url=url, expires_at=expires_at, replaces_key=replaces_key
-    )
+    return InvitationView(invitation=text, site=body.site, url=url, expires_at=expires_at, replaces_key=replaces_key)
 
 
 @router.post("/v1/sites", status_code=201)
@@ -139,9 +137,5 @@ def _view(domain: DomainRow, learned: dict[str, str]) -> DomainView:
         id=ref.id,
         site=ref.site,
         offered_at=domain.offered_at,
-        state="offered"
-        if ref.id not in learned
-        else "learned"
-        if learned[ref.id] == ref.digest
-        else "changed",
+        state="offered" if ref.id not in learned else "learned" if learned[ref.id] == ref.digest else "changed",
     )

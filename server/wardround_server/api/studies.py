@@ -73,9 +73,7 @@ def _backbone_sha256(name: str) -> str:
 
 @changing.post("/v1/studies/{study}/labels")
 @allow("admin", "coordinator")
-def add_labels(
-    study: NameInPath, body: NewLabels, coordinator: TheCoordinator, actor: Actor
-) -> tuple[Label, ...]:
+def add_labels(study: NameInPath, body: NewLabels, coordinator: TheCoordinator, actor: Actor) -> tuple[Label, ...]:
     """A name that is already there gains the new aliases and code. Answers the whole list."""
     with coordinator.database.writing() as session:
         row = studies.get(session, study)

@@ -86,10 +86,7 @@ def read_audit_log(
     limit: Annotated[int, Query(ge=1, le=1000)] = 1000,
 ) -> list[AuditEntry]:
     with service.database.reading() as session:
-        return [
-            AuditEntry.model_validate(row, from_attributes=True)
-            for row in audit.entries(session, after, limit)
-        ]
+        return [AuditEntry.model_validate(row, from_attributes=True) for row in audit.entries(session, after, limit)]
 
 
 def _view(token: TokenRow) -> TokenView:

@@ -127,9 +127,7 @@ class RoundQueue:
         self._wait_for_link(attempt)
         on_progress, is_cancelled = partial(self._report, attempt), partial(self._is_cancelled, attempt)
         with self._link.attempt(attempt.nodes, on_progress, is_cancelled) as reached:
-            return run_round(
-                plan.study, attempt.number, plan.arrivals, reached, attempt.parent, attempt.folder
-            )
+            return run_round(plan.study, attempt.number, plan.arrivals, reached, attempt.parent, attempt.folder)
 
     def _wait_for_link(self, attempt: _Attempt) -> None:
         deadline = time.monotonic() + _LINK_START_S

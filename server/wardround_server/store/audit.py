@@ -15,6 +15,4 @@ def record(session: Session, actor: str, action: str, subject: str, **detail: ob
 
 
 def entries(session: Session, after: int, limit: int) -> Sequence[AuditRow]:
-    return session.scalars(
-        select(AuditRow).where(AuditRow.id > after).order_by(AuditRow.id).limit(limit)
-    ).all()
+    return session.scalars(select(AuditRow).where(AuditRow.id > after).order_by(AuditRow.id).limit(limit)).all()

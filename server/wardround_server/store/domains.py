@@ -28,8 +28,6 @@ def put(session: Session, actor: str, study: StudyRow, site: str, offer: DomainO
             "Run `wardround site add` again, which fetches the study's labels.",
         )
     content = offer.model_dump(mode="json")
-    domain = session.merge(
-        DomainRow(study=study.name, site=site, name=offer.name, offer=content, offered_at=now())
-    )
+    domain = session.merge(DomainRow(study=study.name, site=site, name=offer.name, offer=content, offered_at=now()))
     audit.record(session, actor, "domain.offer", study.name, domain=ref_of(domain).id, digest=offer.digest)
     return domain

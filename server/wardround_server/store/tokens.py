@@ -35,9 +35,7 @@ def issue(
 ) -> tuple[TokenRow, str]:
     secret = new_secret()
     expires_at = None if days is None else now() + timedelta(days=days)
-    token = TokenRow(
-        secret_sha256=hash_secret(secret), name=name, role=role, study=study, expires_at=expires_at
-    )
+    token = TokenRow(secret_sha256=hash_secret(secret), name=name, role=role, study=study, expires_at=expires_at)
     session.add(token)
     session.flush()
     audit.record(session, actor, "token.create", actor_of(token), role=role, study=study)
@@ -66,9 +64,7 @@ def every(session: Session) -> Sequence[TokenRow]:
 def get(session: Session, token_id: int) -> TokenRow:
     if token := session.get(TokenRow, token_id):
         return token
-    raise NotFound(
-        "token_not_found", f"There is no token {token_id}.", "`wardround token list` shows the ids."
-    )
+    raise NotFound("token_not_found", f"There is no token {token_id}.", "`wardround token list` shows the ids.")
 
 
 def revoke(session: Session, actor: str, token: TokenRow) -> None:

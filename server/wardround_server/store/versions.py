@@ -32,14 +32,10 @@ def folder_of(models: Path, study: StudyRow, version: int) -> Path:
 
 
 def add(session: Session, study: StudyRow, manifest: Manifest) -> None:
-    session.add(
-        VersionRow(study=study.name, version=manifest.version, manifest=manifest.model_dump(mode="json"))
-    )
+    session.add(VersionRow(study=study.name, version=manifest.version, manifest=manifest.model_dump(mode="json")))
 
 
-def publish(
-    session: Session, actor: str, study: StudyRow, version: int, override_reason: str | None = None
-) -> None:
+def publish(session: Session, actor: str, study: StudyRow, version: int, override_reason: str | None = None) -> None:
     """Later rounds build on the published version, so publishing an older one is a rollback."""
     verdict, previous = get(session, study, version).verdict, study.published_version
     if version == previous:

@@ -1,0 +1,73 @@
+import shutil
+from types import SimpleNamespace
+
+import pytest
+
+from tests.server.harness import STUDY, InProcessLink, coordinator, study_settings, write_domain, write_picture
+from wardround_cli.main import main
+
+
+@pytest.fixture(scope="package", autouse=True)
+def own_machine(tmp_path_factory):
+    """No setting of whoever runs the tests may point them at a real coordinator."""
+    with pytest.MonkeyPatch.context() as patch:
+        for name in ("URL", "TOKEN", "CA_FILE", "PUBLIC_URL", "DATABASE_URL", "BACKBONE"):
+            patch.delenv(f"WARDROUND_{name}", raising=False)
+        patch.setenv("WARDROUND_STATE", str(tmp_path_factory.mktemp("no-coordinator")))
+        yield
+
+
+@pytest.fixture
+def empty(tmp_path):
+    with coordinator(tmp_path / "empty", InProcessLink(tmp_path / "sites")) as client:
+        yield client
+
+
+@pytest.fixture(scope="package")
+def history(own_machine, tmp_path_factory, tiny_backbone):
+    """A stopped coordinator. North taught version 1 two colours; south has offered a third."""
+    root = tmp_path_factory.mktemp("history")
+    link = InProcessLink(root / "sites")
+    with coordinator(root / "state", link) as client:
+        client.ok("POST", "/v1/studies", study_settings(tiny_backbone))
+        tokens = {site: client.enrol(site) for site in ("north", "south")}
+        client.offer("north", tokens["north"], write_domain(root / "north", ["red", "green"], seed=1))
+        assert client.ended(client.start_round("north/main"))["state"] == "succeeded"
+        client.ok("POST", f"{STUDY}/labels", {"labels": ["blue"]})
+        client.offer("south", tokens["south"], write_domain(root / "south", ["red", "green", "blue"], seed=2))
+    return SimpleNamespace(root=root, state=root / "state", link=link, tokens=tokens)
+
+
+@pytest.fixture
+def restart(history, tmp_path):
+    """Each call starts a coordinator on this test's own copy of the history."""
+    shutil.copytree(history.state, tmp_path / "state")
+    link = InProcessLink(history.link.site_states)
+    link.folders, link.nodes = dict(history.link.folders), set(history.link.nodes)
+    return lambda: coordinator(tmp_path / "state", link)
+
+
+@pytest.fixture
+def taught(restart):
+    with restart() as client:
+        yield client
+
+
+@pytest.fixture
+def red_picture(tmp_path):
+    return write_picture(tmp_path / "Jane-Roe-1961.png", "red", seed=99)
+
+
+@pytest.fixture
+def wardround(monkeypatch, capsys):
+    """Runs the command as its script does. Anything but an exit, such as a traceback, fails the test."""
+
+    def run(*arguments, status=0):
+        monkeypatch.setattr("sys.argv", ["wardround", *map(str, arguments)])
+        with pytest.raises(SystemExit) as stopped:
+            main()
+        printed = capsys.readouterr()
+        assert stopped.value.code == status, printed
+        return printed
+
+    return run

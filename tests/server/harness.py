@@ -1,0 +1,233 @@
+"""A coordinator with its real app, database, queue and round code, whose sites run in this process."""
+
+import csv
+import ssl
+import subprocess
+import sys
+import threading
+import time
+from contextlib import contextmanager
+from functools import partial
+from uuid import uuid4
+
+import httpx
+import numpy as np
+from fastapi.testclient import TestClient
+from PIL import Image
+
+from wardround.errors import Cancelled
+from wardround.protocol.enrolment import Invitation
+from wardround.protocol.replies import Failure, Progress
+from wardround.protocol.tasks import StudyState
+from wardround.protocol.versions import Versions
+from wardround_server.api.app import create_app
+from wardround_server.certificates import ensure_certificate
+from wardround_server.flower.link import LinkLost
+from wardround_server.service import Coordinator
+from wardround_server.state import StateFolder, read_line
+
+COLOURS = {"red": (200, 40, 40), "green": (40, 200, 40), "blue": (40, 40, 200)}
+STUDY = "/v1/studies/colours"
+
+
+def wait_for(condition, what):
+    deadline = time.monotonic() + 120
+    while not (result := condition()):
+        assert time.monotonic() < deadline, f"gave up waiting for {what}"
+        time.sleep(0.03)
+    return result
+
+
+def write_picture(path, colour, seed):
+    pixels = np.random.default_rng(seed).normal(COLOURS[colour], 20, (40, 40, 3))
+    Image.fromarray(pixels.clip(0, 255).astype(np.uint8)).save(path)
+    return path
+
+
+def write_domain(folder, colours, seed):
+    folder.mkdir(parents=True)
+    with (folder / "labels.csv").open("w", newline="") as file:
+        sheet = csv.writer(file)
+        sheet.writerow(["path", "label", "patient", "split"])
+        for index in range(14 * len(colours)):
+            colour = colours[index % len(colours)]
+            write_picture(folder / f"{index}.png", colour, (seed, index))
+            sheet.writerow([f"{index}.png", colour, f"p{index}", "test" if index < 2 * len(colours) else "train"])
+    return folder
+
+
+class InProcessLink:
+    """Holds every `ask` while `go` is clear, and loses the next `losses` attempts."""
+
+    def __init__(self, site_states):
+        self.site_states, self.folders = site_states, {}
+        self.nodes, self.offline, self.tasks, self.losses = set(), set(), [], 0
+        self.go, self.stopped = threading.Event(), threading.Event()
+        self.go.set()
+
+    def start(self):
+        self.stopped.clear()
+
+    def stop(self):
+        self.stopped.set()
+
+    def is_ready(self):
+        return not self.stopped.is_set()
+
+    def register_node(self, public_key_pem):
+        self.nodes.add(node := str(2**63 + (uuid4().int >> 66)))
+        return node
+
+    def unregister_node(self, node_id):
+        self.nodes.discard(node_id)
+
+    def online_nodes(self):
+        return set(self.nodes)
+
+    @contextmanager
+    def attempt(self, nodes, on_progress, is_cancelled):
+        if self.losses:
+            self.losses -= 1
+            raise LinkLost
+        self.attempted = nodes, on_progress, is_cancelled
+        yield self
+
+    def ask(self, tasks):
+        _, on_progress, is_cancelled = self.attempted
+        self.tasks += tasks
+        while not self.go.is_set():
+            on_progress(tasks[0].domain, Progress(activity="training", done=1, total=4))
+            if self.stopped.wait(0.02):
+                raise LinkLost
+            if is_cancelled():
+                raise Cancelled
+        return [self._perform(task) for task in tasks]
+
+    def _perform(self, task):
+        from wardround_client.worker import Worker
+
+        nodes, on_progress, _ = self.attempted
+        site = task.domain.site
+        if site in self.offline or site not in nodes:
+            return Failure(code="site_offline")
+        worker = Worker(self.site_states / site, lambda study, name: self.folders.get((study, site, name)))
+        return worker.perform(task, partial(on_progress, task.domain))
+
+
+class Running(TestClient):
+    """Calls as the admin, unless `token` says otherwise."""
+
+    def __init__(self, service):
+        self.service = service
+        self.link = getattr(service, "link", None)
+        super().__init__(create_app(service), headers=bearer(read_line(service.state.admin_token_file)))
+
+    def ok(self, method, path, body=None, token=None, **options):
+        response = self.request(method, path, json=body, headers=token and bearer(token), **options)
+        assert response.is_success, response.text
+        return response.json()
+
+    def token(self, role, **more):
+        return self.ok("POST", "/v1/tokens", {"name": role, "role": role, **more})["token"]
+
+    def enrolment(self, site, **more):
+        invitation = Invitation.from_text(self.ok("POST", "/v1/invitations", {"site": site, **more})["invitation"])
+        return {"secret": invitation.secret, "public_key_pem": "key", "versions": Versions().model_dump()}
+
+    def enrol(self, site):
+        return self.ok("POST", "/v1/sites", self.enrolment(site))["token"]
+
+    def offer(self, site, token, folder, study="colours"):
+        from wardround_client.dataset.domain import open_domain
+
+        found = self.ok("GET", f"/v1/studies/{study}", token=token)
+        state = StudyState(**{field: found[field] for field in StudyState.model_fields})
+        domain = open_domain(folder, state.settings, state.labels, self.link.site_states / site / "cache")
+        self.link.folders[study, site, "main"] = folder
+        offer = domain.offer("main").model_dump(mode="json")
+        return self.ok("PUT", f"/v1/studies/{study}/domains/main", offer, token)
+
+    def start_round(self, *domains, study="colours"):
+        return self.ok("POST", f"/v1/studies/{study}/rounds", {"domains": domains})["number"]
+
+    def round_when(self, number, condition, study="colours"):
+        def reached():
+            round_ = self.ok("GET", f"/v1/studies/{study}/rounds/{number}")
+            assert condition(round_) or not round_["ended_at"], round_
+            return condition(round_) and round_
+
+        return wait_for(reached, f"round {number}")
+
+    def ended(self, number, study="colours"):
+        return self.round_when(number, lambda round_: round_["ended_at"], study)
+
+    def held(self, *domains):
+        """Starts a round, and returns its number once the sites are being asked."""
+        self.link.go.clear()
+        number = self.start_round(*domains)
+        self.round_when(number, lambda round_: round_["progress"])
+        return number
+
+    def published(self):
+        return self.ok("GET", STUDY)["published_version"]
+
+    def predict(self, path):
+        return self.post(f"{STUDY}/predictions", files={"file": (path.name, path.read_bytes())})
+
+    def audited(self, action):
+        return [entry for entry in self.ok("GET", "/v1/audit") if entry["action"] == action]
+
+
+@contextmanager
+def coordinator(root, link):
+    root.mkdir(exist_ok=True)
+    ensure_certificate(StateFolder(root), [])
+    service = Coordinator(StateFolder(root), link, "https://localhost:8443")
+    with service.running(), Running(service) as client:
+        yield client
+
+
+def bearer(token):
+    return {"Authorization": f"Bearer {token}"}
+
+
+def problem(response, status):
+    """Checks the form that every failure has, and returns its body."""
+    assert response.status_code == status, response.text
+    assert response.headers["content-type"] == "application/problem+json"
+    body = response.json()
+    assert body["status"] == status and body["code"] and body["cause"] and body["remedy"]
+    return body
+
+
+def study_settings(backbone, **more):
+    recipe = {"epochs": 1, "max_rank": 4}
+    settings = {"name": "colours", "kind": "image", "size_px": 32, "backbone": str(backbone), "recipe": recipe}
+    return settings | {"labels": ["red", "green"]} | more
+
+
+def serve_command(root, *options):
+    return [sys.executable, "-m", "wardround_cli", "serve", "--state", str(root), *map(str, options)]
+
+
+@contextmanager
+def served(root, *options):
+    """The real command, with a real SuperLink. Its output goes to `root` + ".log"."""
+    state, log = StateFolder(root), root.with_suffix(".log")
+    state.local_url_file.unlink(missing_ok=True)
+    with log.open("w") as output:
+        process = subprocess.Popen(serve_command(root, "--port", 0, *options), stdout=output, stderr=output)
+    try:
+        wait_for(lambda: state.local_url_file.exists() or process.poll() is not None, "the service")
+        assert process.poll() is None, log.read_text()
+        context = ssl.create_default_context(cafile=state.ca_file)
+        context.verify_flags |= ssl.VERIFY_X509_STRICT
+        headers = bearer(read_line(state.admin_token_file))
+        with httpx.Client(
+            base_url=read_line(state.local_url_file), verify=context, headers=headers, timeout=120, trust_env=False
+        ) as client:
+            wait_for(lambda: client.get("/readyz").is_success, "readiness")
+            yield process, client
+    finally:
+        process.terminate()
+        process.wait()

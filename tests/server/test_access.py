@@ -1,0 +1,187 @@
+import asyncio
+import re
+from datetime import timedelta
+
+import pytest
+from hypothesis import HealthCheck, given, settings
+from hypothesis import strategies as st
+
+from tests.server.harness import STUDY, bearer, problem
+from wardround_server.api.access import MAX_JSON_BYTES
+from wardround_server.api.uploads import MAX_UPLOAD_BYTES
+from wardround_server.store.tables import TokenRow, now
+
+MANAGERS = {"admin", "coordinator"}
+READERS = MANAGERS | {"clinician"}
+OPEN = {"POST /v1/sites", "GET /healthz", "GET /readyz"}
+ROLES = {
+    "GET /v1/studies": READERS,
+    "POST /v1/studies": MANAGERS,
+    "GET /v1/studies/{study}": READERS | {"site"},
+    "GET /v1/studies/{study}/labels": READERS | {"site"},
+    "POST /v1/studies/{study}/labels": MANAGERS,
+    "GET /v1/studies/{study}/domains": MANAGERS,
+    "PUT /v1/studies/{study}/domains/{name}": {"site"},
+    "GET /v1/studies/{study}/rounds": MANAGERS,
+    "POST /v1/studies/{study}/rounds": MANAGERS,
+    "GET /v1/studies/{study}/rounds/{number}": MANAGERS,
+    "POST /v1/studies/{study}/rounds/{number}/cancel": MANAGERS,
+    "GET /v1/studies/{study}/models": READERS,
+    "GET /v1/studies/{study}/models/{version}": READERS,
+    "GET /v1/studies/{study}/models/{version}/files/{name}": READERS,
+    "POST /v1/studies/{study}/models/{version}/publish": MANAGERS,
+    "POST /v1/studies/{study}/predictions": {"admin", "clinician"},
+    "POST /v1/invitations": MANAGERS,
+    "GET /v1/sites": MANAGERS,
+    "GET /v1/tokens": {"admin"},
+    "POST /v1/tokens": {"admin"},
+    "DELETE /v1/tokens/{token_id}": {"admin"},
+    "GET /v1/audit": {"admin"},
+}
+
+
+def filled(route):
+    values = {"study": "colours", "name": "manifest.json", "number": 1, "version": 1, "token_id": 999}
+    return route.format(**values).split()
+
+
+def send_endlessly(client, path, headers):
+    """Offers a body that never ends. Returns the status, and how many bytes the app took."""
+    taken, sent = 0, []
+
+    async def receive():
+        nonlocal taken
+        taken += 1 << 16
+        return {"type": "http.request", "body": b" " * (1 << 16), "more_body": True}
+
+    async def send(message):
+        sent.append(message)
+
+    pairs = [(name.lower().encode(), str(value).encode()) for name, value in headers.items()]
+    scope = {"type": "http", "method": "POST", "path": path, "query_string": b"", "headers": pairs}
+    asyncio.run(client.app(scope, receive, send))
+    return sent[0]["status"], taken
+
+
+def test_the_table_of_roles_covers_every_route(empty):
+    paths = empty.get("/openapi.json").json()["paths"]
+    assert {f"{method.upper()} {path}" for path in paths for method in paths[path]} == OPEN | set(ROLES)
+
+
+def test_every_route_admits_its_roles_and_no_other(taught, history):
+    tokens = {role: taught.token(role) for role in READERS} | {"site": history.tokens["north"]}
+    del taught.headers["Authorization"]
+    for route, allowed in ROLES.items():
+        assert problem(taught.request(*filled(route)), 401)["code"] == "token_missing"
+        assert problem(taught.request(*filled(route), headers=bearer("wr_x")), 401)["code"] == "token_invalid"
+        for role, token in tokens.items():
+            response = taught.request(*filled(route), headers=bearer(token))
+            if role in allowed:
+                assert response.status_code in (200, 404, 409, 422), (route, role)
+            else:
+                assert problem(response, 403)["code"] == "role_forbidden", (route, role)
+
+
+@pytest.mark.parametrize("role", ["coordinator", "clinician"])
+def test_a_token_for_one_study_reaches_no_other(taught, role):
+    settings = taught.ok("GET", STUDY)["settings"] | {"name": "other"}
+    taught.ok("POST", "/v1/studies", settings)
+    token = taught.token(role, study="other")
+    for route in ROLES.keys() - {"GET /v1/studies", "GET /v1/sites"}:
+        problem(taught.request(*filled(route), headers=bearer(token)), 403)
+    assert [study["name"] for study in taught.ok("GET", "/v1/studies", token=token)] == ["other"]
+    assert taught.ok("GET", "/v1/studies/other/models", token=token) == []
+
+
+def test_a_revoked_or_expired_token_is_told_so(empty):
+    revoked, expired = (empty.ok("POST", "/v1/tokens", {"name": "n", "role": "clinician"}) for _ in range(2))
+    assert empty.ok("GET", "/v1/studies", token=revoked["token"]) == []
+    assert empty.ok("DELETE", f"/v1/tokens/{revoked['id']}")["revoked_at"]
+    with empty.service.database.writing() as session:
+        session.get(TokenRow, expired["id"]).expires_at = now() - timedelta(seconds=1)
+    for token, code in (revoked, "token_revoked"), (expired, "token_expired"):
+        assert problem(empty.get("/v1/studies", headers=bearer(token["token"])), 401)["code"] == code
+
+
+def test_no_secret_is_stored_or_listed(empty):
+    secrets = [empty.token("clinician"), empty.enrolment("east")["secret"], empty.enrol("west")]
+    stored = b"".join(path.read_bytes() for path in empty.service.state.root.glob("coordinator.db*"))
+    shown = empty.get("/v1/tokens").content + empty.get("/v1/audit").content
+    assert b"west" in stored and b"west" in shown
+    assert not [secret for secret in secrets if secret.encode() in stored + shown]
+
+
+@pytest.mark.parametrize(
+    ("body", "status"),
+    [({"role": "site"}, 422), ({"role": "admin", "study": "s"}, 422), ({"role": "clinician", "study": "s"}, 404)],
+)
+def test_tokens_that_would_mislead_are_refused(empty, body, status):
+    problem(empty.post("/v1/tokens", json={"name": "n", **body}), status)
+
+
+def test_a_restart_replaces_a_revoked_admin_token(restart):
+    with restart() as client:
+        client.ok("DELETE", "/v1/tokens/1")
+        problem(client.get("/v1/tokens"), 401)
+    with restart() as client:
+        assert client.ok("GET", "/v1/tokens")[0]["revoked_at"]
+
+
+def test_a_wrong_caller_is_refused_before_the_body_is_read(taught):
+    assert send_endlessly(taught, "/v1/studies", {}) == (401, 0)
+    assert send_endlessly(taught, "/v1/studies", bearer(taught.token("clinician"))) == (403, 0)
+    assert send_endlessly(taught, f"{STUDY}/predictions", bearer(taught.token("coordinator"))) == (403, 0)
+
+
+def test_a_body_over_the_limit_is_refused_at_once(taught):
+    admin = {"Authorization": taught.headers["Authorization"]}
+    assert send_endlessly(taught, "/v1/sites", {"Content-Length": MAX_JSON_BYTES + 1}) == (413, 0)
+    assert send_endlessly(taught, "/v1/sites", {}) == (413, MAX_JSON_BYTES + (1 << 16))
+    too_long = admin | {"Content-Length": MAX_UPLOAD_BYTES + 1}
+    assert send_endlessly(taught, f"{STUDY}/predictions", too_long) == (413, 0)
+    assert "1 MiB" in problem(taught.post("/v1/studies", content=iter([b" " * MAX_JSON_BYTES] * 2)), 413)["cause"]
+
+
+def test_mistakes_in_a_request_are_problems_too(empty):
+    as_json = {"Content-Type": "application/json"}
+    assert problem(empty.get("/v1/nothing"), 404)["code"] == "route_not_found"
+    assert problem(empty.delete("/v1/studies"), 405)["code"] == "method_not_allowed"
+    assert problem(empty.get("/v1/studies/absent"), 404)["code"] == "study_not_found"
+    assert "kind" in problem(empty.post("/v1/studies", json={"name": "s", "kind": "film"}), 422)["cause"]
+    assert "Content-Type" in problem(empty.post("/v1/studies", data={"name": "s"}), 422)["remedy"]
+    for content in b"{", b'{"site": NaN}', b'{"\\ud800": "\\ud800"}':
+        problem(empty.post("/v1/invitations", content=content, headers=as_json), 422)
+    for content in b"[" * 100_000, b"\xff\xfe\xfa", b"9" * 5000:
+        problem(empty.post("/v1/invitations", content=content, headers=as_json), 400)
+    for path in "/v1/studies/a%00b", f"{STUDY}/rounds/{10**30}", f"/v1/audit?after={10**30}":
+        problem(empty.get(path), 422)
+
+
+FIELDS = ["name", "site", "role", "study", "labels", "aliases", "domains", "secret", "digest", "expires_in_days"]
+ANYTHING = st.recursive(
+    st.none() | st.integers() | st.floats(allow_nan=False, allow_infinity=False) | st.text(max_size=8),
+    lambda inner: st.lists(inner, max_size=3) | st.dictionaries(st.sampled_from(FIELDS), inner, max_size=3),
+)
+
+
+@settings(suppress_health_check=[HealthCheck.function_scoped_fixture])
+@given(body=ANYTHING)
+def test_no_body_causes_a_server_error(taught, history, body):
+    for route in (*ROLES, *OPEN):
+        if not route.startswith("GET"):
+            headers = bearer(history.tokens["north"]) if route.startswith("PUT") else None
+            assert taught.request(*filled(route), json=body, headers=headers).status_code < 500
+
+
+def test_the_docs_page_loads_everything_from_the_coordinator(empty):
+    page = empty.get("/docs").text
+    assets = re.findall(r'(?:src|href)="([^"]+)"', page)
+    assert len(assets) == 3 and "://" not in page and '"validatorUrl": null' in page
+    assert all(asset.startswith("/") and empty.get(asset).is_success for asset in assets)
+
+
+def test_readiness_follows_the_link(empty):
+    assert empty.get("/readyz").is_success
+    empty.link.stop()
+    assert problem(empty.get("/readyz"), 503)["code"] == "not_ready"
+    assert empty.get("/healthz").is_success
