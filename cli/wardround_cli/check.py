@@ -1,9 +1,10 @@
 """`wardround site check`: accounts for every row and file of a labelled folder."""
 
 import os
-import sys
 from collections import Counter
+from contextlib import suppress
 from dataclasses import asdict
+from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
@@ -11,6 +12,7 @@ import typer
 
 from wardround.errors import InputError, WardroundError
 from wardround.files import write_whole
+from wardround_cli.site import DEFAULT_STATE, State
 from wardround_cli.terminal import AsJson, note, print_json, print_table, say
 
 if TYPE_CHECKING:
@@ -22,18 +24,14 @@ _SPLITS = ("train", "val", "test")
 
 
 def check(
-    folder: Annotated[
-        Path, typer.Argument(metavar="DIR", help="A label sheet and images, or class folders.")
-    ],
+    folder: Annotated[Path, typer.Argument(metavar="DIR", help="A label sheet and images, or class folders.")],
     study: Annotated[
         Path | None, typer.Option(metavar="FILE", help="Default: study.toml in DIR or its parent.")
     ] = None,
     contact_sheet: Annotated[
         Path | None, typer.Option(metavar="FILE", help="Where to save the PNG. Default: in the state folder.")
     ] = None,
-    state: Annotated[
-        Path, typer.Option(envvar="WARDROUND_SITE_STATE", help="The site's state folder, with its cache.")
-    ] = Path("~/.local/share/wardround/site"),
+    state: State = DEFAULT_STATE,
     as_json: AsJson = False,
 ) -> None:
     """Account for every row and file of a labelled folder. Exits with 0 when a round can use it."""
@@ -42,9 +40,7 @@ def check(
         raise typer.BadParameter("The name must end in .png.", param_hint="--contact-sheet")
     try:
         found = _review(folder, study, state)
-        picture = _save_contact_sheet(
-            found, contact_sheet or state / "checks" / f"{folder.resolve().name}.png"
-        )
+        picture = _save_contact_sheet(found, contact_sheet or state / "checks" / f"{folder.resolve().name}.png")
     except WardroundError as error:
         if as_json:
             print_json({"ok": False, "usable": 0, "classes": {}, "problems": [_as_problem(error)]})
@@ -58,10 +54,8 @@ def check(
 
 
 def _review(folder: Path, study_file: Path | None, state: Path) -> "Review":
-    from rich.console import Console
-    from rich.progress import Progress
-
     from wardround.protocol.study import read_study
+    from wardround_cli.bars import Bars
     from wardround_cli.data_folder import default_study, find_study_file
     from wardround_client.dataset.review import review
 
@@ -70,14 +64,10 @@ def _review(folder: Path, study_file: Path | None, state: Path) -> "Review":
     else:
         study, defaults = default_study(folder, folder)
         note(defaults)
-    with Progress(console=Console(stderr=True), transient=True, disable=not sys.stderr.isatty()) as progress:
-        bar = progress.add_task("Reading cases")
-        return review(
-            folder,
-            study,
-            state / "cache",
-            lambda done, total: progress.update(bar, completed=done, total=total),
-        )
+    with suppress(OSError):  # The cache says why it cannot be written.
+        state.mkdir(mode=0o700, parents=True)
+    with Bars("Check") as bars:
+        return review(folder, study, state / "cache", partial(bars.advance_domain, folder.resolve().name, "reading"))
 
 
 def _save_contact_sheet(found: "Review", path: Path) -> Path | None:
@@ -139,10 +129,7 @@ def _print_problems(problems: list["Problem"]) -> None:
         group = [problem for problem in problems if problem.kind == kind]
         left_out = sum(problem.left_out for problem in group)
         say("")
-        say(
-            f"{kind.replace('_', ' ').capitalize()}: {count}"
-            + (f" (left out: {left_out})" if left_out else "")
-        )
+        say(f"{kind.replace('_', ' ').capitalize()}: {count}" + (f" (left out: {left_out})" if left_out else ""))
         for problem in group[:SHOWN_PER_KIND]:
             say(f"  {problem.located}")
         if count > SHOWN_PER_KIND:

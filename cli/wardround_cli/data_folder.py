@@ -39,10 +39,8 @@ def read_data_folder(folder: Path, study_file: Path | None) -> DataFolder:
         raise InputError("no_sites", f"{folder} has no subfolders.", remedy)
     sites: dict[str, Path] = {}
     for path in subfolders:
-        name = _as_name(path, "site")
-        sites[next(each for n in count(1) if (each := f"{name}-{n}" if n > 1 else name) not in sites)] = (
-            path.resolve()
-        )
+        name = as_name(path, "site")
+        sites[next(each for n in count(1) if (each := f"{name}-{n}" if n > 1 else name) not in sites)] = path.resolve()
     if study_file := study_file or find_study_file(folder):
         return DataFolder(read_study(study_file), sites, None)
     study, note = default_study(folder, subfolders[0])
@@ -55,7 +53,7 @@ def find_study_file(*folders: Path) -> Path | None:
 
 def default_study(folder: Path, domain: Path) -> tuple[Study, str]:
     """A study named after `folder` for the files in `domain`, and a note of what was assumed."""
-    study = Study(name=_as_name(folder, "study"), kind=_kind(domain))
+    study = Study(name=as_name(folder, "study"), kind=_kind(domain))
     views = f", {study.slices_per_plane} slices per plane" if study.kind == "volume" else ""
     return study, (
         f"There is no {STUDY_FILE}, so the kind comes from the files, and the rest are defaults: "
@@ -80,13 +78,12 @@ def _kind(domain: Path) -> Literal["image", "volume"]:
 def _source(folder: Folder, row: Row) -> Path:
     if row.record is None:
         return folder.root / folder.find(row.paths[0])
-    holding = (
-        directory for directory, files in folder.walk() if any(is_image(folder, file) for file in files)
-    )
+    holding = (directory for directory, files in folder.walk() if any(is_image(folder, file) for file in files))
     return folder.root / next(holding, "")
 
 
-def _as_name(path: Path, default: str) -> str:
+def as_name(path: Path, default: str) -> str:
+    """The folder's name, made into a valid `Name`."""
     name = path.resolve().name if path.name in ("", "..") else path.name
     letters = re.sub(r"[\u0300-\u036f]", "", unicodedata.normalize("NFKD", name))
     return re.sub(r"[^A-Za-z0-9._-]+", "-", letters)[:56].strip("._-") or default

@@ -15,9 +15,7 @@ def test_unlisted_files_and_likely_typing_errors(site):
     write_image(site.folder / "images/forgotten.png", 99)
     for label in ["basal cel carcinoma", "grade 1", "grade 2"]:
         site.add(label, label, "test")
-    problems = {
-        problem["kind"]: problem for problem in site.write("notes.md", "x").save().check()["problems"]
-    }
+    problems = {problem["kind"]: problem for problem in site.write("notes.md", "x").save().check()["problems"]}
     assert problems.keys() == {"class_too_small", "similar_labels", "unlisted"}
     assert problems["unlisted"]["path"] == "images/forgotten.png"
     assert problems["similar_labels"]["cause"].startswith('"basal cel carcinoma" (1) and "basal cell')

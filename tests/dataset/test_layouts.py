@@ -19,9 +19,7 @@ def write_nifti(path, voxels):
 def test_class_folders_under_split_folders(empty_site):
     for index in range(16):
         split = "Training" if index < 12 else "val" if index < 14 else "test"
-        write_image(
-            empty_site.folder / split / NAMES[index % 2] / f"{'more/' * (index % 3)}{index}.png", index
-        )
+        write_image(empty_site.folder / split / NAMES[index % 2] / f"{'more/' * (index % 3)}{index}.png", index)
     for clutter in ["Thumbs.db", "._0.png", "notes.txt"]:
         empty_site.write(f"Training/nävus/{clutter}", "x")
     write_image(empty_site.folder / "Training/stray.png", 99)

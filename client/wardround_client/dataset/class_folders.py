@@ -36,9 +36,7 @@ def class_folders(folder: Folder) -> list[tuple[str, Split | None]]:
     return classes
 
 
-def class_rows(
-    folder: Folder, classes: list[tuple[str, Split | None]], study: Study
-) -> Iterator[Row | Problem]:
+def class_rows(folder: Folder, classes: list[tuple[str, Split | None]], study: Study) -> Iterator[Row | Problem]:
     roles = [*study.inputs, *(["mask"] if study.mask else [])]
     for directory, split in classes:
         try:
@@ -49,14 +47,10 @@ def class_rows(
                     remedy = f"Give each case a folder with one item named after each of: {', '.join(roles)}."
                     yield Problem("missing", None, paths[0], "The case is not complete.", remedy, left_out=1)
         except InputError as error:
-            raise InputError(
-                error.code, f'In the class "{_name(directory)}": {error.cause}', error.remedy
-            ) from None
+            raise InputError(error.code, f'In the class "{_name(directory)}": {error.cause}', error.remedy) from None
 
 
-def _cases(
-    folder: Folder, directory: str, study: Study, roles: list[str]
-) -> Iterator[tuple[str, tuple[str, ...]]]:
+def _cases(folder: Folder, directory: str, study: Study, roles: list[str]) -> Iterator[tuple[str, tuple[str, ...]]]:
     """Each case's patient, where a folder tells it, and paths."""
     subfolders, files = folder.children(folder.find(directory))
     yield from (("", (file,)) for file in files if is_image(folder, file))

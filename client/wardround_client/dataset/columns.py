@@ -109,9 +109,7 @@ def _lacking(header: Header, study: Study) -> list[str]:
     return [role for role in needed if role not in header.columns]
 
 
-def _settled(
-    path: Path, header: Header, names: dict[str, list[str]], study: Study, settings: DomainSettings
-) -> Header:
+def _settled(path: Path, header: Header, names: dict[str, list[str]], study: Study, settings: DomainSettings) -> Header:
     """Keep one way to find the images, and refuse a column that is in doubt."""
     ways = [list(study.inputs), *([role] for role in RECORD_KEYWORDS)]
     way = next(roles for roles in ways if header.columns.keys() >= set(roles))

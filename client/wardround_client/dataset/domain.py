@@ -47,9 +47,7 @@ class Domain:
 
     def offer(self, name: str) -> DomainOffer:
         classes = Counter(case.label for case in self.cases if case.split == "train")
-        return DomainOffer(
-            name=name, digest=self.digest, classes=dict(sorted(classes.items())), left_out=self.left_out
-        )
+        return DomainOffer(name=name, digest=self.digest, classes=dict(sorted(classes.items())), left_out=self.left_out)
 
     def pixels(self, indices: Sequence[int]) -> np.ndarray:
         """uint8 [len(indices), inputs, views, 3, size_px, size_px]"""

@@ -118,9 +118,7 @@ class Folder:
                         continue
                     if os.path.isdir(entry):
                         directories.append(path)
-                    elif os.path.isfile(entry) or not os.path.exists(
-                        entry
-                    ):  # A broken link counts; a pipe not.
+                    elif os.path.isfile(entry) or not os.path.exists(entry):  # A broken link counts; a pipe not.
                         files.append(path)
         except OSError as error:
             cause = f"Cannot open the folder {self.full(directory)}: {error.strerror}."

@@ -89,9 +89,7 @@ def is_described(root: Path) -> bool:
 
 
 def _is_settings(path: Path) -> bool:
-    return (
-        path.name.lower().removesuffix(".txt") == SETTINGS_FILE
-    )  # Notepad adds .txt, and Explorer hides it.
+    return path.name.lower().removesuffix(".txt") == SETTINGS_FILE  # Notepad adds .txt, and Explorer hides it.
 
 
 def _find_sheet(folder: Folder, files: list[Path], settings: DomainSettings) -> Path | None:

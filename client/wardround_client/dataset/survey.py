@@ -57,9 +57,7 @@ class Survey:
         return None
 
 
-def survey(
-    listing: Listing, loader: Loader, labels: Sequence[Label], on_row: Callable[[int], None]
-) -> Survey:
+def survey(listing: Listing, loader: Loader, labels: Sequence[Label], on_row: Callable[[int], None]) -> Survey:
     problems: list[Problem] = []
     cases, given = _load(listing, loader, labels, on_row, problems)
     names = {label.id: label.name for label in labels}
@@ -161,15 +159,12 @@ def _without_leaks(
 ) -> list[Case]:
     kept = []
     for case, clash in zip(cases, clashes, strict=True):
-        if rival := next(
-            (each for each in conflicts.get(case.content, ()) if each.label != case.label), None
-        ):
-            cause = (
-                f'The same image is "{names[case.label]}" here and "{names[rival.label]}" at {_place(rival)}.'
-            )
+        if rival := next((each for each in conflicts.get(case.content, ()) if each.label != case.label), None):
+            cause = f'The same image is "{names[case.label]}" here and "{names[rival.label]}" at {_place(rival)}.'
             problems.append(_about(case, "conflicting_labels", cause, "Keep the one that is right."))
         elif clash:
-            what = "image" if clash.content == case.content else "patient, by id or by a shared image,"
+            is_shared = not set(case.images).isdisjoint(clash.images)
+            what = "image" if is_shared else "patient (by id, or through a shared image)"
             cause = f"The same {what} is in {case.split} here and in {clash.split} at {_place(clash)}."
             remedy = "Give all of a patient's cases one split, or leave the split empty."
             problems.append(_about(case, "split_leak", cause, remedy))

@@ -93,9 +93,7 @@ def _unpacked(path: Path, content: bytes) -> io.BytesIO:
         if len(parts) > MAX_WORKBOOK_PARTS:
             raise _too_large(path, f"it has over {MAX_WORKBOOK_PARTS:,} parts")
         if sum(part.file_size for part in parts) > limit:
-            raise _too_large(
-                path, f"it unpacks to over {MAX_SHEET_MIB} MiB or {MAX_PACKING_RATIO} times its size"
-            )
+            raise _too_large(path, f"it unpacks to over {MAX_SHEET_MIB} MiB or {MAX_PACKING_RATIO} times its size")
         for part in parts:
             if part.compress_type not in (zipfile.ZIP_STORED, zipfile.ZIP_DEFLATED):
                 raise _unreadable(path, "it is packed in a way that no spreadsheet program uses")
@@ -135,9 +133,7 @@ def _merged_down(sheet: Any, lines: Iterator[Line]) -> Iterator[Line]:
     starts: dict[int, list[tuple[int, int]]] = {}
     with sheet._get_source() as source:  # openpyxl reports merged cells only when it loads every cell.
         for column, first, last in re.findall(rb'mergeCell ref="([A-Z]+)(\d+):\1(\d+)"', source.read()):
-            starts.setdefault(int(first), []).append(
-                (column_index_from_string(column.decode()) - 1, int(last))
-            )
+            starts.setdefault(int(first), []).append((column_index_from_string(column.decode()) - 1, int(last)))
     merged: dict[int, tuple[int, str]] = {}
     for number, cells in lines:
         if any(cells):
