@@ -88,6 +88,4 @@ def _save(scan: "Picture | Volume", target: Path, source: Path) -> None:
     try:
         write_whole(target, png_bytes(scan) if isinstance(scan, Picture) else nifti_bytes(scan, Nifti1Image))
     except OSError as error:
-        raise InputError(
-            "save_failed", f"Cannot write {target}: {error.strerror}.", "Check the path."
-        ) from None
+        raise InputError("save_failed", f"Cannot write {target}: {error.strerror}.", "Check the path.") from None

@@ -67,9 +67,7 @@ class Scanner:
 
 
 SCANNERS = (
-    Scanner(
-        "1-north", 2, 20, "LPS", (2.0, 2.0, 5.0), 900, gamma=1.0, noise=0.02, bias=0.1, writes_dicom=True
-    ),
+    Scanner("1-north", 2, 20, "LPS", (2.0, 2.0, 5.0), 900, gamma=1.0, noise=0.02, bias=0.1, writes_dicom=True),
     Scanner("2-east", 3, 13, "RAS", (3.0, 3.0, 3.0), 3000, gamma=0.8, noise=0.035, bias=0.2),
     Scanner("3-south", 4, 10, "PIR", (2.5, 2.5, 4.0), 400, gamma=1.2, noise=0.025, bias=0.3),
 )
@@ -140,9 +138,7 @@ def _head(points_mm: np.ndarray, lesion: Lesion, rng: np.random.Generator) -> np
     x, y, z = (np.sin(along_mm / 4 + rng.uniform(0, 2 * np.pi)) for along_mm in points_mm)
     white_matter = depth + 0.04 * (x * y + y * z + z * x) < 0.72
     layers = [(depth < 1, 0.85), (depth < 0.94, 0.1), (depth < 0.87, 0.36), (white_matter, 0.48)]
-    ventricles = [
-        (_radius(points_mm, np.array([5, 24, 9]), np.array([side, 0, 6])) < 1, 0.2) for side in (-9, 9)
-    ]
+    ventricles = [(_radius(points_mm, np.array([5, 24, 9]), np.array([side, 0, 6])) < 1, 0.2) for side in (-9, 9)]
     offset_mm = rng.uniform(-4, 4, (3, 1, 1, 1)).astype(np.float32)
     signal = np.zeros(depth.shape, np.float32)
     for inside, level in (*layers, *ventricles, *lesion(points_mm - offset_mm, rng)):
@@ -150,9 +146,7 @@ def _head(points_mm: np.ndarray, lesion: Lesion, rng: np.random.Generator) -> np
     return signal
 
 
-def _acquire(
-    signal: np.ndarray, points_mm: np.ndarray, scanner: Scanner, rng: np.random.Generator
-) -> np.ndarray:
+def _acquire(signal: np.ndarray, points_mm: np.ndarray, scanner: Scanner, rng: np.random.Generator) -> np.ndarray:
     """What this scanner records: its contrast, a bias field, and the Rician noise of a magnitude image."""
     slope_per_mm = (scanner.bias * rng.uniform(-1, 1, 3) / EXTENT_MM).astype(np.float32)
     seen = signal**scanner.gamma * (1 + np.tensordot(slope_per_mm, points_mm, 1))

@@ -57,7 +57,7 @@ def reading(name: str) -> Iterator[None]:
             "image_missing", f"Cannot open {name}: {error.strerror}.", "Check the path and its permissions."
         ) from None
     except Exception as error:
-        raise damaged(name, str(error) or type(error).__name__) from error
+        raise damaged(name, " ".join(str(error).split()) or type(error).__name__) from error
 
 
 @contextmanager

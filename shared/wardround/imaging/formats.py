@@ -6,13 +6,14 @@ from pathlib import Path
 from typing import Literal
 
 from wardround.errors import ImageError
-from wardround.imaging.entries import Entry, open_entries, reading, source_name
+from wardround.imaging.entries import Entry, damaged, open_entries, reading, source_name
 from wardround.imaging.scans import Kind
 
 Format = Literal["dicom", "nifti", "photograph"]
 
 GZIP_MAGIC = b"\x1f\x8b"
 _HEAD_BYTES = 4096
+_DICOM_PREAMBLE_BYTES = 132
 # DICOM comes first, because its preamble may be a TIFF header.
 _SIGNATURES: list[tuple[Format, re.Pattern[bytes]]] = [
     ("dicom", re.compile(rb".{128}DICM", re.DOTALL)),
@@ -43,6 +44,7 @@ def find_images(name: str, entries: list[Entry]) -> tuple[Format, list[Entry]]:
     """The DICOM files among `entries`, or else the one other image. Exports put previews beside their DICOM."""
     found = [(format_, entry) for entry in entries if (format_ := sniff(entry))]
     if dicom := [entry for format_, entry in found if format_ == "dicom"]:
+        _require_no_failed_copy(entries, dicom)
         return "dicom", dicom
     if not found:
         raise ImageError(
@@ -57,6 +59,14 @@ def find_images(name: str, entries: list[Entry]) -> tuple[Format, list[Entry]]:
             "Name one of them. Only DICOM files are put together into a volume.",
         )
     return found[0][0], [found[0][1]]
+
+
+def _require_no_failed_copy(entries: list[Entry], dicom: list[Entry]) -> None:
+    """An empty file that is named like the slices beside it is one of them. At either end it leaves no gap."""
+    slice_names = {re.sub(r"\d+", "0", entry.name) for entry in dicom}
+    for entry in entries:
+        if entry.size < _DICOM_PREAMBLE_BYTES and re.sub(r"\d+", "0", entry.name) in slice_names:
+            raise damaged(entry.name, f"it has only {entry.size} bytes")
 
 
 def looks_like_image(path: Path) -> bool:

@@ -14,8 +14,8 @@ from wardround.imaging.scans import Picture, fill_missing, to_bytes
 _SENSOR_BITS = (8, 10, 12, 14, 16)
 _WHITE_IS_ZERO = 0
 
-# Our own, lower limit refuses these pictures right after Pillow has warned of them.
-warnings.filterwarnings("ignore", category=Image.DecompressionBombWarning)
+# Pillow warns of odd metadata, which is harmless, and of sizes that our own, lower limit then refuses.
+warnings.filterwarnings("ignore", module=r"PIL\.")
 
 
 def read_photograph(entry: Entry) -> Picture:

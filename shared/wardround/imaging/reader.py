@@ -83,9 +83,7 @@ def require_content(scan: Picture | Volume) -> None:
     else:
         is_constant = scan.voxels.min() == scan.voxels.max()
     if is_constant:
-        raise ImageError(
-            "image_constant", f"{scan.name} is blank: every pixel has the same value.", "Export it again."
-        )
+        raise ImageError("image_constant", f"{scan.name} is blank: every pixel has the same value.", "Export it again.")
 
 
 def _wrong_kind(scan: Scan, found: str, wanted: str) -> ImageError:

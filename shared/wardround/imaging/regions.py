@@ -36,9 +36,7 @@ def masked_region(volume: Volume, mask: Volume) -> Region:
         points_mm = mask.to_world(np.column_stack([i, j, np.full_like(i, k)]))
         marked += len(points_mm)
         indices = volume.to_indices(points_mm)
-        inside_mm = points_mm[
-            ((indices > -0.51) & (indices < np.array(volume.voxels.shape) - 0.49)).all(axis=1)
-        ]
+        inside_mm = points_mm[((indices > -0.51) & (indices < np.array(volume.voxels.shape) - 0.49)).all(axis=1)]
         if len(inside_mm):
             summaries.append((len(inside_mm), inside_mm.sum(0), inside_mm.min(0), inside_mm.max(0)))
     inside = sum(summary[0] for summary in summaries)
@@ -65,6 +63,4 @@ def _require_marks(mask: Volume) -> None:
             "Check that scan and mask are not swapped. A mask is zero outside, and above zero inside.",
         )
     if not mask.voxels.any():
-        raise ImageError(
-            "mask_empty", f"The mask {mask.name} is empty.", "Mark the finding, and save it again."
-        )
+        raise ImageError("mask_empty", f"The mask {mask.name} is empty.", "Mark the finding, and save it again.")

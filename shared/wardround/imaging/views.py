@@ -70,13 +70,9 @@ def _intensity_range(study: Study, volume: Volume) -> tuple[float, float]:
 class _Slicer:
     """Cuts square slices that are one pixel thick. A pixel is the mean of enough samples to miss no voxel."""
 
-    def __init__(
-        self, volume: Volume, intensities: tuple[float, float], size_px: int, pixel_mm: float
-    ) -> None:
+    def __init__(self, volume: Volume, intensities: tuple[float, float], size_px: int, pixel_mm: float) -> None:
         self._volume, self._size_px, self._pixel_mm = volume, size_px, pixel_mm
-        self._source = MetaTensor(
-            torch.from_numpy(volume.voxels)[None], affine=torch.from_numpy(volume.affine)
-        )
+        self._source = MetaTensor(torch.from_numpy(volume.voxels)[None], affine=torch.from_numpy(volume.affine))
         self._resample = SpatialResample(mode="bilinear", padding_mode="border", dtype=np.float32)
         self._scale = ScaleIntensityRange(*intensities, b_min=0, b_max=255, clip=True)
 

@@ -4,7 +4,6 @@ import numpy as np
 from PIL import Image
 from pydicom.dataset import Dataset
 from pydicom.pixels import apply_color_lut
-from scipy.special import expit
 
 from wardround.imaging.dicom.instances import Instance, values
 from wardround.imaging.dicom.pixels import INVERSION_NOTE, is_grey, is_inverted, rescale, stored_frames
@@ -30,9 +29,7 @@ def _colour(header: Dataset, stored: np.ndarray) -> np.ndarray:
     return (colours >> 8 if colours.max() > 255 else colours).astype(np.uint8)
 
 
-def _grey(
-    instance: Instance, stored: np.ndarray, window_hu: tuple[float, float] | None
-) -> tuple[np.ndarray, str]:
+def _grey(instance: Instance, stored: np.ndarray, window_hu: tuple[float, float] | None) -> tuple[np.ndarray, str]:
     header, voi = instance.header, instance.frame_attributes(0, "FrameVOILUTSequence")
     grey = rescale(instance, 0, stored).astype(np.float32)
     fill_missing(grey)
@@ -56,7 +53,7 @@ def _grey(
 def _through_window(grey: np.ndarray, centre: float, width: float, function: str | None) -> np.ndarray:
     """PS3.3 C.11.2.1.2 and C.11.2.1.3."""
     if function == "SIGMOID":
-        return to_bytes(expit(4 * (grey - centre) / width), 0, 1)
+        return to_bytes(np.tanh(2 * (grey - centre) / width), -1, 1)
     is_exact = function == "LINEAR_EXACT" or width <= 1
     return to_bytes(grey, centre - width / 2, centre + width / 2 - (0 if is_exact else 1))
 

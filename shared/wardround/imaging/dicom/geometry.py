@@ -106,9 +106,7 @@ def _even_step(name: str, positions_mm: np.ndarray, normal: np.ndarray, pixel_mm
         )
     offsets_mm = positions_mm - np.linspace(positions_mm[0], positions_mm[-1], len(positions_mm))
     gap_mm, through_mm = gaps_mm.mean(), offsets_mm @ normal
-    if np.abs(through_mm).max() > np.clip(
-        ROUNDING_MM, USUAL_OFFSET_STEPS * gap_mm, MAX_OFFSET_STEPS * gap_mm
-    ):
+    if np.abs(through_mm).max() > np.clip(ROUNDING_MM, USUAL_OFFSET_STEPS * gap_mm, MAX_OFFSET_STEPS * gap_mm):
         raise ImageError(
             "uneven_spacing",
             f"The slices of {name} are unevenly spaced, with gaps from {gaps_mm.min():.3g} "

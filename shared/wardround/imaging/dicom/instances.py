@@ -42,7 +42,11 @@ _SYNTAX_BY_ENCODING = {
 }
 _DERIVED_MODALITIES = {"SEG", "RTDOSE"}
 # pydicom takes two or three reads an element. An enhanced file has about a hundred elements a frame.
-_MAX_READS = 600_000
+_MAX_READS = 80_000
+_MAX_READS_WITH_FRAMES = 600_000
+_FRAMES_TAG = keyword_dict["PerFrameFunctionalGroupsSequence"]
+# The bodies of a DICOMDIR, a report and a structure set: they can be very long, and no pixels follow.
+_BODY_TAGS = {keyword_dict[name] for name in ("DirectoryRecordSequence", "ContentSequence", "StructureSetROISequence")}
 
 # Nearly every real file bends the standard somewhere, and the warnings quote header values.
 warnings.filterwarnings("ignore", module=r"pydicom\.")
@@ -73,7 +77,10 @@ class Instance:
         if self.pixels_at is not None:
             return True
         sop_class = self.header.file_meta.get("MediaStorageSOPClassUID") or self.header.get("SOPClassUID")
-        return not sop_class or "Image Storage" in sop_class.name
+        if sop_class == uid.MediaStorageDirectoryStorage:
+            return False
+        # With nothing after the meta header, the class itself may be cut short.
+        return not sop_class or not self.header or "Image Storage" in sop_class.name
 
     def frame_attributes(self, index: int, macro: str) -> Dataset:
         """Where a frame's attributes of one kind are: with the frame, shared by all, or as in a classic file."""
@@ -92,14 +99,17 @@ def values(attributes: Dataset, keyword: str) -> list[Any]:
 def read_instance(entry: Entry) -> Instance:
     has_pixels = False
 
-    def is_at_pixels(tag: int, _vr: str | None, _length: int) -> bool:
+    def ends_header(tag: int, _vr: str | None, _length: int) -> bool:
         nonlocal has_pixels
-        has_pixels = int(tag) in _PIXEL_TAGS
-        return int(tag) >= _FIRST_PIXEL_TAG
+        tag = int(tag)  # pydicom's own tags compare slowly.
+        has_pixels = tag in _PIXEL_TAGS
+        if tag == _FRAMES_TAG:
+            bounded.max_reads = _MAX_READS_WITH_FRAMES
+        return tag >= _FIRST_PIXEL_TAG or tag in _BODY_TAGS
 
     with reading(entry.name), entry.open() as file:
-        bounded = cast(BinaryIO, _BoundedFile(file, entry.name, MAX_HEADER_BYTES))
-        header = read_partial(bounded, is_at_pixels, force=True, specific_tags=cast(Any, _WANTED_TAGS))
+        bounded = _BoundedFile(file, entry.name, MAX_HEADER_BYTES)
+        header = read_partial(cast(BinaryIO, bounded), ends_header, force=True, specific_tags=cast(Any, _WANTED_TAGS))
         if not header.file_meta.get("TransferSyntaxUID"):
             header.file_meta.TransferSyntaxUID = _SYNTAX_BY_ENCODING[cast(Any, header.original_encoding)]
         position = cast(IO[bytes], header.buffer).tell() if _is_deflated(header) else file.tell()
@@ -143,12 +153,13 @@ class _BoundedFile:
     def __init__(self, file: IO[bytes], name: str, max_bytes: int) -> None:
         self._file, self._name, self._max_bytes = file, name, max_bytes
         self._reads = self._position = 0
+        self.max_reads = _MAX_READS
 
     def read(self, size: int = -1) -> bytes:
         if size < 0:
             return self._read_deflated()
         self._reads += 1
-        if self._position + size > self._max_bytes or self._reads > _MAX_READS:
+        if self._position + size > self._max_bytes or self._reads > self.max_reads:
             raise self._refusal()
         content = self._file.read(size)
         self._position += len(content)

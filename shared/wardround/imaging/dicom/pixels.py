@@ -11,6 +11,7 @@ from pydicom.encaps import generate_frames
 from pydicom.pixels import apply_modality_lut, get_decoder
 
 from wardround.errors import ImageError
+from wardround.imaging.dicom import jpeg_plugin
 from wardround.imaging.dicom.instances import Instance, read_pixel_data
 from wardround.imaging.entries import damaged, printable, reading
 from wardround.imaging.limits import MAX_PIXELS, MAX_VOXELS, require_size
@@ -22,11 +23,7 @@ _DECODERS = {
     **dict.fromkeys(uid.UncompressedTransferSyntaxes, ""),
     uid.RLELossless: "pydicom",
     uid.JPEGBaseline8Bit: "pillow",
-    uid.JPEGExtended12Bit: "pillow",
-    uid.JPEGLossless: "gdcm",
-    uid.JPEGLosslessSV1: "gdcm",
-    uid.JPEGLSLossless: "gdcm",
-    uid.JPEGLSNearLossless: "gdcm",
+    **dict.fromkeys(jpeg_plugin.SYNTAXES, jpeg_plugin.NAME),
     uid.JPEG2000Lossless: "pylibjpeg",
     uid.JPEG2000: "pylibjpeg",
     uid.HTJ2KLossless: "pylibjpeg",
@@ -36,6 +33,8 @@ _DECODERS = {
 _JPEG_FRAME_MARKERS = {0xC0, 0xC1, 0xC2, 0xC3, 0xF7}
 _END_OF_IMAGE = b"\xff\xd9"
 
+jpeg_plugin.register()
+
 
 def stored_frames(instance: Instance) -> Iterator[np.ndarray]:
     """Each frame as [rows, columns], or as RGB [rows, columns, 3]."""
@@ -43,11 +42,10 @@ def stored_frames(instance: Instance) -> Iterator[np.ndarray]:
     with reading(name):
         require_shape(instance)
         syntax = header.file_meta.TransferSyntaxUID
-        if syntax not in _DECODERS or (syntax == uid.JPEGExtended12Bit and header.BitsStored > 8):
+        if syntax not in _DECODERS:
             raise ImageError(
                 "encoding_unsupported",
-                f"{name} is compressed as {printable(syntax.name)} at {header.BitsStored} bits, "
-                "which cannot be decoded here.",
+                f"{name} is compressed as {printable(syntax.name)}, which cannot be decoded here.",
                 "Export it uncompressed, or with lossless compression.",
             )
         dataset = read_pixel_data(instance)
@@ -84,9 +82,7 @@ def rescale(instance: Instance, index: int, stored: np.ndarray) -> np.ndarray:
 
 
 def is_grey(instance: Instance) -> bool:
-    return (
-        instance.header.SamplesPerPixel == 1 and instance.text("PhotometricInterpretation") != "PALETTE COLOR"
-    )
+    return instance.header.SamplesPerPixel == 1 and instance.text("PhotometricInterpretation") != "PALETTE COLOR"
 
 
 def is_inverted(instance: Instance) -> bool:
@@ -102,9 +98,7 @@ def _require_whole_codestreams(instance: Instance, dataset: Dataset) -> None:
     for codestream in generate_frames(dataset.PixelData, number_of_frames=instance.frame_count):
         found = _jpeg_2000_shape(codestream) if is_jpeg_2000 else _jpeg_shape(codestream)
         if found != expected:
-            raise damaged(
-                instance.entry.name, f"its header says {expected} and its compressed pixels {found}"
-            )
+            raise damaged(instance.entry.name, f"its header says {expected} and its compressed pixels {found}")
         if _END_OF_IMAGE not in codestream.rstrip(b"\x00")[-16:]:
             raise damaged(instance.entry.name, "its compressed pixels end too soon")
 

@@ -69,9 +69,7 @@ def _require_stack(name: str, series: Series, kind: Kind | None) -> None:
 def _stack(name: str, series: Series) -> Volume:
     grid = find_grid(name, series.instances)
     if not all(map(is_grey, series.instances)):
-        raise ImageError(
-            "colour_volume", f"{name} is a series in colour.", "Export the original, grey series."
-        )
+        raise ImageError("colour_volume", f"{name} is a series in colour.", "Export the original, grey series.")
     if len(inversions := set(map(is_inverted, series.instances))) > 1:
         raise ImageError("not_a_volume", f"Only some slices of {name} are inverted.", "Export it again.")
     voxels = np.empty(grid.shape, np.float32, order="F")

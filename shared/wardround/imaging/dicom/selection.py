@@ -97,9 +97,7 @@ def _drop(
 
 
 def _is_localiser(instance: Instance) -> bool:
-    return "LOCALIZER" in instance.image_type or bool(
-        _LOCALISER_NAME.search(instance.text("SeriesDescription"))
-    )
+    return "LOCALIZER" in instance.image_type or bool(_LOCALISER_NAME.search(instance.text("SeriesDescription")))
 
 
 def _drop_duplicates(instances: Sequence[Instance]) -> tuple[Sequence[Instance], list[str]]:
@@ -107,9 +105,7 @@ def _drop_duplicates(instances: Sequence[Instance]) -> tuple[Sequence[Instance],
     first_at: dict[bytes, Instance] = {}
     copies = set()
     for instance in instances:
-        first = first_at.setdefault(
-            positions(instance).tobytes() if has_positions(instance) else b"", instance
-        )
+        first = first_at.setdefault(positions(instance).tobytes() if has_positions(instance) else b"", instance)
         if first is instance:
             continue
         if not _same_pixels(first, instance):
@@ -126,10 +122,7 @@ def _same_pixels(one: Instance, other: Instance) -> bool:
 
 
 def _require_one_patient(name: str, images: Sequence[Instance]) -> None:
-    if (
-        len(patients := {image.text("PatientID") for image in images if image.pixels_at is not None} - {""})
-        > 1
-    ):
+    if len(patients := {image.text("PatientID") for image in images if image.pixels_at is not None} - {""}) > 1:
         raise ImageError(
             "several_patients",
             f"{name} holds images of {len(patients)} patients.",

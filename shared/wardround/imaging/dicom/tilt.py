@@ -4,7 +4,6 @@ import math
 from dataclasses import replace
 
 import numpy as np
-from scipy import ndimage
 
 from wardround.imaging.limits import MAX_VOXELS, require_size
 from wardround.imaging.scans import Volume
@@ -22,6 +21,8 @@ def resample_tilt(volume: Volume) -> Volume:
     *size_px, count = volume.voxels.shape
     if degrees < MIN_TILT_DEGREES or np.linalg.norm(drift_mm) * (count - 1) < MIN_DRIFT_MM:
         return volume
+
+    from scipy import ndimage  # Slow to import, and few series need it.
 
     total_px = drift_px * (count - 1)
     start_px = np.minimum(0, np.rint(total_px))
