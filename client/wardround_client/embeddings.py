@@ -26,7 +26,7 @@ from wardround_client.holdout import split_cases
 OnProgress = Callable[[Progress], None]
 
 _ADAPTER = TypeAdapter(Adapter)
-_ADAPTERS_KEPT = 4
+_ADAPTERS_KEPT = 8
 
 
 class Embeddings:

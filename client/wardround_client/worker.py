@@ -8,10 +8,11 @@ from typing import cast, get_args
 from wardround.errors import Cancelled, InputError, MismatchError, WardroundError
 from wardround.imaging.prepare import preprocessing_key
 from wardround.model.backbone import load_backbone
+from wardround.protocol.domains import DomainRef
 from wardround.protocol.replies import Failure, FailureCode, Progress, Reply
-from wardround.protocol.tasks import Task
+from wardround.protocol.tasks import StudyState, Task
 from wardround_client.answers import Answers
-from wardround_client.dataset.domain import open_domain
+from wardround_client.dataset.domain import Domain, open_domain
 from wardround_client.embeddings import Embeddings, OnProgress
 
 log = logging.getLogger(__name__)
@@ -39,23 +40,23 @@ class Worker:
     def answer(self, task: Task, on_progress: OnProgress) -> Reply:
         """As `perform`, but raising errors whole, for a caller that is itself at the site."""
         task.versions.require_same("The coordinator")
-        return Answers(self.embeddings(task, on_progress), on_progress).to(task.request)
+        embeddings = self.embeddings(task.study, task.domain, task.round, on_progress)
+        return Answers(embeddings, on_progress).to(task.request)
 
-    def embeddings(self, task: Task, on_progress: OnProgress) -> Embeddings:
-        """The folder is checked against its digest once a round."""
-        settings = task.study.settings
-        folder = self._find_folder(settings.name, task.domain.name)
+    def embeddings(self, study: StudyState, ref: DomainRef, number: int, on_progress: OnProgress) -> Embeddings:
+        """The folder is checked against its digest once in round `number`."""
+        settings = study.settings
+        folder = self._find_folder(settings.name, ref.name)
         if folder is None:
-            cause = f"No domain {task.domain.name} was offered to the study {settings.name}."
+            cause = f"No domain {ref.name} was offered to the study {settings.name}."
             raise InputError("domain_not_offered", cause, "Offer it with `wardround site add`.")
-        kept = self._state / "embeddings" / settings.name / task.domain.name / preprocessing_key(settings)
-        key = (folder, task.round, task.study, task.domain)
+        kept = self._state / "embeddings" / settings.name / ref.name / preprocessing_key(settings)
+        key = (folder, number, study, ref)
         if kept not in self._open or self._open[kept][0] != key:
-            self._open[kept] = key, self._check(task, folder, kept, on_progress)
+            self._open[kept] = key, Embeddings(kept, study, self._check(study, ref, folder, on_progress))
         return self._open[kept][1]
 
-    def _check(self, task: Task, folder: Path, kept: Path, on_progress: OnProgress) -> Embeddings:
-        study = task.study
+    def _check(self, study: StudyState, ref: DomainRef, folder: Path, on_progress: OnProgress) -> Domain:
         load_backbone(study.settings.backbone, study.backbone_sha256)
         domain = open_domain(
             folder,
@@ -64,10 +65,10 @@ class Worker:
             self._cache,
             lambda done, total: on_progress(Progress(activity="reading", done=done, total=total)),
         )
-        if domain.digest != task.domain.digest:
+        if domain.digest != ref.digest:
             cause = f"The cases in {folder} have changed since they were offered."
             raise MismatchError("domain_changed", cause, "Offer them again with `wardround site add`.")
-        return Embeddings(kept, study, domain)
+        return domain
 
 
 def _failure_code(error: Exception) -> FailureCode:

@@ -1,0 +1,52 @@
+"""The accuracy benchmark's results as Markdown tables and a plot."""
+
+from collections.abc import Iterable, Sequence
+from pathlib import Path
+
+
+def tables(results: dict) -> str:
+    methods = results["methods"]
+    headings = ["Method", "Accuracy", "Balanced accuracy", "Average accuracy", "AUC", "Forgetting", "Calibration error"]
+    recalls = ([name, *(f"{recall:.0f}" for recall in each["recalls"])] for name, each in methods.items())
+    parts = [
+        _table(headings, ([name, *_method(each)] for name, each in methods.items())),
+        _table(["Recall", *results["labels"]], recalls),
+        _table(["Site", "Mean rank"], ([name, _number(rank, 1)] for name, rank in results["ranks"].items())),
+    ]
+    if membership := results["membership"]:
+        rows = ([name, *(_number(value, 2) for value in aucs.values())] for name, aucs in membership["auc"].items())
+        parts.append(_table(["Membership AUC", *next(iter(membership["auc"].values()))], rows))
+        parts.append(f"Members found at 1% false alarms, over all sites: {membership['found_percent']:.1f}%")
+    return "\n\n".join(parts)
+
+
+def _method(figures: dict) -> Iterable[str]:
+    for name in ("accuracy", "balanced_accuracy"):
+        if "interval" in figures:
+            yield "{:.1f} ({:.1f} to {:.1f})".format(figures[name], *figures["interval"][name])
+        else:
+            yield "{:.1f} ({:+.1f} to {:+.1f})".format(figures[name], *figures["difference_interval"][name])
+    for name, digits in (("average_accuracy", 1), ("auc", 3), ("forgetting", 1), ("calibration_error", 3)):
+        yield _number(figures.get(name), digits)
+
+
+def _number(value: float | None, digits: int) -> str:
+    return "-" if value is None else f"{value:.{digits}f}"
+
+
+def _table(headings: Sequence[str], rows: Iterable[Sequence[str]]) -> str:
+    return "\n".join(f"| {' | '.join(cells)} |" for cells in (headings, ["---"] * len(headings), *rows))
+
+
+def plot(results: dict, path: Path) -> None:
+    from matplotlib.figure import Figure
+
+    figure = Figure(figsize=(6.4, 3.4), layout="constrained")
+    axes = figure.subplots()
+    rounds = range(1, len(results["verdicts"]) + 1)
+    for name, figures in results["methods"].items():
+        axes.plot(rounds, figures["accuracy_by_round"], marker="o", label=name)
+    axes.set(xlabel="Round", ylabel="Accuracy on all sites so far (%)", xticks=rounds)
+    axes.legend(frameon=False)
+    axes.spines[["top", "right"]].set_visible(False)
+    figure.savefig(path, dpi=120)

@@ -1,0 +1,47 @@
+import numpy as np
+import pytest
+
+from benchmarks import figures
+from benchmarks.accuracy import OURS, measure
+from benchmarks.membership import CONTROL, Attempt
+from benchmarks.tables import plot, tables
+from tests.rounds.federation import simulation_of, write_site, write_study
+from wardround_cli import report
+
+
+def test_auc_counts_ties_half():
+    assert figures.auc(np.array([3, 2, 2, 1]), np.array([True, True, False, False])) == 3.5 / 4
+
+
+def test_calibration_error_is_the_gap_in_each_bin():
+    probabilities = np.array([[0.95, 0.05], [0.95, 0.05], [0.35, 0.65], [0.35, 0.65]])
+    assert figures.calibration_error(np.array([0, 1, 1, 1]), probabilities) == pytest.approx((0.45 + 0.35) / 2)
+
+
+def test_forgetting_is_among_the_classes_known_then():
+    truth = figures.Truth(labels=np.array([0, 1, 2, 2]), domains=np.array([0, 0, 0, 1]), patients=np.arange(4))
+    then = np.array([[0.9, 0.1, 0], [0.1, 0.9, 0], [0.5, 0.5, 0]])
+    # The first case is now taken for the new class, which is not forgetting. The second is forgotten.
+    last = np.array([[0.2, 0.1, 0.7], [0.6, 0.3, 0.1], [0, 0, 1], [1, 0, 0]])
+    assert figures.forgetting(truth, [then, last]) == 50
+
+
+def test_a_score_that_only_knows_the_class_finds_no_member():
+    labels, members = np.array([0, 0, 0, 0, 1, 1, 1, 1]), np.array([1, 1, 1, 0, 1, 0, 0, 0], bool)
+    assert Attempt("a", "means", -labels, labels, members, np.full(8, 30)).auc() == 0.5
+
+
+def test_the_benchmark_agrees_with_simulate_and_catches_an_exact_covariance(tmp_path, tiny_backbone):
+    write_site(tmp_path / "data" / "a", {"red": 20, "green": 20})
+    write_site(tmp_path / "data" / "b", {"green": 15, "blue": 15, "grey": 15}, looks={"grey": "blue"})
+    write_study(tmp_path / "data", tiny_backbone)
+    simulation = simulation_of(tmp_path / "data", tmp_path / "state")
+    results = measure(simulation)
+    simulated = report.figures(list(simulation.run())[-1].manifest.domains)
+    assert results["methods"][OURS]["accuracy"] == pytest.approx(simulated["accuracy"])
+    assert results["methods"]["Majority class"]["accuracy"] == 40
+    assert results["methods"]["RanPAC's head"]["accuracy"] > 60
+    assert all(site[CONTROL] > 0.95 > site["worst"] for site in results["membership"]["auc"].values())
+    assert "| Majority class | 40.0 (" in tables(results)
+    plot(results, tmp_path / "plot.png")
+    assert (tmp_path / "plot.png").read_bytes().startswith(b"\x89PNG")

@@ -1,0 +1,48 @@
+"""Small sites of noisy coloured pictures, which even a random backbone tells apart."""
+
+import numpy as np
+from PIL import Image
+
+from wardround.protocol.replies import Failure
+from wardround_cli.data_folder import read_data_folder
+from wardround_cli.simulation import Simulation
+
+COLOURS = {"red": (170, 90, 90), "green": (90, 170, 90), "blue": (90, 90, 170), "grey": (120, 120, 120)}
+
+
+def write_site(folder, patients, looks=None, seed=0):
+    """`patients` is the training patients by label, and `looks` a label's colour where that is another's."""
+    random = np.random.default_rng([seed, *folder.name.encode()])
+    folder.mkdir(parents=True, exist_ok=True)
+    rows = ["path,label,patient,split"]
+    for label, count in patients.items():
+        for index in range(count + 5):
+            name = f"{folder.name}-{label}-{index}"
+            colour = COLOURS[(looks or {}).get(label, label)] + random.normal(0, 8, 3)
+            pixels = (colour + random.normal(0, 25, (32, 32, 3))).clip(0, 255).astype(np.uint8)
+            Image.fromarray(pixels).save(folder / f"{name}.png")
+            rows.append(f"{name}.png,{label},{name},{'train' if index < count else 'test'}")
+    (folder / "labels.csv").write_text("\n".join(rows))
+
+
+def write_study(folder, backbone, epochs=1):
+    settings = f"name = 'colours'\nkind = 'image'\nsize_px = 32\nbackbone = '{backbone}'\n"
+    (folder / "study.toml").write_text(f"{settings}[recipe]\nepochs = {epochs}\nmax_rank = 8\n")
+
+
+def simulation_of(folder, state):
+    return Simulation(read_data_folder(folder, None), state)
+
+
+class Altered:
+    """Real sites, whose replies pass through `alter(task, reply)`."""
+
+    def __init__(self, sites, alter):
+        self.sites, self.alter = sites, alter
+
+    def ask(self, tasks):
+        return [self.alter(task, reply) for task, reply in zip(tasks, self.sites.ask(tasks), strict=True)]
+
+
+def offline(sites, when):
+    return Altered(sites, lambda task, reply: Failure(code="site_offline") if when(task) else reply)
