@@ -115,7 +115,7 @@ def test_a_site_that_leaves_mid_task_is_offline_after_the_grace_period(fleet, mo
     south.start()
 
 
-def test_bad_replies_become_failures(fleet):
+def test_bad_replies_become_failures_and_a_removed_site_learns_why(fleet, caplog):
     good = wire.encode(doubled(task()))
     replies = [
         {"0": {"protocol": 1, "bytes": good[:-1]}},
@@ -139,6 +139,9 @@ def test_bad_replies_become_failures(fleet):
     fleet.link.unregister_node(odd.node)
     with fleet.attempt() as sites:
         assert sites.ask([task("odd")]) == [Failure(code="site_offline")]
+    odd.stop()
+    odd.start(app)
+    eventually(lambda: "withdrawn this site's key" in caplog.text)
     odd.stop()
 
 
