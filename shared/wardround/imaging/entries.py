@@ -92,7 +92,7 @@ class _ZipIndexGuard(io.BufferedReader):
 
 
 def _file_entry(path: Path, name: str) -> Entry:
-    return Entry(name, path.stat().st_size, partial(path.open, "rb"))
+    return Entry(name, path.stat().st_size, lambda: path.open("rb"))
 
 
 def _folder_entries(folder: Path, name: str) -> list[Entry]:

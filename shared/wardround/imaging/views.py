@@ -72,7 +72,9 @@ class _Slicer:
 
     def __init__(self, volume: Volume, intensities: tuple[float, float], size_px: int, pixel_mm: float) -> None:
         self._volume, self._size_px, self._pixel_mm = volume, size_px, pixel_mm
-        self._source = MetaTensor(torch.from_numpy(volume.voxels)[None], affine=torch.from_numpy(volume.affine))
+        # Readers store i fastest. With its axes reversed the array is contiguous, or each cut would copy it.
+        voxels, affine = np.ascontiguousarray(volume.voxels.T), volume.affine[:, [2, 1, 0, 3]]
+        self._source = MetaTensor(torch.from_numpy(voxels)[None], affine=torch.from_numpy(affine))
         self._resample = SpatialResample(mode="bilinear", padding_mode="border", dtype=np.float32)
         self._scale = ScaleIntensityRange(*intensities, b_min=0, b_max=255, clip=True)
 
