@@ -46,7 +46,7 @@ def connect(url: str | None, token: str | None, ca_file: Path | None) -> "Api":
         raise InputError(
             "url_missing",
             f"No coordinator is named, and none has run in {state.root}.",
-            "Give --url, --token and --ca-file, or name its state folder in WARDROUND_STATE.",
+            "Start `wardround serve`, name its folder in WARDROUND_STATE, or give --url, --token and --ca-file.",
         )
     if url.rstrip("/") in (local_url, read_line(state.public_url_file)):
         ca_file = ca_file or state.ca_file

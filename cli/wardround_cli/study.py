@@ -1,5 +1,6 @@
 """`wardround study`."""
 
+import json
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -56,7 +57,7 @@ def show(
         return
     for name, value in (found["settings"] | {"published_version": found["published_version"]}).items():
         if name != "labels" and value is not None:
-            say(f"{name}: {value}")
+            say(f"{name} = {json.dumps(value, ensure_ascii=False)}")
     say("")
     _print_labels(found["labels"])
 

@@ -23,5 +23,9 @@ class TooLarge(WardroundError):
     """The request is past a stated limit."""
 
 
+class Stalled(WardroundError):
+    """The request's body stopped arriving."""
+
+
 class Unavailable(WardroundError):
     """The same request may work later."""

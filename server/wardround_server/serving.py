@@ -2,6 +2,7 @@
 
 import asyncio
 import logging
+import os
 import signal
 import socket
 from collections.abc import Iterator
@@ -50,10 +51,11 @@ def run_service(
 
 @contextmanager
 def _owning(state: StateFolder) -> Iterator[None]:
-    lock = filelock.FileLock(state.root / "lock", timeout=0, mode=0o600)
+    # A folder that exists may hold other things, so its mode stays and each new file is private instead.
+    os.umask(0o077)
+    lock = filelock.FileLock(state.root / "serve.lock", timeout=0, mode=0o600)
     try:
         state.root.mkdir(parents=True, exist_ok=True)
-        state.root.chmod(0o700)
         lock.acquire()
     except filelock.Timeout:
         raise WardroundError(

@@ -43,7 +43,8 @@ class StateFolder:
 
     @property
     def uploads(self) -> Path:
-        return self.root / "uploads"
+        """Emptied at each start, so it has a name that no folder of the user's has."""
+        return self.root / "wardround-uploads"
 
 
 def read_line(path: Path) -> str | None:

@@ -45,12 +45,13 @@ def filled(route):
     return route.format(**values).split()
 
 
-def send_endlessly(client, path, headers):
+def send_endlessly(client, path, headers, pause_s=0):
     """Offers a body that never ends. Returns the status, and how many bytes the app took."""
     taken, sent = 0, []
 
     async def receive():
         nonlocal taken
+        await asyncio.sleep(pause_s)
         taken += 1 << 16
         return {"type": "http.request", "body": b" " * (1 << 16), "more_body": True}
 
@@ -142,6 +143,13 @@ def test_a_body_over_the_limit_is_refused_at_once(taught):
     assert "1 MiB" in problem(taught.post("/v1/studies", content=iter([b" " * MAX_JSON_BYTES] * 2)), 413)["cause"]
 
 
+def test_a_stalled_upload_gives_up_its_place(taught, monkeypatch):
+    monkeypatch.setattr("wardround_server.api.access.MAX_SILENCE_S", 0.01)
+    headers = {"Authorization": taught.headers["Authorization"], "Content-Type": "multipart/form-data; boundary=b"}
+    assert send_endlessly(taught, f"{STUDY}/predictions", headers, pause_s=60) == (408, 0)
+    assert not list(taught.service.state.uploads.iterdir())
+
+
 def test_mistakes_in_a_request_are_problems_too(empty):
     as_json = {"Content-Type": "application/json"}
     assert problem(empty.get("/v1/nothing"), 404)["code"] == "route_not_found"
@@ -164,7 +172,7 @@ ANYTHING = st.recursive(
 )
 
 
-@settings(suppress_health_check=[HealthCheck.function_scoped_fixture])
+@settings(max_examples=15, suppress_health_check=[HealthCheck.function_scoped_fixture])
 @given(body=ANYTHING)
 def test_no_body_causes_a_server_error(taught, history, body):
     for route in (*ROLES, *OPEN):

@@ -44,7 +44,7 @@ def test_a_damaged_image_is_refused_without_a_path_or_a_trace(taught, red_pictur
     caplog.set_level(logging.INFO)
     red_picture.write_bytes(red_picture.read_bytes()[:keep])
     refusal = str(problem(taught.predict(red_picture), 422))
-    assert "uploads" not in refusal and "Roe" not in refusal + caplog.text
+    assert "file (part 1)" in refusal and "uploads" not in refusal and "Roe" not in refusal + caplog.text
     assert not left_behind(taught)
 
 
@@ -88,7 +88,7 @@ def test_a_damaged_model_is_named_in_the_log_and_not_to_the_caller(restart, tmp_
 
 
 def test_a_start_removes_what_a_crash_left(restart, tmp_path):
-    (tmp_path / "state" / "uploads" / "left").write_bytes(b"pixels")
+    (tmp_path / "state" / "wardround-uploads" / "left").write_bytes(b"pixels")
     with restart() as client:
         assert not left_behind(client)
 

@@ -39,7 +39,9 @@ def test_a_coordinator_starts_keeps_its_identity_and_stops_whole(tmp_path):
         assert "Another `wardround serve` is using" in refusal(root, "--port", 0)
         stop(process, signal.SIGINT)
     assert root.stat().st_mode & 0o777 == 0o700
-    assert {(root / name).stat().st_mode & 0o777 for name in ("admin.token", "ca.key", "server.key")} == {0o600}
+    assert {
+        (root / name).stat().st_mode & 0o777 for name in ("admin.token", "ca.key", "server.key", "coordinator.db")
+    } == {0o600}
     log = root.with_suffix(".log").read_text()
     assert not [text for text in ("/v1/", "ERROR", "Traceback", admin.split()[1]) if text in log]
 

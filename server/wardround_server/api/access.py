@@ -1,5 +1,6 @@
 """Who may call a route, and how much they may send. Both are settled before any of the body is read."""
 
+import asyncio
 from collections.abc import Callable, Coroutine
 from dataclasses import dataclass
 from typing import Annotated, Any, TypeVar
@@ -12,13 +13,14 @@ from starlette.types import Message
 
 from wardround.protocol.base import Name
 from wardround_server.api.problems import MEDIA_TYPE, Problem
-from wardround_server.refusals import Forbidden, TooLarge, Unauthenticated
+from wardround_server.refusals import Forbidden, Stalled, TooLarge, Unauthenticated
 from wardround_server.service import Coordinator, Service
 from wardround_server.store import tokens
 from wardround_server.store.tables import TokenRow
 from wardround_server.store.tokens import Role
 
 MAX_JSON_BYTES = 1 << 20
+MAX_SILENCE_S = 60
 MAX_INTEGER = 2**31 - 1
 
 Endpoint = TypeVar("Endpoint", bound=Callable[..., Any])
@@ -108,7 +110,13 @@ def _limited(request: Request, max_bytes: int) -> Request:
 
     async def receive() -> Message:
         nonlocal received
-        message = await request.receive()
+        try:
+            # A dropped VPN closes nothing, and would hold its place among the predictions for ever.
+            async with asyncio.timeout(MAX_SILENCE_S):
+                message = await request.receive()
+        except TimeoutError:
+            cause = f"No more of the body came for {MAX_SILENCE_S} seconds."
+            raise Stalled("body_stalled", cause, "Check the network, and send it again.") from None
         received += len(message.get("body", b""))
         check(received)
         return message

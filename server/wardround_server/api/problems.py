@@ -20,6 +20,7 @@ _STATUS = {
     refusals.Unauthenticated: 401,
     refusals.Forbidden: 403,
     refusals.NotFound: 404,
+    refusals.Stalled: 408,
     refusals.Conflict: 409,
     MismatchError: 409,
     refusals.TooLarge: 413,

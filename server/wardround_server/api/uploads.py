@@ -19,6 +19,7 @@ from wardround_server.refusals import TooLarge
 MAX_UPLOAD_BYTES = 1 << 30
 MAX_PARTS = 5000
 MASK = "mask"
+_FILE = "file"
 
 
 async def receive_case(request: Request, study: Study, folder: Path) -> dict[str, Path]:
@@ -28,7 +29,7 @@ async def receive_case(request: Request, study: Study, folder: Path) -> dict[str
     media_type, options = parse_options_header(request.headers.get("content-type"))
     if media_type != b"multipart/form-data" or not options.get(b"boundary"):
         raise InputError("upload_invalid", "The body is not a form with files.", remedy)
-    writer = _PartWriter(folder, {name: name for name in fields.values()} | fields, remedy)
+    writer = _PartWriter(folder, fields, remedy)
     try:
         parser = writer.parser(options[b"boundary"])
         async for chunk in request.stream():
@@ -39,14 +40,14 @@ async def receive_case(request: Request, study: Study, folder: Path) -> dict[str
         writer.close()
     if not writer.is_complete:
         raise InputError("upload_invalid", "The form is cut off.", remedy)
-    if missing := [field for field, name in fields.items() if name not in writer.parts]:
+    if missing := [field for field in fields if field not in writer.parts]:
         raise InputError("input_missing", f"The study {study.name} also needs {', '.join(missing)}.", remedy)
-    return {name: paths[0] if len(paths) == 1 else paths[0].parent for name, paths in writer.parts.items()}
+    return {fields[field]: paths[0] if len(paths) == 1 else paths[0].parent for field, paths in writer.parts.items()}
 
 
 def _fields(study: Study) -> dict[str, str]:
-    """The form's fields, and the input that each one fills."""
-    fields = {"file": study.inputs[0]} if len(study.inputs) == 1 else {name: name for name in study.inputs}
+    """The form's fields, and the input that each one fills. A single input also answers to its own name."""
+    fields = {_FILE: study.inputs[0]} if len(study.inputs) == 1 else {name: name for name in study.inputs}
     return fields | ({MASK: MASK} if study.mask else {})
 
 
@@ -86,13 +87,15 @@ class _PartWriter:
     def _open(self) -> None:
         options, self._disposition = parse_options_header(self._disposition)[1], b""
         field = options.get(b"name", b"").decode(errors="replace").lower()
+        field = _FILE if field == self._fields.get(_FILE) else field
         if field not in self._fields:
             raise InputError("input_unknown", f'The study has no input "{field[:40]}".', self._remedy)
         if sum(map(len, self.parts.values())) == MAX_PARTS:
             cause = f"The form has more than {MAX_PARTS} parts."
             raise TooLarge("too_many_parts", cause, "Send one series, or send it as a zip.")
-        paths = self.parts.setdefault(self._fields[field], [])
-        paths.append(self._folder / self._fields[field] / f"part-{len(paths) + 1}")
+        paths = self.parts.setdefault(field, [])
+        # The reader's errors quote these names.
+        paths.append(self._folder / field / f"{field} (part {len(paths) + 1})")
         paths[-1].parent.mkdir(exist_ok=True)
         self._file = paths[-1].open("xb")
 

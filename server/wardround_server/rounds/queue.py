@@ -104,8 +104,8 @@ class RoundQueue:
         except Cancelled:
             return None
         except LinkLost:
-            log.warning("%s lost its link to the sites.", attempt)
-            self._stopping.wait(_PAUSE_S)
+            if not self._stopping.wait(_PAUSE_S):
+                log.warning("%s lost its link to the sites.", attempt)
             return None
         except WardroundError as error:
             return error

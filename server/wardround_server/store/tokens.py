@@ -52,7 +52,7 @@ def authenticate(session: Session, secret: str) -> TokenRow:
         cause = f"The coordinator revoked the token on {token.revoked_at:%Y-%m-%d}."
         raise Unauthenticated("token_revoked", cause, remedy)
     if token.expires_at and token.expires_at <= now():
-        cause = f"The coordinator's token expired on {token.expires_at:%Y-%m-%d}."
+        cause = f"The token expired on {token.expires_at:%Y-%m-%d}."
         raise Unauthenticated("token_expired", cause, remedy)
     return token
 
