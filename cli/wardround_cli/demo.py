@@ -20,9 +20,7 @@ def demo(
         Path | None,
         typer.Option(show_default="a fresh folder", help="Where to keep everything, and to resume."),
     ] = None,
-    then_exit: Annotated[
-        bool, typer.Option("--exit", help="Stop after the rounds, and do not serve.")
-    ] = False,
+    then_exit: Annotated[bool, typer.Option("--exit", help="Stop after the rounds, and do not serve.")] = False,
 ) -> None:
     """Run a whole study on this machine: a coordinator and one site per subfolder, over Flower and TLS."""
     with ExitStack() as stack:

@@ -55,7 +55,7 @@ def add(
     pinned = site_calls.fetch_study(site, study)
     name = _domain_name(site, pinned.settings.name, folder, name)
     domain = site_calls.read_domain(site, name, folder, pinned.settings, pinned.labels)
-    _account(domain, pinned)
+    _print_classes(domain, pinned)
     site_calls.offer(site, pinned.settings.name, folder, domain.offer(name))
     say(f"Offered {site.membership().site}/{name} to the study {pinned.settings.name}.")
     if not is_running(site):
@@ -98,21 +98,17 @@ def status(state: State = DEFAULT_STATE, as_json: AsJson = False) -> None:
         for each in site.offers()
     ]
     if as_json:
-        return print_json(
-            {"site": membership.site, "url": membership.url, "running": running, "domains": domains}
-        )
+        return print_json({"site": membership.site, "url": membership.url, "running": running, "domains": domains})
     say(f"{membership.site} belongs to {membership.url}, and is {'running' if running else 'not running'}.")
     if not domains:
         return say("It has offered nothing yet.")
-    return print_table(
-        [key.replace("_", " ") for key in domains[0]], [list(each.values()) for each in domains]
-    )
+    return print_table([key.replace("_", " ") for key in domains[0]], [list(each.values()) for each in domains])
 
 
 def _domain_name(site: "SiteState", study: str, folder: Path, given: str | None) -> str:
-    from wardround_cli.data_folder import _as_name
+    from wardround_cli.data_folder import as_name
 
-    name = _as_name(folder if given is None else Path(given), "domain")
+    name = as_name(folder if given is None else Path(given), "domain")
     if given is not None and given != name:
         cause = f'"{given}" cannot name a domain: use up to 56 letters, digits, dots, dashes and underscores.'
         raise InputError("name_invalid", cause, f"Try --name {name}.")
@@ -125,15 +121,11 @@ def _domain_name(site: "SiteState", study: str, folder: Path, given: str | None)
     return name
 
 
-def _account(domain: "Domain", study: "StudyState") -> None:
-    from wardround_cli.reading import note_problems
-
+def _print_classes(domain: "Domain", study: "StudyState") -> None:
     cases: Counter[tuple[int, str]] = Counter((case.label, case.split) for case in domain.cases)
     splits = ("train", "val", "test")
     used = [label for label in study.labels if any(cases[label.id, split] for split in splits)]
     print_table(["label", *splits], [[label.name, *(cases[label.id, s] for s in splits)] for label in used])
-    say(f"{len(domain.cases):,} cases are used, and {domain.left_out:,} left out.")
-    note_problems(domain.problems)
 
 
 class _PlainLines(logging.Formatter):

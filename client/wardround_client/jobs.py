@@ -15,7 +15,9 @@ Perform = Callable[[Task, Callable[[Progress], None]], Reply]
 
 # Most tasks end within this time, and so cost one message.
 WAIT_S = 4.0
-ABANDONED_AFTER_S = 30.0
+# A long task is polled less often, because every message takes processor time from it.
+LONGEST_WAIT_S = 12.0
+ABANDONED_AFTER_S = 60.0
 
 log = logging.getLogger(__name__)
 
@@ -23,6 +25,7 @@ log = logging.getLogger(__name__)
 @dataclass
 class _Job:
     task: Task
+    accepted_at: float = field(default_factory=time.monotonic)
     asked_at: float = field(default_factory=time.monotonic)
     progress: Progress | None = None
     reply: Reply | None = None
@@ -34,7 +37,7 @@ class _Job:
 
     def __str__(self) -> str:
         study, number = self.round
-        return f"{study}, round {number}, {self.task.domain.name}: {self.task.request.step}"
+        return f"{study}, round {number}, {self.task.domain.name}, step {self.task.request.step}"
 
 
 class Jobs:
@@ -42,9 +45,7 @@ class Jobs:
     again is performed again, which is cheap when it succeeded, and is a new try when it failed.
     """
 
-    def __init__(
-        self, perform: Perform, wait_s: float = WAIT_S, abandoned_after_s: float = ABANDONED_AFTER_S
-    ):
+    def __init__(self, perform: Perform, wait_s: float = WAIT_S, abandoned_after_s: float = ABANDONED_AFTER_S):
         self._perform, self._wait_s, self._abandoned_after_s = perform, wait_s, abandoned_after_s
         self._jobs: dict[bytes, _Job] = {}
         self._changed = threading.Condition()
@@ -61,7 +62,8 @@ class Jobs:
             if not (job := self._jobs.get(task_id)):
                 return Status(step="unknown")
             self._drop_abandoned(needed=job)
-            self._changed.wait_for(lambda: job.reply, self._wait_s)
+            age_s = time.monotonic() - job.accepted_at
+            self._changed.wait_for(lambda: job.reply, max(self._wait_s, min(age_s / 4, LONGEST_WAIT_S)))
             job.asked_at = time.monotonic()
             if job.reply:
                 self._jobs.pop(task_id, None)
@@ -96,15 +98,15 @@ class Jobs:
         try:
             reply = self._perform(job.task, lambda progress: _report(job, progress))
         except Cancelled:
-            log.info("%s was cancelled.", job)
+            log.info("%s: cancelled.", job)
             return
         except Exception:
-            log.exception("%s raised an error.", job)
+            log.exception("%s: an unexpected error.", job)
             reply = Failure(code="site_error")
         if isinstance(reply, Failure):
-            log.warning("%s failed. The coordinator is told only the code %s.", job, reply.code)
+            log.warning("%s: failed. The coordinator is told only the code %s.", job, reply.code)
         else:
-            log.info("%s took %.1f s.", job, time.monotonic() - started)
+            log.info("%s: done in %.1f s.", job, time.monotonic() - started)
         with self._changed:
             job.reply = reply
             self._changed.notify_all()
@@ -114,5 +116,5 @@ def _report(job: _Job, progress: Progress) -> None:
     if job.dropped:
         raise Cancelled
     if not job.progress or job.progress.activity != progress.activity:
-        log.info("%s is %s.", job, progress.activity)
+        log.info("%s: %s.", job, progress.activity)
     job.progress = progress

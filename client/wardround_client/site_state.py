@@ -39,12 +39,8 @@ class NodeKey:
 
     def __init__(self) -> None:
         key, pem = ec.generate_private_key(ec.SECP384R1()), serialization.Encoding.PEM
-        self.private = key.private_bytes(
-            pem, serialization.PrivateFormat.OpenSSH, serialization.NoEncryption()
-        )
-        self.public_pem = (
-            key.public_key().public_bytes(pem, serialization.PublicFormat.SubjectPublicKeyInfo).decode()
-        )
+        self.private = key.private_bytes(pem, serialization.PrivateFormat.OpenSSH, serialization.NoEncryption())
+        self.public_pem = key.public_key().public_bytes(pem, serialization.PublicFormat.SubjectPublicKeyInfo).decode()
 
 
 class SiteState:

@@ -13,9 +13,12 @@ import sys
 import threading
 import time
 from collections.abc import Callable, Iterable, Mapping
+from contextlib import suppress
 from importlib.metadata import entry_points
 from pathlib import Path
 from typing import IO
+
+from wardround.errors import WardroundError
 
 LOOPBACK = "127.0.0.1"
 FLOWER_STAYS_QUIET = {
@@ -69,7 +72,9 @@ def stop_children(*children: Child) -> None:
             child.wait(_STOP_WAIT_S)
         except subprocess.TimeoutExpired:
             child.kill()
-            child.wait()
+            # Never without a limit: a signal handler may have interrupted another wait for this child.
+            with suppress(subprocess.TimeoutExpired):
+                child.wait(_STOP_WAIT_S)
 
 
 def exit_on_signal(clean_up: Callable[[], None], interrupted: bool) -> None:
@@ -126,6 +131,8 @@ class Supervisor:
             started = time.monotonic()
             try:
                 self._run_once()
+            except WardroundError as error:
+                log.warning("%s", error)
             except Exception:
                 if not self._stopping.is_set():
                     log.exception("%s failed.", self._name)

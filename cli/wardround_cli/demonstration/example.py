@@ -39,9 +39,7 @@ def write_example(study: Study, folder: Path, cache: Path, case: Case, target: P
 def curl_command(url: str, ca_file: Path, token: str, files: Mapping[str, Path]) -> str:
     form = [word for field, path in files.items() for word in ("-F", f"{field}=@{_for_curl(path)}")]
     authorization = f"Authorization: Bearer {token}"
-    return shlex.join(
-        ["curl", "--noproxy", LOOPBACK, "--cacert", str(ca_file), "-H", authorization, *form, url]
-    )
+    return shlex.join(["curl", "--noproxy", LOOPBACK, "--cacert", str(ca_file), "-H", authorization, *form, url])
 
 
 def _for_curl(path: Path) -> str:

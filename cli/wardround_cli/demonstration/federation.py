@@ -33,9 +33,7 @@ class Federation:
     def start(self) -> Api:
         """Returns the admin's client once the sites have enrolled and been started."""
         self.coordinator.local_url_file.unlink(missing_ok=True)
-        self._start(
-            "coordinator.log", "serve", "--state", self.coordinator.root, "--host", LOOPBACK, "--port", 0
-        )
+        self._start("coordinator.log", "serve", "--state", self.coordinator.root, "--host", LOOPBACK, "--port", 0)
         api = self._connect()
         for name, site in self.sites.items():
             if site.has_joined():
@@ -60,9 +58,7 @@ class Federation:
             if child.poll() is not None:
                 last_words = " ".join(log.read_text(errors="replace").splitlines()[-2:])
                 cause = f"A process of the demo ended with status {child.returncode}. {last_words}".strip()
-                raise WardroundError(
-                    "process_ended", cause, f"Read {log}, and check the free memory and disk."
-                )
+                raise WardroundError("process_ended", cause, f"Read {log}, and check the free memory and disk.")
 
     def _start(self, log_name: str, *arguments: object) -> None:
         environment = {name: value for name, value in os.environ.items() if name not in _NOT_INHERITED}

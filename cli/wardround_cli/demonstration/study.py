@@ -24,7 +24,6 @@ from wardround_cli.connection import route
 from wardround_cli.data_folder import DataFolder, read_data_folder
 from wardround_cli.demonstration.example import curl_command, write_example
 from wardround_cli.demonstration.federation import Federation
-from wardround_cli.reading import note_problems
 from wardround_cli.report import print_results
 from wardround_cli.terminal import note, say
 from wardround_cli.watch import watch_round
@@ -43,9 +42,7 @@ class Demo:
     manifests: list[Manifest] = field(default_factory=list)
 
     @classmethod
-    def begin(
-        cls, stack: ExitStack, folder: Path | None, study_file: Path | None, state: Path | None
-    ) -> Self:
+    def begin(cls, stack: ExitStack, folder: Path | None, study_file: Path | None, state: Path | None) -> Self:
         """Checks the data, and reads its images while the processes start. `stack` stops them."""
         data = _checked(read_data_folder(folder, study_file)) if folder else None
         if study_file:
@@ -53,14 +50,16 @@ class Demo:
         root = _claim(stack, state)
         data = data or _checked(read_data_folder(_phantoms(root), study_file))
         federation = Federation(root, data.sites)
-        starter = stack.enter_context(ThreadPoolExecutor(max_workers=1))
         stack.callback(federation.stop)
         say(f"Starting a coordinator and {len(data.sites)} site(s), over Flower and TLS on loopback.")
-        started = starter.submit(_start, federation, data.study)
-        domains = {name: _read(data, federation, name) for name in data.sites}
+        started = ThreadPoolExecutor(max_workers=1).submit(_start, federation, data.study)
+        domains = {
+            name: site_calls.read_domain(site, name, data.sites[name], data.study, _labels(data, name))
+            for name, site in federation.sites.items()
+        }
         if not started.done():
-            note(f"Waiting for the coordinator, which downloads {data.study.backbone} if it has no copy.")
-        api = stack.enter_context(started.result())
+            note("Waiting for the coordinator. It downloads the backbone if it has no copy.")
+        api = started.result()
         federation.wait_for_sites(api)
         return cls(root, data, federation, api, domains)
 
@@ -72,9 +71,7 @@ class Demo:
             if round_["version"] is None:
                 self.federation.require_alive()
                 error = round_["error"]
-                raise RoundError(
-                    error["code"], error["cause"], f"{error['remedy']} The logs are in {self.root}."
-                )
+                raise RoundError(error["code"], error["cause"], f"{error['remedy']} The logs are in {self.root}.")
             self.manifests.append(self._manifest(round_["version"]))
             ending = round_["state"] if is_new else f"{round_['state']} in an earlier run"
             say(f"Round {round_['number']}, for {name}, {ending}. {self.manifests[-1].verdict.reason}")
@@ -182,14 +179,6 @@ def _labels(data: DataFolder, site: str) -> list[Label]:
     if data.labels_grow:
         return [Label(id=n, name=name) for n, name in enumerate(label_names(data.sites[site], data.study))]
     return [Label(id=n, **label.model_dump()) for n, label in enumerate(data.study.labels)]
-
-
-def _read(data: DataFolder, federation: Federation, name: str) -> Domain:
-    site = federation.sites[name]
-    domain = site_calls.read_domain(site, name, data.sites[name], data.study, _labels(data, name))
-    say(f"{name}: {len(domain.cases):,} cases are used, and {domain.left_out:,} left out.")
-    note_problems(domain.problems)
-    return domain
 
 
 def _start(federation: Federation, study: Study) -> Api:

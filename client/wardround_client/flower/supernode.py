@@ -15,29 +15,32 @@ from flwr.supercore.interceptors import RuntimeTokenHttpInterceptor, SuperExecAu
 from flwr.supercore.runtime import RuntimeHttpClient
 from flwr.supernode.runtime.run_clientapp import pull_task_input, push_message, push_task_output
 
+from wardround.errors import WardroundError
 from wardround.files import write_whole
 from wardround.processes import LOOPBACK, Child, Supervisor, flower_environment, free_port, start_child
 from wardround_client.flower.client_app import answer
 from wardround_client.site_state import SiteState
 
-_MESSAGE_STORED = "Received successfully"
+_MESSAGE_STORED = "INFO : Received successfully"
+_THREAD_DIED = "Exception in thread"
 _CONNECTED = "Connected to the coordinator."
-_UNREACHABLE = (
-    "The coordinator does not answer. Trying again; check its address and the firewall if this lasts."
-)
+_UNREACHABLE = "The coordinator does not answer. Trying again; check its address and the firewall if this lasts."
 _UNTRUSTED = "The coordinator's certificate is not the invitation's. Ask for a new invitation."
 _REFUSED = (
-    "The coordinator refuses this site's key. Either this machine's clock is over 5 s fast or 5 min slow, "
-    "or the site was removed and needs a new invitation."
+    "The coordinator refuses this site's signature. Check this machine's clock, which may be at most 5 s fast or "
+    "5 min slow. If it is right, ask for a new invitation."
 )
+_REMOVED = "The coordinator has withdrawn this site's key. Ask for a new invitation, and join again."
 _NEWS = {
     "SuperNode ID": _CONNECTED,
     "Connection successful": _CONNECTED,
     "Connection attempt failed": _UNREACHABLE,
     "SSL/TLS handshake error": _UNTRUSTED,
+    "Failed to activate SuperNode": _REMOVED,
     # Flower's answer to a 401 is to stop itself.
     "SuperNode terminated gracefully": _REFUSED,
 }
+_ROUTINE = re.compile(r"$|INFO|WARNING|.*Exit Code|Failed to initialize|The SuperNode could not|For more information")
 _COLOUR = re.compile(r"\x1b\[\d+m")
 
 log = logging.getLogger(__name__)
@@ -92,19 +95,22 @@ class SuperNode:
             environment = {name: v for name, v in environment.items() if not name.lower().endswith("_proxy")}
         return start_child("flower-supernode", [f"--{name}={v}" for name, v in options.items()], environment)
 
-    def _read_line(self, line: str) -> None:
-        level, _, text = (part.strip() for part in _COLOUR.sub("", line).partition(":"))
+    def _read_line(self, coloured: str) -> None:
+        line = " ".join(_COLOUR.sub("", coloured).split())
         if self._stopping:
             return
         # Acting on this line spares an idle site any polling, and never meets a message half stored.
-        if text == _MESSAGE_STORED:
+        if line == _MESSAGE_STORED:
             self._execute()
-        elif news := next((news for start, news in _NEWS.items() if text.startswith(start)), None):
+        elif line.startswith(_THREAD_DIED):
+            # Without its heartbeat the node would run on, and count as offline for good.
+            raise WardroundError("heartbeat_failed", "The coordinator refused a heartbeat.", "Reconnecting.")
+        elif news := next((news for words, news in _NEWS.items() if words in line), None):
             if news != self._news:
                 log.log(logging.INFO if news == _CONNECTED else logging.WARNING, news)
             self._news = news
-        elif line and level not in ("INFO", "WARNING"):
-            log.warning("Flower: %s", _COLOUR.sub("", line))
+        elif not _ROUTINE.match(line):
+            log.warning("Flower: %s", line)
 
     def _forget_news(self) -> None:
         self._news = ""

@@ -17,7 +17,8 @@ from wardround_server.flower.superlink import MESSAGE_LIFE_S, LinkLost, Run
 
 # How long a site that has taken part in this attempt may stay away, to restart for instance.
 GRACE_S = 120
-_CANCEL_WAIT_S = 10
+# The site may first have to finish waiting on a poll.
+_CANCEL_WAIT_S = 30
 _LOOK_UP_S = 0.5
 
 

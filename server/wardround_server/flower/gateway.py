@@ -49,9 +49,7 @@ async def _read(request: Request, limit: int) -> bytes:
 
 async def _forward(link: Link, request: Request, call: str, node: str | None, body: bytes) -> Response:
     try:
-        answer = await run_in_threadpool(
-            lambda: link.superlink(_START_WAIT_S).forward(call, request.headers, body)
-        )
+        answer = await run_in_threadpool(lambda: link.superlink(_START_WAIT_S).forward(call, request.headers, body))
     except LinkLost:
         raise HTTPException(status.HTTP_503_SERVICE_UNAVAILABLE) from None
     if answer.is_success and node:

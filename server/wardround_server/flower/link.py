@@ -90,9 +90,7 @@ class Link:
         over = threading.Event()
         threading.Thread(target=_keep_alive, args=(run, over), daemon=True).start()
         try:
-            yield Attempt(
-                run, self.presence, nodes, on_progress, is_cancelled, lambda: self._ready is not superlink
-            )
+            yield Attempt(run, self.presence, nodes, on_progress, is_cancelled, lambda: self._ready is not superlink)
         finally:
             over.set()
             superlink.stop_run(run.id)

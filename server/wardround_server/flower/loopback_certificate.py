@@ -24,6 +24,4 @@ def write_loopback_certificate(certificate_file: Path, key_file: Path) -> None:
     )
     pem = serialization.Encoding.PEM
     write_whole(certificate_file, certificate.public_bytes(pem))
-    write_whole(
-        key_file, key.private_bytes(pem, serialization.PrivateFormat.PKCS8, serialization.NoEncryption())
-    )
+    write_whole(key_file, key.private_bytes(pem, serialization.PrivateFormat.PKCS8, serialization.NoEncryption()))

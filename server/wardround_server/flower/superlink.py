@@ -230,9 +230,7 @@ class SuperLink:
                 self._post("deactivate-node", signed, request.SerializeToString())
 
     def _post(self, call: str, headers: Mapping[str, str], body: bytes) -> httpx.Response:
-        kept = {
-            name: value for name, value in headers.items() if name.startswith("flwr-") and value.isascii()
-        }
+        kept = {name: value for name, value in headers.items() if name.startswith("flwr-") and value.isascii()}
         return self._http.post(f"/v1/fleet/{call}", content=body, headers=kept | {"content-type": PROTOBUF})
 
     def register_node(self, public_key_pem: str) -> str:
@@ -263,9 +261,7 @@ class SuperLink:
         )
         wanted = runtime_pb2.AcquireTaskRequest(supported_task_types=[TaskType.SERVER_APP])
         with _lost_on_error():
-            self._control.StartRun(
-                control_pb2.StartRunRequest(fab=Fab(content=build_fab_from_files(bundle)[0]))
-            )
+            self._control.StartRun(control_pb2.StartRunRequest(fab=Fab(content=build_fab_from_files(bundle)[0])))
             return Run(self._http, _Runtime(self._http, [guard]).AcquireTask(wanted).token)
 
     def stop_run(self, run_id: int) -> None:
