@@ -1,5 +1,8 @@
 """Class folders, raw DICOM exports, data folders, and the real data sets."""
 
+import os
+import sys
+
 import nibabel
 import numpy as np
 import pytest
@@ -117,3 +120,11 @@ def test_real_sites_are_usable(empty_site, real_data, path, rows):
     report = empty_site.check()
     assert report["ok"] and report["usable"] + report["left_out"] == rows
     assert {kind for kind, _ in kinds(report)} <= {"class_too_small"}
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="other systems refuse such a name")
+def test_a_file_name_from_an_old_windows_zip(empty_site):
+    for index in range(6):
+        write_image(empty_site.folder / "train/a" / os.fsdecode(b"l\xe4sion %d.png" % index), index)
+    assert empty_site.check()["usable"] == 6
+    assert "Usable: 6 cases" in empty_site.run().stdout

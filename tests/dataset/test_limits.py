@@ -1,6 +1,7 @@
 """Paths that leave the folder, and sheets that are too large."""
 
 import io
+import random
 import struct
 import tracemalloc
 import zipfile
@@ -86,6 +87,12 @@ def test_a_workbook_cannot_expand_entities_or_skip_to_a_far_row(site):
     assert refusal(site.check())[0] == "sheet_unreadable"
     repack(site, lambda xml: xml.replace(b"</sheetData>", b'<row r="2000000000"/></sheetData>'))
     assert refusal(site.check())[0] == "file_too_large"
+
+
+def test_a_workbook_that_packs_loosely_cannot_hide_a_huge_row(site):
+    padding = b"<!--%s-->" % random.Random(0).randbytes(100_000).hex().encode()
+    repack(site, lambda xml: xml.replace(b"</row>", b"<c/>" * 600_000 + b"</row>", 1) + padding)
+    assert "one row or style list" in refusal(site.check())[1]
 
 
 def test_a_cut_off_workbook(site):

@@ -48,7 +48,8 @@ def _sort_name(path: Path) -> tuple[str, str]:
 
 def _fold(name: str) -> str:
     # Windows ignores letter case, and macOS stores accents apart from their letters.
-    return unicodedata.normalize("NFC", name).casefold()
+    # Names on disk are UTF-8, even where the locale says otherwise.
+    return unicodedata.normalize("NFC", name.encode(errors="surrogateescape").decode(errors="replace")).casefold()
 
 
 class Folder:

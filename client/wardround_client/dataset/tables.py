@@ -21,6 +21,7 @@ MAX_CELLS_PER_ROW = 1 << 14
 MAX_LINES_PER_ROW = 1000
 MAX_WORKBOOK_PARTS = 1000
 MAX_WORKBOOK_TAGS = 3_000_000
+MAX_TAGS_AT_ONCE = 500_000  # openpyxl streams rows and strings, and holds all else whole.
 MAX_PACKING_RATIO = 100  # Spreadsheet programs reach about 20.
 
 Line = tuple[int, list[str]]
@@ -52,7 +53,7 @@ def _text_lines(path: Path, text: str, delimiter: str) -> Iterator[Line]:
     number = 0
 
     def physical_lines() -> Iterator[str]:
-        for match in re.finditer(r"[^\r\n]*(?:\r*\n|\r)|[^\r\n]+", text):
+        for match in re.finditer(r"(?!\Z)[^\r\n]*+(?:\r{0,2}\n|\r|\Z)", text):
             taken.append(match[0])
             if match[0].count(delimiter) > MAX_CELLS_PER_ROW or len(taken) > MAX_LINES_PER_ROW:
                 raise csv.Error
@@ -101,6 +102,8 @@ def _unpacked(path: Path, content: bytes) -> io.BytesIO:
                 data = stream.read(part.file_size)
             if (tags := tags + data.count(b"<")) > MAX_WORKBOOK_TAGS:
                 raise _too_large(path, f"it has over {MAX_WORKBOOK_TAGS:,} XML tags (about 700,000 cells)")
+            if any(piece.count(b"<") > MAX_TAGS_AT_ONCE for piece in re.split(rb"row>|si>", data)):
+                raise _too_large(path, f"one row or style list has over {MAX_TAGS_AT_ONCE:,} XML tags")
             copy.writestr(part.filename, data)
     return plain
 
