@@ -11,7 +11,12 @@ class Bars(Progress):
         console = Console(stderr=True)
         columns = TextColumn("{task.description}", markup=False), BarColumn(), MofNCompleteColumn()
         super().__init__(
-            *columns, TimeElapsedColumn(), console=console, transient=True, disable=not console.is_terminal
+            *columns,
+            TimeElapsedColumn(),
+            console=console,
+            transient=True,
+            disable=not console.is_terminal,
+            refresh_per_second=3,
         )
         self._title = title
         self._whole = self.add_task(title, total=None)

@@ -107,9 +107,9 @@ def _only_study(api: "Api") -> dict[str, Any]:
 def _upload(api: "Api", study: "Study", case: _Case) -> dict[str, Any]:
     from wardround.imaging.upload import for_upload
 
-    paths = case.sources | ({"mask": case.mask} if case.mask else {})
-    files = {field: for_upload(study, path) for field, path in paths.items()}
-    return api.request("POST", route("studies", study.name, "predictions"), files=files)
+    upload = for_upload(study, case.sources, case.mask)
+    answer = api.request("POST", route("studies", study.name, "predictions"), files=upload.files)
+    return {**answer, "notes": [*upload.notes, *answer["notes"]]}
 
 
 def _cases(study: "Study", arguments: list[str], masks: list[Path]) -> list[_Case]:

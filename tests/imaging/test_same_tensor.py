@@ -11,6 +11,7 @@ from PIL import ExifTags, Image, PngImagePlugin
 
 from tests.imaging import writers
 from tests.imaging.writers import IMAGES, PATIENT, VOLUMES, changed, difference, phantom, picture, pixels
+from wardround.errors import ImageError
 from wardround.imaging.upload import for_upload
 
 orders = st.permutations([0, 1, 2])
@@ -18,11 +19,12 @@ flips = st.tuples(st.booleans(), st.booleans(), st.booleans())
 syntaxes = st.sampled_from(writers.LOSSLESS_SYNTAXES)
 
 
-def uploaded(study, path, folder):
-    name, content = for_upload(study, path)
-    folder.mkdir()
-    (folder / name).write_bytes(content)
-    return folder / name
+def uploaded_pixels(study, path, folder, mask=None):
+    sent = {}
+    for field, (name, content) in for_upload(study, {"path": path}, mask).files.items():
+        sent[field] = folder / f"{field}-{name}"
+        sent[field].write_bytes(content)
+    return pixels(study, sent["path"], sent.get("mask"))
 
 
 def store(folder, container, voxels, affine, syntax, random):
@@ -56,12 +58,11 @@ def test_a_volume_gives_one_tensor(
 ):
     folder = tmp_path_factory.mktemp("volume")
     voxels, affine = phantom(degrees)
-    study, plain_mask, mask, sent_mask = changed(VOLUMES, size_px=size_px), None, None, None
+    study, plain_mask, mask = changed(VOLUMES, size_px=size_px), None, None
     if mask_stacking:
         study, marks = changed(study, mask=True, field_of_view_mm=25), (voxels > 550).astype(np.uint8)
         plain_mask = writers.write_nifti(folder / "plain-mask.nii", marks, affine)
         mask = writers.write_nifti(folder / "mask.nii", *writers.restack(marks, affine, *mask_stacking))
-        sent_mask = uploaded(study, mask, folder / "sent-mask")
     expected = pixels(study, writers.write_nifti(folder / "plain.nii", voxels, affine), plain_mask)
 
     path = store(folder, container, *writers.restack(voxels, affine, *stacking), syntax, random)
@@ -69,7 +70,7 @@ def test_a_volume_gives_one_tensor(
 
     assert found.shape == (1, 9, 3, size_px, size_px)
     assert difference(found, expected) <= 1  # Headers round positions, which can tip a grey level.
-    assert np.array_equal(pixels(study, uploaded(study, path, folder / "sent"), sent_mask), found)
+    assert np.array_equal(uploaded_pixels(study, path, folder, mask), found)
 
 
 @pytest.mark.parametrize("axis", range(3))
@@ -143,7 +144,17 @@ def test_an_upload_carries_no_identifying_text(tmp_path):
         (VOLUMES, writers.write_series(tmp_path / PATIENT, writers.classic_series(*phantom()))),
     ]
     for study, path in sources:
-        name, content = for_upload(study, path)
+        name, content = for_upload(study, {"path": path}).files["path"]
         content = gzip.decompress(content) if name.endswith(".gz") else content
         assert PATIENT.encode() not in name.encode() + content
         assert b"iCCP" not in content
+
+
+def test_an_upload_keeps_the_readers_notes_and_refuses_two_patients(tmp_path):
+    study = writers.changed(VOLUMES, inputs=("t1", "t2"))
+    first = writers.write_series(tmp_path / "first", writers.classic_series(*phantom()))
+    other = writers.write_series(tmp_path / "other", writers.classic_series(*phantom(), PatientID="another"))
+    (first / "readme.txt").write_text("exported on Monday")
+    assert "Left out" in for_upload(study, {"t1": first, "t2": first}).notes[0]
+    with pytest.raises(ImageError, match="different patient ids"):
+        for_upload(study, {"t1": first, "t2": other})

@@ -28,11 +28,12 @@ def write_example(study: Study, folder: Path, cache: Path, case: Case, target: P
             shutil.copyfile(listing.folder.full(file), Path(examination, str(index)))
         if row.record:
             sources[:0] = [Path(examination)] * len(study.inputs)
-        for name, source in zip((*study.inputs, "mask"), sources, strict=False):
-            file_name, content = for_upload(study, source, listing.settings.series.get(name))
-            field = "file" if (name,) == study.inputs else name
-            files[field] = target / f"{field}-{file_name}"
-            write_whole(files[field], content)
+        mask = sources.pop() if study.mask else None
+        upload = for_upload(study, dict(zip(study.inputs, sources, strict=True)), mask, listing.settings.series)
+    for name, (file_name, content) in upload.files.items():
+        field = "file" if (name,) == study.inputs else name
+        files[field] = target / f"{field}-{file_name}"
+        write_whole(files[field], content)
     return files
 
 

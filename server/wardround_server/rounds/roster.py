@@ -62,7 +62,7 @@ class Roster:
         labels, features = len(self.study.labels), self.parts * width
         match reply:
             case replies.Means(counts=counts, means=means):
-                return _is(counts, np.int64, labels) and counts.any() and _is(means, np.float32, labels, features)
+                return _is(counts, np.int64, labels) and bool(counts.any()) and _is(means, np.float32, labels, features)
             case replies.Directions(directions=np.ndarray() as directions):
                 return _is(directions, np.float32, labels, features)
             case replies.Scatter(scatter=np.ndarray() as scatter) if isinstance(request, Project):

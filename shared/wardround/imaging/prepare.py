@@ -10,7 +10,7 @@ import numpy as np
 from wardround.errors import ImageError
 from wardround.imaging.reader import read_picture, read_volume, require_content, require_modality
 from wardround.imaging.regions import masked_region, whole_region
-from wardround.imaging.scans import Picture, Scan, Volume
+from wardround.imaging.scans import Picture, Volume
 from wardround.imaging.series_rules import SeriesRule
 from wardround.protocol.study import Study
 from wardround.protocol.versions import PREPROCESSING_VERSION
@@ -36,6 +36,16 @@ class PreparedCase:
     patient_id: str | None
 
 
+@dataclass(frozen=True)
+class CaseScans:
+    """A case as read, with one scan for each input of the study, in order."""
+
+    inputs: Sequence[Picture | Volume]
+    mask: Volume | None
+    notes: tuple[str, ...]
+    patient_id: str | None
+
+
 def preprocessing_key(study: Study) -> str:
     """A hash of all that decides a case's pixels, apart from its files."""
     settings = study.model_dump_json(include=_DECIDING_SETTINGS)
@@ -49,13 +59,38 @@ def prepare_case(
     series: Mapping[str, SeriesRule] | None = None,
 ) -> PreparedCase:
     """`sources` has a file, folder or zip for each input of the study, and `series` a rule for any of them."""
+    scans = read_case(study, sources, mask, series)
+    if pictures := [scan for scan in scans.inputs if isinstance(scan, Picture)]:
+        views = [_picture_view(picture) for picture in pictures]
+    else:
+        views = _volume_views(study, [scan for scan in scans.inputs if isinstance(scan, Volume)], scans.mask)
+    return PreparedCase(np.ascontiguousarray(np.stack(views)), scans.notes, scans.patient_id)
+
+
+def read_case(
+    study: Study, sources: Mapping[str, Path], mask: Path | None, series: Mapping[str, SeriesRule] | None
+) -> CaseScans:
+    """Every check that needs the original headers, which an upload no longer has."""
     _require_inputs(study, sources, mask)
-    wanted = [(sources[name], (series or {}).get(name)) for name in study.inputs]
+    scans = [_read_input(study, sources[name], (series or {}).get(name)) for name in study.inputs]
+    patients = {scan.patient_id for scan in scans if scan.patient_id}
+    if len(patients) > 1:
+        raise ImageError(
+            "several_patients",
+            f"{' and '.join(scan.name for scan in scans)} have different patient ids.",
+            "Give all the inputs of a case from one patient.",
+        )
+    notes = tuple(f"{scan.name}: {note}" for scan in scans for note in scan.notes)
+    return CaseScans(scans, read_volume(mask) if mask else None, notes, next(iter(patients), None))
+
+
+def _read_input(study: Study, path: Path, rule: SeriesRule | None) -> Picture | Volume:
     if study.kind == "image":
-        pictures = [read_picture(study, path, rule) for path, rule in wanted]
-        return _case(pictures, [_picture_view(picture) for picture in pictures])
-    volumes = [read_volume(path, rule) for path, rule in wanted]
-    return _case(volumes, _volume_views(study, volumes, read_volume(mask) if mask else None))
+        return read_picture(study, path, rule)
+    volume = read_volume(path, rule)
+    require_modality(study, volume)
+    require_content(volume)
+    return volume
 
 
 def _require_inputs(study: Study, sources: Mapping[str, Path], mask: Path | None) -> None:
@@ -76,9 +111,6 @@ def _picture_view(picture: Picture) -> np.ndarray:
 
 
 def _volume_views(study: Study, volumes: Sequence[Volume], mask: Volume | None) -> list[np.ndarray]:
-    for volume in volumes:
-        require_modality(study, volume)
-        require_content(volume)
     regions = [masked_region(volume, mask) if mask else whole_region(volume) for volume in volumes]
 
     # MONAI takes seconds to import, and no refusal above should wait for it.
@@ -93,15 +125,3 @@ def _volume_views(study: Study, volumes: Sequence[Volume], mask: Volume | None) 
                 "Check that it shows the right body part and, for CT, that it is in Hounsfield units.",
             )
     return inputs
-
-
-def _case(scans: Sequence[Scan], inputs: Sequence[np.ndarray]) -> PreparedCase:
-    patients = {scan.patient_id for scan in scans if scan.patient_id}
-    if len(patients) > 1:
-        raise ImageError(
-            "several_patients",
-            f"{' and '.join(scan.name for scan in scans)} have different patient ids.",
-            "Give all the inputs of a case from one patient.",
-        )
-    notes = tuple(f"{scan.name}: {note}" for scan in scans for note in scan.notes)
-    return PreparedCase(np.ascontiguousarray(np.stack(inputs)), notes, next(iter(patients), None))

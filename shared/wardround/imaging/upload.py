@@ -1,25 +1,41 @@
-"""A scan rewritten for sending: its pixels and geometry, and no header of the original."""
+"""A case rewritten for sending: its pixels and geometry, and no header of the original."""
 
 import io
+from collections.abc import Mapping
+from dataclasses import dataclass
 from pathlib import Path
 
 from nibabel.nifti2 import Nifti2Image
 from PIL import Image
 
 from wardround.imaging.nifti import nifti_bytes
-from wardround.imaging.reader import read_picture, read_volume, require_modality
-from wardround.imaging.scans import Picture
+from wardround.imaging.prepare import read_case
+from wardround.imaging.scans import Picture, Volume
 from wardround.imaging.series_rules import SeriesRule
 from wardround.protocol.study import Study
 
 
-def for_upload(study: Study, path: Path, rule: SeriesRule | None = None) -> tuple[str, bytes]:
-    """A neutral file name, and content from which `prepare_case` makes the same pixels as from `path`."""
-    if study.kind == "image":
-        return "image.png", png_bytes(read_picture(study, path, rule))
-    volume = read_volume(path, rule)
-    require_modality(study, volume)
-    return "volume.nii.gz", nifti_bytes(volume, Nifti2Image)
+@dataclass(frozen=True)
+class Upload:
+    """`files` has a neutral name and the content for each input, and for `mask`. The reader's `notes` stay behind."""
+
+    files: dict[str, tuple[str, bytes]]
+    notes: tuple[str, ...]
+
+
+def for_upload(
+    study: Study, sources: Mapping[str, Path], mask: Path | None = None, series: Mapping[str, SeriesRule] | None = None
+) -> Upload:
+    """Files from which `prepare_case` makes the same pixels as from these."""
+    case = read_case(study, sources, mask, series)
+    scans = dict(zip(study.inputs, case.inputs, strict=True)) | ({"mask": case.mask} if case.mask else {})
+    return Upload({field: _bare_file(scan) for field, scan in scans.items()}, case.notes)
+
+
+def _bare_file(scan: Picture | Volume) -> tuple[str, bytes]:
+    if isinstance(scan, Picture):
+        return "image.png", png_bytes(scan)
+    return "volume.nii.gz", nifti_bytes(scan, Nifti2Image)
 
 
 def png_bytes(picture: Picture) -> bytes:
