@@ -11,7 +11,10 @@ from wardround_cli.terminal import print_table, say
 
 def figures(results: Iterable[DomainResult]) -> dict[str, float | None]:
     """Pooled over the domains' `test` rows, in percent. They are None when there is no such row."""
-    confusion = np.sum([result.confusion for result in results if result.confusion], axis=0)
+    return figures_of(np.sum([result.confusion for result in results if result.confusion], axis=0))
+
+
+def figures_of(confusion: np.ndarray) -> dict[str, float | None]:
     cases = int(confusion.sum())
     return {
         "accuracy": accuracy(confusion) if cases else None,

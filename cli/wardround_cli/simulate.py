@@ -52,10 +52,11 @@ def simulate(
         bars.retitle("Round 1")
         for version in simulation.run():
             versions.append(version)
-            bars.retitle(f"Round {len(versions) + 1}")
-    published = [version for version in versions if version.manifest.verdict.accepted][-1]
+            bars.retitle(f"Round {len(versions) + 1}" if len(versions) < len(data.sites) else "Scoring")
+        published = [version for version in versions if version.manifest.verdict.accepted][-1]
+        summary = _summary(simulation, versions, published)
     if as_json:
-        print_json(_summary(versions, published))
+        print_json(summary)
     else:
         print_results([version.manifest for version in versions])
         say(f"The model is in {published.folder}")
@@ -69,8 +70,8 @@ def _note_problems(simulation: "Simulation") -> None:
                 note(f"  {problem.cause} {problem.remedy}")
 
 
-def _summary(versions: "list[Version]", published: "Version") -> dict[str, Any]:
-    from wardround_cli.report import figures
+def _summary(simulation: "Simulation", versions: "list[Version]", published: "Version") -> dict[str, Any]:
+    from wardround_cli.report import figures, figures_of
 
     rounds = [
         {
@@ -85,8 +86,8 @@ def _summary(versions: "list[Version]", published: "Version") -> dict[str, Any]:
         for manifest in (version.manifest for version in versions)
     ]
     return {
-        **figures(published.manifest.domains),
-        "labels": [label.name for label in published.manifest.study.labels],
+        **figures_of(simulation.confusion(published)),
+        "labels": [label.name for label in simulation.arrivals[-1].study.labels],
         "model": str(published.folder),
         "rounds": rounds,
     }

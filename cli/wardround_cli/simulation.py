@@ -6,18 +6,22 @@ from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
 
+import numpy as np
+
 import wardround
 import wardround_client
 import wardround_server
 from wardround.model.backbone import backbone_sha256
+from wardround.model.version import read_weights
 from wardround.protocol.domains import DomainRef
 from wardround.protocol.labels import Label, label_key
-from wardround.protocol.replies import Progress, Reply
+from wardround.protocol.replies import Means, Progress, Reply, Scores
 from wardround.protocol.results import Manifest
-from wardround.protocol.tasks import StudyState, Task
+from wardround.protocol.tasks import Classifier, Embed, Score, StudyState, Task
 from wardround_cli.data_folder import DataFolder
 from wardround_client.dataset.domain import Domain, label_names, open_domain
 from wardround_client.worker import Worker
+from wardround_server.rounds.roster import Roster
 from wardround_server.rounds.sites import Sites
 from wardround_server.rounds.steps import run_round
 
@@ -70,6 +74,15 @@ class Simulation:
             manifest = run_round(arrival.study, number, [arrival.ref], sites or self.sites, published, folder)
             published = folder if manifest.verdict.accepted else published
             yield Version(manifest, folder)
+
+    def confusion(self, version: Version) -> np.ndarray:
+        """[true, predicted] on every domain's `test` rows, whether or not `version` learnt from that domain."""
+        study, (adapter, prototypes) = self.arrivals[-1].study, read_weights(version.folder, version.manifest)
+        domains = [arrival.ref for arrival in self.arrivals]
+        roster = Roster(self.sites, study, len(domains), domains, [], adapter)
+        roster.ask(Embed(weights=adapter), Means)
+        scores = roster.ask(Score(classifier=Classifier(adapter=adapter.digest, prototypes=prototypes)), Scores)
+        return np.sum([each.confusion for each in scores.values()], axis=0)
 
 
 def _read_arrivals(data: DataFolder, cache: Path, one_site: bool, on_progress: OnProgress) -> Iterator[Arrival]:

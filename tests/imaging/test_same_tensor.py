@@ -114,8 +114,8 @@ def test_a_photograph_gives_one_tensor(tmp_path_factory, format_, mode, orientat
     image.save(folder / "photograph", format_, exif=exif)
 
     expected = np.asarray(Image.fromarray(picture()).resize((32, 32), Image.Resampling.BICUBIC))
-    for path in (folder / "photograph", uploaded(IMAGES, folder / "photograph", folder / "sent")):
-        assert np.array_equal(pixels(IMAGES, path), np.broadcast_to(expected, (1, 1, 3, 32, 32)))
+    for found in (pixels(IMAGES, folder / "photograph"), uploaded_pixels(IMAGES, folder / "photograph", folder)):
+        assert np.array_equal(found, np.broadcast_to(expected, (1, 1, 3, 32, 32)))
 
 
 @pytest.mark.parametrize("syntax", writers.LOSSLESS_SYNTAXES)

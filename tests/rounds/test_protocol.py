@@ -59,3 +59,9 @@ def test_a_wrong_study_file_names_its_cause(tmp_path, line, cause):
     (tmp_path / "study.toml").write_text(STUDY + line + "\n")
     with pytest.raises(InputError, match=cause):
         read_study(tmp_path / "study.toml")
+
+
+def test_a_backbone_folder_is_found_beside_the_study_file(tmp_path):
+    (tmp_path / "weights").mkdir()
+    (tmp_path / "study.toml").write_text(STUDY + 'backbone = "weights"')
+    assert read_study(tmp_path / "study.toml").backbone == str(tmp_path.resolve() / "weights")

@@ -139,11 +139,15 @@ def test_the_gate_holds_back_a_site_whose_labels_are_swapped(tmp_path, tiny_back
     write_site(tmp_path / "data" / "b", {"red": 150, "green": 150}, looks={"red": "green", "green": "red"})
     write_site(tmp_path / "data" / "c", {"red": 10, "blue": 10})
     write_study(tmp_path / "data", tiny_backbone)
-    _, swapped, after = (each.manifest for each in simulation_of(tmp_path / "data", tmp_path / "state").run())
+    simulation = simulation_of(tmp_path / "data", tmp_path / "state")
+    _, swapped, after = [version.manifest for version in simulation.run()]
     assert not swapped.verdict.accepted
     assert "does clear harm at earlier sites" in swapped.verdict.reason
     assert (after.parent, [result.domain.name for result in after.domains]) == (1, ["a", "c"])
     assert figures(after.domains)["accuracy"] == 100
+    # The study's own figure still counts the site that was held back.
+    confusion = simulation.confusion(list(simulation.run())[-1])
+    assert (confusion.trace(), confusion.sum()) == (20, 30)
 
 
 def test_a_new_class_that_looks_like_an_old_one_is_reported_but_not_held_against_the_round(tmp_path, tiny_backbone):

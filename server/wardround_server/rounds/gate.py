@@ -11,7 +11,8 @@ from wardround_server.rounds.roster import Roster
 
 Kind = Literal["merged", "statistics"]
 
-SIGNIFICANCE = 0.05
+# Strict, because every round is a test, and a false alarm costs the study a whole hospital.
+SIGNIFICANCE = 0.01
 _DESCRIPTIONS = {"merged": "The new merge", "statistics": "The earlier adapter with the new statistics"}
 
 

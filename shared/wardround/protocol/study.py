@@ -73,7 +73,9 @@ def read_study(path: Path) -> Study:
     try:
         if path.stat().st_size > MAX_STUDY_FILE_BYTES:
             raise InputError("study_invalid", f"{path} is over 1 MiB, too large for a study file.", remedy)
-        return Study.model_validate(tomllib.loads(path.read_text(encoding="utf-8-sig")))
+        study = Study.model_validate(tomllib.loads(path.read_text(encoding="utf-8-sig")))
+        beside = path.parent / Path(study.backbone).expanduser()
+        return study.model_copy(update={"backbone": str(beside.resolve())}) if beside.is_dir() else study
     except OSError as error:
         raise InputError("study_missing", f"Cannot open {path}: {error.strerror}.", "Check the path.") from None
     except ValidationError as error:
