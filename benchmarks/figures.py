@@ -21,6 +21,7 @@ class Truth:
 
 
 # One array [cases so far, labels] for each round, with 0 for a class that the round's model does not know.
+# A method with no comparable rounds has only its last.
 Predictions = list[np.ndarray]
 
 
@@ -57,14 +58,16 @@ def forgetting(truth: Truth, predictions: Predictions) -> float:
 def figures(truth: Truth, predictions: Predictions) -> dict:
     labels, last = truth.labels, predictions[-1]
     by_round = [accuracy(confusion(labels[: len(each)], each)) for each in predictions]
-    return {
+    over_time = {
         "accuracy_by_round": by_round,
         "average_accuracy": float(np.mean(by_round)),
+        "forgetting": forgetting(truth, predictions),
+    }
+    return (over_time if len(predictions) > 1 else {}) | {
         "accuracy": by_round[-1],
         "balanced_accuracy": balanced_accuracy(confusion(labels, last)),
         "recalls": recalls(confusion(labels, last)).tolist(),
         "auc": float(np.mean([auc(last[:, label], labels == label) for label in np.unique(labels)])),
-        "forgetting": forgetting(truth, predictions),
         "calibration_error": calibration_error(labels, last),
     }
 

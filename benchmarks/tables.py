@@ -45,7 +45,8 @@ def plot(results: dict, path: Path) -> None:
     axes = figure.subplots()
     rounds = range(1, len(results["verdicts"]) + 1)
     for name, figures in results["methods"].items():
-        axes.plot(rounds, figures["accuracy_by_round"], marker="o", label=name)
+        if "accuracy_by_round" in figures:
+            axes.plot(rounds, figures["accuracy_by_round"], marker="o", label=name)
     axes.set(xlabel="Round", ylabel="Accuracy on all sites so far (%)", xticks=rounds)
     axes.legend(frameon=False)
     axes.spines[["top", "right"]].set_visible(False)

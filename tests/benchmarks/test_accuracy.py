@@ -5,8 +5,10 @@ from benchmarks import figures
 from benchmarks.accuracy import OURS, measure
 from benchmarks.membership import CONTROL, Attempt
 from benchmarks.tables import plot, tables
+from benchmarks.variants import VARIANTS
 from tests.rounds.federation import simulation_of, write_site, write_study
 from wardround_cli import report
+from wardround_cli.data_folder import read_data_folder
 
 
 def test_auc_counts_ties_half():
@@ -31,17 +33,43 @@ def test_a_score_that_only_knows_the_class_finds_no_member():
     assert Attempt("a", "means", -labels, labels, members, np.full(8, 30)).auc() == 0.5
 
 
-def test_the_benchmark_agrees_with_simulate_and_catches_an_exact_covariance(tmp_path, tiny_backbone):
-    write_site(tmp_path / "data" / "a", {"red": 20, "green": 20})
-    write_site(tmp_path / "data" / "b", {"green": 15, "blue": 15, "grey": 15}, looks={"grey": "blue"})
-    write_study(tmp_path / "data", tiny_backbone)
-    simulation = simulation_of(tmp_path / "data", tmp_path / "state")
-    results = measure(simulation)
-    simulated = report.figures(list(simulation.run())[-1].manifest.domains)
+@pytest.fixture(scope="module")
+def folder(tmp_path_factory, tiny_backbone):
+    """Blue and grey look alike, so no method can be right on more than about four cases in five."""
+    folder = tmp_path_factory.mktemp("benchmark")
+    write_site(folder / "data" / "a", {"red": 20, "green": 20})
+    write_site(folder / "data" / "b", {"green": 15, "blue": 15, "grey": 15}, looks={"grey": "blue"})
+    write_study(folder / "data", tiny_backbone)
+    return folder
+
+
+@pytest.fixture(scope="module")
+def results(folder):
+    return measure(read_data_folder(folder / "data", None), folder / "state", VARIANTS)
+
+
+def test_the_benchmark_agrees_with_simulate(folder, results):
+    simulated = report.figures(list(simulation_of(folder / "data", folder / "state").run())[-1].manifest.domains)
     assert results["methods"][OURS]["accuracy"] == pytest.approx(simulated["accuracy"])
-    assert results["methods"]["Majority class"]["accuracy"] == 40
-    assert results["methods"]["RanPAC's head"]["accuracy"] > 60
+    assert results["methods"][OURS]["balanced_accuracy"] == pytest.approx(simulated["balanced_accuracy"])
+
+
+@pytest.mark.parametrize("method", ["Frozen class means", "RanPAC's head", *VARIANTS])
+def test_every_method_gets_the_plain_classes_right(results, method):
+    recalls = dict(zip(results["labels"], results["methods"][method]["recalls"], strict=True))
+    assert (recalls["red"], recalls["green"]) == (100, 100)
+
+
+def test_each_variant_changes_the_predictions(results):
+    errors = [results["methods"][name]["calibration_error"] for name in (OURS, *VARIANTS) if name != "paper"]
+    assert len(set(errors)) == len(errors)
+
+
+def test_the_membership_test_catches_an_exact_covariance(results):
     assert all(site[CONTROL] > 0.95 > site["worst"] for site in results["membership"]["auc"].values())
+
+
+def test_results_come_as_tables_and_a_plot(results, tmp_path):
     assert "| Majority class | 40.0 (" in tables(results)
     plot(results, tmp_path / "plot.png")
     assert (tmp_path / "plot.png").read_bytes().startswith(b"\x89PNG")

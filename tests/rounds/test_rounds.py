@@ -11,12 +11,14 @@ from wardround.errors import InputError, MismatchError, RoundError
 from wardround.model.predictor import Predictor
 from wardround.model.version import read_weights
 from wardround.protocol.replies import Failure, Means, Scores
-from wardround.protocol.tasks import Embed, Task
+from wardround.protocol.tasks import Embed, Project, Solve, Task
 from wardround.protocol.versions import Versions
 from wardround_cli.main import app
 from wardround_cli.report import figures
 from wardround_server.rounds.contributions import read_federation
 from wardround_server.rounds.steps import run_round
+
+WIDE = np.eye(7, 96, dtype=np.float32)
 
 
 @pytest.fixture(scope="module")
@@ -80,6 +82,7 @@ def test_an_earlier_site_that_is_offline_blocks_nothing_and_catches_up(data, sim
     sites = offline(simulation.sites, lambda task: task.round == 2 and task.domain.name == "a")
     first, without, after = simulation.run(sites, "offline")
     assert [result.absent for result in without.manifest.domains] == ["site_offline", None]
+    assert "Site a (domain a) is offline" in without.manifest.verdict.reason
     assert (without.manifest.verdict.accepted, without.manifest.verdict.candidate) == (True, "statistics")
     assert (
         read_weights(without.folder, without.manifest)[0].digest == read_weights(first.folder, first.manifest)[0].digest
@@ -174,6 +177,11 @@ def test_one_class_is_no_classifier(tmp_path, tiny_backbone):
         ("backbone_mismatch", lambda task: {"study": task.study.model_copy(update={"backbone_sha256": "0" * 64})}),
         ("domain_changed", lambda task: {"domain": task.domain.model_copy(update={"digest": "0" * 64})}),
         ("domain_not_offered", lambda task: {"domain": task.domain.model_copy(update={"name": "other"})}),
+        ("message_invalid", lambda task: {"request": Project(adapter=task.request.weights.digest, basis=WIDE.T)}),
+        (
+            "message_invalid",
+            lambda task: {"request": Solve(adapter=task.request.weights.digest, targets=WIDE, between=WIDE)},
+        ),
         ("data_unusable", lambda task: {"study": task.study.model_copy(update={"labels": task.study.labels[:1]})}),
     ],
 )

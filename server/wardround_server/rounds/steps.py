@@ -19,6 +19,7 @@ from wardround.protocol.replies import Factors, Scores
 from wardround.protocol.results import DomainResult, Manifest
 from wardround.protocol.tasks import Adapter, Classifier, Score, StudyState, Train
 from wardround_server.rounds.contributions import FEDERATION_FILE, Federation, Space, read_federation
+from wardround_server.rounds.failures import explain
 from wardround_server.rounds.gate import Kind, judge
 from wardround_server.rounds.refresh import Candidate, Contributions, refresh
 from wardround_server.rounds.roster import Roster
@@ -53,13 +54,17 @@ def run_round(
     verdict = judge(roster, start.classifier, candidates)
     chosen = candidates[verdict.candidate]
     weights = pack_weights(chosen.adapter, chosen.classifier.prototypes)
+    results = _score(roster, chosen)
+    absences = (
+        f"{explain(domain, code).cause} Its earlier statistics stand in." for domain, code in roster.absent.items()
+    )
     manifest = Manifest(
         version=number,
         parent=start.version,
         study=study,
         weights_sha256=hashlib.sha256(weights).hexdigest(),
-        domains=_score(roster, chosen),
-        verdict=verdict,
+        domains=results,
+        verdict=verdict.model_copy(update={"reason": " ".join([verdict.reason, *absences])}),
     )
     _store(folder, manifest, weights, chosen)
     return manifest

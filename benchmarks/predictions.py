@@ -1,0 +1,47 @@
+"""A simulation's predictions on `test` rows. The model is never told which site a case is from."""
+
+from collections.abc import Iterable, Iterator, Sequence
+
+import numpy as np
+import torch
+
+from benchmarks.figures import Predictions, Truth
+from benchmarks.observer import Observer, join
+from wardround.model.prototypes import Head
+from wardround.model.version import read_weights
+from wardround_cli.simulation import Arrival, Version
+from wardround_client.dataset.records import Case
+
+
+def held_out_cases(arrivals: Iterable[Arrival]) -> list[tuple[int, Case]]:
+    """Each with its domain's place in `arrivals`."""
+    return [(n, case) for n, each in enumerate(arrivals) for case in each.domain.cases if case.split == "test"]
+
+
+def truth_of(arrivals: Sequence[Arrival]) -> Truth:
+    cases, numbers = held_out_cases(arrivals), {}
+    patients = [numbers.setdefault((domain, case.patient), len(numbers)) for domain, case in cases]
+    return Truth(*map(np.array, ([case.label for _, case in cases], [domain for domain, _ in cases], patients)))
+
+
+def published_after_each(versions: Iterable[Version]) -> Iterator[tuple[Version, Version]]:
+    """Each round's version, and the one that is then published."""
+    published = None
+    for version in versions:
+        published = version if version.manifest.verdict.accepted else published
+        yield version, published
+
+
+def predict(observer: Observer, version: Version, arrivals: Sequence[Arrival]) -> np.ndarray:
+    adapter, prototypes = read_weights(version.folder, version.manifest)
+    head = Head.from_message(prototypes)
+    known = head.logits(join([observer.sample(each, adapter, "test") for each in arrivals]).embeddings).softmax(dim=1)
+    return torch.zeros(len(known), len(observer.labels)).index_copy(1, head.label_ids, known).numpy()
+
+
+def predict_rounds(observer: Observer, versions: Iterable[Version]) -> Predictions:
+    arrivals = observer.simulation.arrivals
+    return [
+        predict(observer, published, arrivals[: each.manifest.version])
+        for each, published in published_after_each(versions)
+    ]
