@@ -9,16 +9,23 @@ class Frozen(BaseModel):
     model_config = ConfigDict(frozen=True, extra="forbid", allow_inf_nan=False)
 
 
-# Safe as one part of a URL or a path.
-Name = Annotated[str, StringConstraints(pattern=r"^[A-Za-z0-9][A-Za-z0-9._-]{0,63}$")]
-Text = Annotated[
-    str,
-    StringConstraints(strip_whitespace=True, min_length=1, max_length=200, pattern=r"^[^\x00-\x1f\x7f]*$"),
-]
+_NAME = r"^[A-Za-z0-9][A-Za-z0-9._-]{0,63}$"  # Safe as one part of a URL or a path.
+_TEXT = r"^[^\x00-\x1f\x7f]*$"
+_IN_WORDS = {
+    f"String should match pattern '{_NAME}'": "Use 1 to 64 unaccented letters, digits, dots, dashes and underscores",
+    f"String should match pattern '{_TEXT}'": "Use one line of plain text",
+}
+
+Name = Annotated[str, StringConstraints(pattern=_NAME)]
+Text = Annotated[str, StringConstraints(strip_whitespace=True, min_length=1, max_length=200, pattern=_TEXT)]
 Sha256 = Annotated[str, StringConstraints(pattern=r"^[0-9a-f]{64}$")]
 
 
 def describe(error: ValidationError) -> str:
     """Each refused field with its reason, on one line."""
-    reasons = ((".".join(map(str, item["loc"])), item["msg"].removeprefix("Value error, ")) for item in error.errors())
+    reasons = (
+        (".".join(map(str, item["loc"])), _IN_WORDS.get(item["msg"], item["msg"].removeprefix("Value error, ")))
+        for item in error.errors()
+        if item["type"] != "default_factory_not_called"
+    )
     return "; ".join(f"{field}: {reason}" if field else reason for field, reason in reasons)
