@@ -50,7 +50,7 @@ def _rule(description: str) -> "SeriesRule":
     try:
         return SeriesRule(description=description)
     except ValidationError as error:
-        raise typer.BadParameter(describe(error), param_hint="--series") from None
+        raise typer.BadParameter(describe(error.errors()), param_hint="--series") from None
 
 
 def _facts(scan: "Picture | Volume") -> dict[str, object]:

@@ -45,7 +45,7 @@ def fetch_study(site: SiteState, name: str) -> StudyState:
     try:
         return StudyState.model_validate({field: view.get(field) for field in StudyState.model_fields})
     except ValidationError as error:
-        cause = f"This release cannot read the study {name}: {describe(error)}."
+        cause = f"This release cannot read the study {name}: {describe(error.errors())}."
         raise MismatchError("protocol_mismatch", cause, "Install the coordinator's wardround release.") from None
 
 

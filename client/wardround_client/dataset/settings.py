@@ -59,7 +59,7 @@ def read_settings(path: Path | None, study: Study) -> DomainSettings:
         require_format(str(path), table.get("format", SETTINGS_FORMAT), SETTINGS_FORMAT)
         settings = DomainSettings.model_validate(table)
     except ValidationError as error:
-        raise InputError("settings_invalid", f"{path} is not valid: {describe(error)}.", _REMEDY) from None
+        raise InputError("settings_invalid", f"{path} is not valid: {describe(error.errors())}.", _REMEDY) from None
     except (ValueError, RecursionError) as error:
         raise InputError("settings_invalid", f"{path} is not TOML: {error}.", _REMEDY) from None
     roles = [*study.inputs, "label", "patient", "split", "mask", *RECORD_KEYWORDS]

@@ -12,10 +12,10 @@ from starlette.exceptions import HTTPException
 from starlette.requests import ClientDisconnect
 
 from wardround.errors import InputError, MismatchError, WardroundError
+from wardround.protocol.base import describe
 from wardround_server import refusals
 
 MEDIA_TYPE = "application/problem+json"
-_MAX_REASONS = 8
 _STATUS = {
     refusals.Unauthenticated: 401,
     refusals.Forbidden: 403,
@@ -77,12 +77,7 @@ def _invalid(error: RequestValidationError) -> WardroundError:
     if isinstance(error.body, bytes):
         cause = "The body is not marked as JSON."
         return WardroundError("request_invalid", cause, "Send the header Content-Type: application/json.")
-    reasons = [
-        f"{'.'.join(map(str, item['loc']))[:100]}: {item['msg'].removeprefix('Value error, ')}"
-        for item in error.errors()
-        if item["type"] != "default_factory_not_called"
-    ]
-    cause = f"The request is not valid: {'; '.join(reasons[:_MAX_REASONS])}."
+    cause = f"The request is not valid: {describe(error.errors())}."
     return WardroundError("request_invalid", cause, f"Correct it and send it again. {_SEE_DOCS}")
 
 

@@ -1,8 +1,9 @@
 """What every setting and message is built from."""
 
-from typing import Annotated
+from collections.abc import Mapping, Sequence
+from typing import Annotated, Any
 
-from pydantic import BaseModel, ConfigDict, StringConstraints, ValidationError
+from pydantic import BaseModel, ConfigDict, StringConstraints
 
 
 class Frozen(BaseModel):
@@ -11,6 +12,7 @@ class Frozen(BaseModel):
 
 _NAME = r"^[A-Za-z0-9][A-Za-z0-9._-]{0,63}$"  # Safe as one part of a URL or a path.
 _TEXT = r"^[^\x00-\x1f\x7f]*$"
+_MAX_REASONS = 8
 _IN_WORDS = {
     f"String should match pattern '{_NAME}'": "Use 1 to 64 unaccented letters, digits, dots, dashes and underscores",
     f"String should match pattern '{_TEXT}'": "Use one line of plain text",
@@ -21,11 +23,11 @@ Text = Annotated[str, StringConstraints(strip_whitespace=True, min_length=1, max
 Sha256 = Annotated[str, StringConstraints(pattern=r"^[0-9a-f]{64}$")]
 
 
-def describe(error: ValidationError) -> str:
-    """Each refused field with its reason, on one line."""
-    reasons = (
-        (".".join(map(str, item["loc"])), _IN_WORDS.get(item["msg"], item["msg"].removeprefix("Value error, ")))
-        for item in error.errors()
+def describe(errors: Sequence[Mapping[str, Any]]) -> str:
+    """The first few of pydantic's `errors`, each as its field and the reason, on one line."""
+    reasons = [
+        (".".join(map(str, item["loc"]))[:100], _IN_WORDS.get(item["msg"], item["msg"].removeprefix("Value error, ")))
+        for item in errors
         if item["type"] != "default_factory_not_called"
-    )
-    return "; ".join(f"{field}: {reason}" if field else reason for field, reason in reasons)
+    ]
+    return "; ".join(f"{field}: {reason}" if field else reason for field, reason in reasons[:_MAX_REASONS])

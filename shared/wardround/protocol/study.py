@@ -79,6 +79,6 @@ def read_study(path: Path) -> Study:
     except OSError as error:
         raise InputError("study_missing", f"Cannot open {path}: {error.strerror}.", "Check the path.") from None
     except ValidationError as error:
-        raise InputError("study_invalid", f"{path} is no valid study: {describe(error)}.", remedy) from None
+        raise InputError("study_invalid", f"{path} is no valid study: {describe(error.errors())}.", remedy) from None
     except (ValueError, RecursionError) as error:
         raise InputError("study_invalid", f"{path} is not TOML saved as UTF-8: {error}.", remedy) from None
