@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 BASE_RIDGE = 20.0
-# From the membership test in docs/benchmarks.md: under these sizes a release tells who was in the data.
+# Under these sizes the membership test (benchmarks/membership.py) could tell who was in the data.
 MIN_PATIENTS_FOR_DIRECTIONS = 400
 PATIENTS_FOR_BASE_RIDGE = 750
 PATIENTS_PER_SCATTER_CELL = 0.9
