@@ -1,13 +1,13 @@
 """`wardround model`."""
 
 import hashlib
-import tempfile
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
 from wardround.errors import InputError, MismatchError
+from wardround.files import whole_folder
 from wardround_cli.connection import CaFile, StudyName, Token, Url, connect, route
 from wardround_cli.terminal import AsJson, print_json, print_rows, say
 
@@ -101,10 +101,7 @@ def download(
 
 
 def _download(api: "Api", study: str, version: dict[str, Any], folder: Path) -> None:
-    """The folder appears whole or not at all."""
-    folder.parent.mkdir(parents=True, exist_ok=True)
-    with tempfile.TemporaryDirectory(dir=folder.parent, prefix=".partial-") as scratch:
-        (partial := Path(scratch) / "version").mkdir()
+    with whole_folder(folder) as partial:
         for name in ("manifest.json", "model.safetensors"):
             api.download(route("studies", study, "models", version["version"], "files", name), partial / name)
         if hashlib.sha256((partial / "model.safetensors").read_bytes()).hexdigest() != version["weights_sha256"]:
@@ -113,7 +110,6 @@ def _download(api: "Api", study: str, version: dict[str, Any], folder: Path) -> 
                 "The downloaded weights do not match the hash in their manifest.",
                 "Try again. If it happens again, ask the coordinator to restore the version from a backup.",
             )
-        partial.rename(folder)
 
 
 def _fetch(api: "Api", study: str, version: int | None) -> dict[str, Any]:

@@ -54,8 +54,8 @@ def simulate(
             versions.append(version)
             bars.retitle(f"Round {len(versions) + 1}" if len(versions) < len(data.sites) else "Scoring")
         published = [version for version in versions if version.manifest.verdict.accepted][-1]
-        summary = _summary(simulation, versions, published)
-    if as_json:
+        summary = _summary(simulation, versions, published) if as_json else None
+    if summary:
         print_json(summary)
     else:
         print_results([version.manifest for version in versions])

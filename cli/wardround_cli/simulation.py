@@ -14,7 +14,7 @@ import wardround_server
 from wardround.model.backbone import backbone_sha256
 from wardround.model.version import read_weights
 from wardround.protocol.domains import DomainRef
-from wardround.protocol.labels import Label, label_key
+from wardround.protocol.labels import Label, label_key, numbered
 from wardround.protocol.replies import Means, Progress, Reply, Scores
 from wardround.protocol.results import Manifest
 from wardround.protocol.tasks import Classifier, Embed, Score, StudyState, Task
@@ -87,7 +87,7 @@ class Simulation:
 
 def _read_arrivals(data: DataFolder, cache: Path, one_site: bool, on_progress: OnProgress) -> Iterator[Arrival]:
     settings = data.study
-    labels = [Label(id=index, **label.model_dump()) for index, label in enumerate(settings.labels)]
+    labels = numbered(settings.labels)
     for name, folder in data.sites.items():
         for text in label_names(folder, settings) if data.labels_grow else ():
             if not any(label_key(text) in label.keys for label in labels):

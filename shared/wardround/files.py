@@ -2,6 +2,8 @@
 
 import os
 import tempfile
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 
 
@@ -17,3 +19,13 @@ def write_whole(path: Path, content: bytes) -> None:
             Path(partial.name).unlink()
             raise
     Path(partial.name).replace(path)
+
+
+@contextmanager
+def whole_folder(folder: Path) -> Iterator[Path]:
+    """An empty folder to fill, which becomes `folder` in one step if nothing is raised."""
+    folder.parent.mkdir(parents=True, exist_ok=True)
+    with tempfile.TemporaryDirectory(dir=folder.parent, prefix=".partial-") as scratch:
+        (partial := Path(scratch) / "folder").mkdir()
+        yield partial
+        partial.rename(folder)

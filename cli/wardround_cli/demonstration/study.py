@@ -15,7 +15,7 @@ from filelock import FileLock, Timeout
 
 from wardround.errors import InputError, RoundError
 from wardround.files import write_whole
-from wardround.protocol.labels import Label
+from wardround.protocol.labels import Label, NewLabel, numbered
 from wardround.protocol.results import Manifest
 from wardround.protocol.study import Study, read_study
 from wardround_cli import site_calls
@@ -177,8 +177,8 @@ def _checked(data: DataFolder) -> DataFolder:
 def _labels(data: DataFolder, site: str) -> list[Label]:
     """Enough to read a site's folder before the coordinator has given its labels their ids."""
     if data.labels_grow:
-        return [Label(id=n, name=name) for n, name in enumerate(label_names(data.sites[site], data.study))]
-    return [Label(id=n, **label.model_dump()) for n, label in enumerate(data.study.labels)]
+        return numbered(NewLabel(name=name) for name in label_names(data.sites[site], data.study))
+    return numbered(data.study.labels)
 
 
 def _start(federation: Federation, study: Study) -> Api:

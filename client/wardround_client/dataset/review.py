@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from wardround.errors import InputError
-from wardround.protocol.labels import Label, NewLabel
+from wardround.protocol.labels import NewLabel, numbered
 from wardround.protocol.study import Study
 from wardround_client.dataset.domain import Domain, OnProgress, label_refusal
 from wardround_client.dataset.listing import Listing, open_listing
@@ -37,7 +37,7 @@ def review(folder: Path, study: Study, cache: Path, on_progress: OnProgress) -> 
     listing = open_listing(folder, study)
     total, counts = listing.count()
     known = study.labels or [NewLabel(name=name) for name in counts]
-    labels = [Label(id=index, **label.model_dump()) for index, label in enumerate(known)]
+    labels = numbered(known)
     loader = Loader(listing, study, cache)
     domain = Domain(listing, loader, labels, lambda done: on_progress(done, total))
     refusal = label_refusal(counts, labels) or domain.refusal

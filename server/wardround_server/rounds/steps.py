@@ -1,14 +1,13 @@
 """The steps of a round. A simulation and the service both run this, so benchmarks measure what ships."""
 
 import hashlib
-import tempfile
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 
 import torch
 
-from wardround.files import write_whole
+from wardround.files import whole_folder, write_whole
 from wardround.learning.merge import merge_b
 from wardround.model.adapter import ADAPTED_LAYERS, expand_factors, make_a
 from wardround.model.backbone import load_backbone
@@ -139,10 +138,7 @@ def _score(roster: Roster, chosen: Candidate) -> tuple[DomainResult, ...]:
 
 def _store(folder: Path, manifest: Manifest, weights: bytes, chosen: Candidate) -> None:
     federation = Federation(contributions=tuple(chosen.contributions.values()), space=chosen.space)
-    folder.parent.mkdir(parents=True, exist_ok=True)
-    with tempfile.TemporaryDirectory(dir=folder.parent, prefix=".partial-") as scratch:
-        version = Path(scratch) / "version"
+    with whole_folder(folder) as version:
         write_whole(version / WEIGHTS_FILE, weights)
         write_whole(version / FEDERATION_FILE, wire.encode(federation))
         write_whole(version / MANIFEST_FILE, manifest.model_dump_json(indent=2).encode())
-        version.rename(folder)

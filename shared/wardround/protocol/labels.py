@@ -1,6 +1,7 @@
 """A study's classes, and how a typed name finds one."""
 
 import unicodedata
+from collections.abc import Iterable
 from typing import Any
 
 from pydantic import NonNegativeInt, model_validator
@@ -36,3 +37,8 @@ class Label(NewLabel):
     """`id` is the label's place in the study's list, which only grows."""
 
     id: NonNegativeInt
+
+
+def numbered(labels: Iterable[NewLabel]) -> list[Label]:
+    """With ids in the order given, as a new study would number them."""
+    return [Label(id=index, **label.model_dump()) for index, label in enumerate(labels)]
