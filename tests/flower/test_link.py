@@ -54,6 +54,27 @@ def test_a_long_task_reports_progress_and_runs_once(fleet):
     assert (seen[:2], work.starts) == ([("north/scans", "training")] * 2, 1)
 
 
+@pytest.mark.parametrize("call", ["pull-object", "confirm-message-received"])
+def test_a_run_that_ends_while_its_message_is_on_the_way_does_not_hold_up_the_next(fleet, monkeypatch, call):
+    superlink, ended = fleet.link.superlink(), []
+    forward = superlink.forward
+
+    def end_the_run_first(name, *rest):
+        if name == call and not ended:
+            superlink.stop_stale_runs()
+            ended.append(name)
+        return forward(name, *rest)
+
+    monkeypatch.setattr(superlink, "forward", end_the_run_first)
+    with fleet.attempt(is_cancelled=lambda: bool(ended)) as sites, pytest.raises((Cancelled, LinkLost)):
+        sites.ask([task(numbers=[7])])
+    performed = []
+    fleet.sites["north"].perform = lambda task, _: performed.append(task) or doubled(task)
+    with fleet.attempt(is_cancelled=lambda: len(performed) > 1) as sites:
+        assert numbers(sites.ask([task()])[0]) == [2, 4, 6]
+    assert len(performed) == 1
+
+
 def test_cancelling_stops_the_work_at_the_site(fleet):
     fleet.sites["north"].perform = work = SlowWork()
     with fleet.attempt(is_cancelled=lambda: work.starts > 0) as sites, pytest.raises(Cancelled):

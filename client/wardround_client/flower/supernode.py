@@ -22,6 +22,7 @@ from wardround_client.flower.client_app import answer
 from wardround_client.site_state import SiteState
 
 _MESSAGE_STORED = "INFO : Received successfully"
+_RUN = re.compile(r"INFO : \[RUN (\d+)")
 _THREAD_DIED = "Exception in thread"
 _CONNECTED = "Connected to the coordinator."
 _UNREACHABLE = "The coordinator does not answer. Trying again; check its address and the firewall if this lasts."
@@ -67,6 +68,7 @@ class SuperNode:
         self._http = httpx.Client(trust_env=False, timeout=60, limits=httpx.Limits(keepalive_expiry=2))
         self._supervisor = Supervisor("The SuperNode", self._launch, self._read_line, self._forget_news)
         self._news = ""
+        self._run_id = 0
         self._stopping = False
 
     def start(self) -> None:
@@ -102,6 +104,8 @@ class SuperNode:
         # Acting on this line spares an idle site any polling, and never meets a message half stored.
         if line == _MESSAGE_STORED:
             self._execute()
+        elif run := _RUN.match(line):
+            self._run_id = int(run[1])
         elif line.startswith(_THREAD_DIED):
             # Without its heartbeat the node would run on, and count as offline for good.
             raise WardroundError("heartbeat_failed", "The coordinator refused a heartbeat.", "Reconnecting.")
@@ -116,12 +120,24 @@ class SuperNode:
         self._news = ""
 
     def _execute(self) -> None:
+        runtime = self._acquire()
+        message, context, _run, _bundle = pull_task_input(runtime)
+        push_message(runtime, answer(self._app, message, context), context)
+        push_task_output(runtime, None, SubStatus.COMPLETED, details="")
+
+    def _acquire(self) -> _Runtime:
+        """The task of the message just received.
+
+        A run that ends while its message is on the way leaves a task behind. Were it taken, every later reply
+        would be one message late.
+        """
         guard = SuperExecAuthHttpInterceptor(
             master_secret=self._secret, protected_methods={"/flwr.proto.Runtime/AcquireTask"}
         )
         wanted = AcquireTaskRequest(supported_task_types=[TaskType.CLIENT_APP])
-        token = _Runtime(self._url, self._http, [guard]).AcquireTask(wanted).token
-        runtime = _Runtime(self._url, self._http, [RuntimeTokenHttpInterceptor(token)])
-        message, context, _run, _bundle = pull_task_input(runtime)
-        push_message(runtime, answer(self._app, message, context), context)
-        push_task_output(runtime, None, SubStatus.COMPLETED, details="")
+        while (acquired := _Runtime(self._url, self._http, [guard]).AcquireTask(wanted)).token:
+            runtime = _Runtime(self._url, self._http, [RuntimeTokenHttpInterceptor(acquired.token)])
+            if acquired.task.run_id == self._run_id:
+                return runtime
+            push_task_output(runtime, None, SubStatus.FAILED, details="")
+        raise WardroundError("message_lost", "The SuperNode lost a message.", "Reconnecting.")
