@@ -46,8 +46,11 @@ class Domain:
         return digest.hexdigest()
 
     def offer(self, name: str) -> DomainOffer:
-        classes = Counter(case.label for case in self.cases if case.split == "train")
-        return DomainOffer(name=name, digest=self.digest, classes=dict(sorted(classes.items())), left_out=self.left_out)
+        """All that an approved offer could say. The site's terms decide how much of it leaves."""
+        classes = dict(sorted(Counter(case.label for case in self.cases if case.split == "train").items()))
+        return DomainOffer(
+            name=name, approved=True, refreshes=True, digest=self.digest, classes=classes, left_out=self.left_out
+        )
 
     def pixels(self, indices: Sequence[int]) -> np.ndarray:
         """uint8 [len(indices), inputs, views, 3, size_px, size_px]"""

@@ -1,6 +1,8 @@
 """What the coordinator knows of a site's labelled folder."""
 
-from pydantic import Field, NonNegativeInt
+from typing import Self
+
+from pydantic import Field, NonNegativeInt, model_validator
 
 from wardround.protocol.base import Frozen, Name, Sha256
 from wardround.protocol.labels import MAX_LABELS
@@ -19,9 +21,23 @@ class DomainRef(Frozen):
 
 
 class DomainOffer(Frozen):
+    """Until the site has approved the study's terms, it holds a name and nothing that comes from the data."""
+
     name: Name
-    digest: Sha256
+    approved: bool = False
+    refreshes: bool = Field(default=False, description="The approval covers later rounds too")
+    digest: Sha256 | None = Field(default=None, description="A hash of the cases, under a key that the site keeps")
     classes: dict[NonNegativeInt, NonNegativeInt] = Field(
-        max_length=MAX_LABELS, description="Training cases by label id, for classes with enough patients"
+        default={},
+        max_length=MAX_LABELS,
+        description="Training cases by label id, for classes with enough patients. Empty under differential privacy.",
     )
-    left_out: NonNegativeInt = Field(description="Cases that are unusable, or in a class that is too small")
+    left_out: NonNegativeInt = Field(default=0, description="Cases that are unusable, or in a class that is too small")
+
+    @model_validator(mode="after")
+    def _figures_follow_approval(self) -> Self:
+        if self.approved and not self.digest:
+            raise ValueError("an approved domain needs a digest")
+        if not self.approved and (self.digest or self.classes or self.left_out or self.refreshes):
+            raise ValueError("a domain that is not approved has only a name")
+        return self
