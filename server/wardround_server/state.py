@@ -1,23 +1,37 @@
 """Where a coordinator keeps its files. Commands on the same machine read them too, so this imports little."""
 
 import os
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
+from urllib.parse import quote
 
 DEFAULT_STATE = "~/.local/share/wardround/coordinator"
 
 
 @dataclass(frozen=True)
 class StateFolder:
+    """With no `database`, which is a URL, the database is an SQLite file in the folder."""
+
     root: Path
+    database: str | None = field(default=None, repr=False)
 
     @classmethod
     def find(cls, given: Path | None = None) -> "StateFolder":
-        return cls(Path(given or os.environ.get("WARDROUND_STATE") or DEFAULT_STATE).expanduser().absolute())
+        root = Path(given or os.environ.get("WARDROUND_STATE") or DEFAULT_STATE).expanduser().absolute()
+        return cls(root, os.environ.get("WARDROUND_DATABASE_URL"))
 
     @property
     def ca_file(self) -> Path:
         return self.root / "ca.pem"
+
+    @property
+    def ca_key_file(self) -> Path:
+        return self.root / "ca.key"
+
+    @property
+    def own_certificate_file(self) -> Path:
+        """Where the operator's own certificate is, remembered like the public address."""
+        return self.root / "own-certificate.json"
 
     @property
     def admin_token_file(self) -> Path:
@@ -34,8 +48,20 @@ class StateFolder:
         return self.root / "public.url"
 
     @property
+    def sqlite_file(self) -> Path:
+        return self.root / "coordinator.db"
+
+    @property
     def database_url(self) -> str:
-        return os.environ.get("WARDROUND_DATABASE_URL") or f"sqlite:///{self.root / 'coordinator.db'}"
+        return self.database or sqlite_url(self.sqlite_file)
+
+    @property
+    def locks(self) -> Path:
+        return self.root / "locks"
+
+    @property
+    def unfinished_restore(self) -> Path:
+        return self.root / "unfinished-restore"
 
     @property
     def models(self) -> Path:
@@ -43,8 +69,12 @@ class StateFolder:
 
     @property
     def uploads(self) -> Path:
-        """Emptied at each start, so it has a name that no folder of the user's has."""
+        """Whatever no process is using is deleted, so it has a name that no folder of the user's has."""
         return self.root / "wardround-uploads"
+
+
+def sqlite_url(path: Path) -> str:
+    return f"sqlite:///{quote(str(path))}"
 
 
 def read_line(path: Path) -> str | None:

@@ -19,6 +19,18 @@ _WRITE_LOCK = {
     "sqlite": "BEGIN IMMEDIATE",
     "postgresql": "SELECT pg_advisory_xact_lock(hashtext('wardround'))",
 }
+_SNAPSHOT = {"sqlite": "BEGIN", "postgresql": "SET TRANSACTION ISOLATION LEVEL REPEATABLE READ"}
+_SCRUB = {"sqlite": "PRAGMA wal_checkpoint(TRUNCATE)", "postgresql": "VACUUM model_versions, domains, rounds"}
+_SQLITE_SETTINGS = (
+    "busy_timeout = 30000",
+    "journal_mode = WAL",
+    "synchronous = FULL",
+    "foreign_keys = ON",
+    "secure_delete = ON",
+)
+# By default libpq waits minutes for a server that has vanished.
+_POSTGRESQL_SETTINGS = {"connect_timeout": 10, "tcp_user_timeout": 30_000, "keepalives_idle": 20}
+_CONNECTIONS = 16
 
 
 class Database:
@@ -28,6 +40,7 @@ class Database:
             with self.writing() as session:
                 _migrate(session)
         except DBAPIError as error:
+            self.close()
             raise WardroundError(
                 "database_unavailable",
                 f"Cannot open the database {self.engine.url}: {' '.join(str(error.orig).split())}.",
@@ -44,6 +57,18 @@ class Database:
             session.execute(text(_WRITE_LOCK[self.engine.dialect.name]))
             yield session
 
+    @contextmanager
+    def snapshot(self) -> Iterator[Session]:
+        """Every query sees the moment of the first one, and holds no writer up."""
+        with self.reading() as session:
+            session.execute(text(_SNAPSHOT[self.engine.dialect.name]))
+            yield session
+
+    def scrub(self) -> None:
+        """Lets go of deleted rows, which SQLite keeps in its log and PostgreSQL in its tables."""
+        with self.engine.connect().execution_options(isolation_level="AUTOCOMMIT") as connection:
+            connection.execute(text(_SCRUB[self.engine.dialect.name]))
+
     def close(self) -> None:
         self.engine.dispose()
 
@@ -51,8 +76,11 @@ class Database:
 def _create_engine(url: str) -> Engine:
     remedy = "Write it as postgresql://user:password@host/name, and install wardround[postgres]."
     try:
-        engine = create_engine(url, pool_pre_ping=True, hide_parameters=True)
-    except (ArgumentError, ImportError, ValueError) as error:
+        settings = _POSTGRESQL_SETTINGS if url.startswith("postgresql") else {}
+        engine = create_engine(
+            url, pool_pre_ping=True, pool_size=_CONNECTIONS, max_overflow=0, hide_parameters=True, connect_args=settings
+        )
+    except (ArgumentError, ImportError, TypeError, ValueError) as error:
         cause = f"WARDROUND_DATABASE_URL cannot be used ({type(error).__name__})."
         raise InputError("database_url_invalid", cause, remedy) from None
     if engine.dialect.name not in _WRITE_LOCK:
@@ -63,7 +91,7 @@ def _create_engine(url: str) -> Engine:
 
 
 def _set_up_sqlite(connection: Any, _: object) -> None:
-    for setting in ("busy_timeout = 30000", "journal_mode = WAL", "synchronous = FULL", "foreign_keys = ON"):
+    for setting in _SQLITE_SETTINGS:
         connection.execute(f"PRAGMA {setting}")
 
 
