@@ -1,8 +1,10 @@
-"""The options that say which coordinator a command talks to."""
+"""How a command reaches its coordinator."""
 
+import inspect
 import re
+from collections.abc import Callable, Iterator
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated
+from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
@@ -12,6 +14,7 @@ from wardround_server.state import StateFolder, read_line
 if TYPE_CHECKING:
     from wardround_cli.api import Api
 
+_PAGE = 100
 _PANEL = "Coordinator (none is needed on its own machine)"
 Url = Annotated[
     str | None,
@@ -58,3 +61,25 @@ def connect(url: str | None, token: str | None, ca_file: Path | None) -> "Api":
             "Set WARDROUND_TOKEN or give --token. Its admin makes one with `wardround token create`.",
         )
     return Api(url, token, ca_file)
+
+
+def connected(command: Callable[..., None]) -> Callable[..., None]:
+    """Gives `command` the options of `connect`, and the open `Api` as its first argument."""
+
+    def run(*, url: Url = None, token: Token = None, ca_file: CaFile = None, **arguments: object) -> None:
+        with connect(url, token, ca_file) as api:
+            command(api, **arguments)
+
+    own, shared = (list(inspect.signature(each).parameters.values()) for each in (command, run))
+    vars(run)["__signature__"] = inspect.Signature(own[1:] + shared[:-1])
+    run.__name__, run.__doc__ = command.__name__, command.__doc__
+    return run
+
+
+def paged(api: "Api", path: str, number: str, after: int = 0) -> Iterator[dict[str, Any]]:
+    """Every item of a list that comes in pages, in the order of its field `number`."""
+    while True:
+        yield from (page := api.request("GET", path, params={"after": after, "limit": _PAGE}))
+        if len(page) < _PAGE:
+            return
+        after = page[-1][number]

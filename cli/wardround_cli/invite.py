@@ -1,25 +1,26 @@
 """`wardround invite`."""
 
-from typing import Annotated
+from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from wardround_cli.connection import CaFile, Token, Url, connect, route
+from wardround_cli.connection import connected, route
 from wardround_cli.terminal import note, say
 
+if TYPE_CHECKING:
+    from wardround_cli.api import Api
 
+
+@connected
 def invite(
+    api: "Api",
     site: Annotated[str, typer.Argument(help="A short name for the hospital, such as st-marys.")],
     days: Annotated[int, typer.Option(min=1, max=90, help="How long the invitation works.")] = 7,
-    url: Url = None,
-    token: Token = None,
-    ca_file: CaFile = None,
 ) -> None:
     """Print an invitation with which one hospital can join, once."""
     from wardround_cli.api import is_loopback
 
-    with connect(url, token, ca_file) as api:
-        answer = api.post(route("invitations"), {"site": site, "expires_in_days": days})
+    answer = api.post(route("invitations"), {"site": site, "expires_in_days": days})
     say(answer["invitation"])
     note(f"Send this privately to {site}, which runs: wardround site join INVITATION")
     note(f"It works once, until {answer['expires_at'][:10]}.")

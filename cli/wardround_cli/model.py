@@ -8,7 +8,7 @@ import typer
 
 from wardround.errors import InputError, MismatchError
 from wardround.files import whole_folder
-from wardround_cli.connection import CaFile, StudyName, Token, Url, connect, route
+from wardround_cli.connection import StudyName, connected, route
 from wardround_cli.terminal import AsJson, print_json, print_rows, say
 
 if TYPE_CHECKING:
@@ -19,12 +19,10 @@ Version = Annotated[int | None, typer.Argument(min=1, show_default="the publishe
 
 
 @app.command("list")
-def list_versions(
-    study: StudyName, as_json: AsJson = False, url: Url = None, token: Token = None, ca_file: CaFile = None
-) -> None:
+@connected
+def list_versions(api: "Api", study: StudyName, as_json: AsJson = False) -> None:
     """List a study's versions."""
-    with connect(url, token, ca_file) as api:
-        versions = api.get(route("studies", study, "models"))
+    versions = api.get(route("studies", study, "models"))
     columns = {
         "Version": lambda version: version["version"],
         "Built on": lambda version: version["parent"],
@@ -37,17 +35,15 @@ def list_versions(
 
 
 @app.command()
+@connected
 def show(
+    api: "Api",
     study: StudyName,
     version: Version = None,
     as_json: AsJson = False,
-    url: Url = None,
-    token: Token = None,
-    ca_file: CaFile = None,
 ) -> None:
     """Show a version, and how it does at each site."""
-    with connect(url, token, ca_file) as api:
-        found = _fetch(api, study, version)
+    found = _fetch(api, study, version)
     if as_json:
         print_json(found)
         return
@@ -63,40 +59,36 @@ def show(
 
 
 @app.command()
+@connected
 def publish(
+    api: "Api",
     study: StudyName,
     version: Annotated[int, typer.Argument(min=1)],
     override: Annotated[
         str | None, typer.Option(metavar="REASON", help="Publish a rejected version. The reason is audited.")
     ] = None,
-    url: Url = None,
-    token: Token = None,
-    ca_file: CaFile = None,
 ) -> None:
     """Use this version for predictions and later rounds. An older one makes this a rollback."""
-    with connect(url, token, ca_file) as api:
-        api.post(route("studies", study, "models", version, "publish"), {"override_reason": override})
+    api.post(route("studies", study, "models", version, "publish"), {"override_reason": override})
     say(f"Version {version} of {study} is published.")
 
 
 @app.command()
+@connected
 def download(
+    api: "Api",
     study: StudyName,
     version: Version = None,
     to: Annotated[Path | None, typer.Option(show_default="STUDY-vVERSION", help="A new folder.")] = None,
-    url: Url = None,
-    token: Token = None,
-    ca_file: CaFile = None,
 ) -> None:
     """Download a version, for `predict --model` and `serve --model`."""
-    with connect(url, token, ca_file) as api:
-        found = _fetch(api, study, version)
-        folder = to or Path(f"{study}-v{int(found['version'])}")
-        try:
-            _download(api, study, found, folder.absolute())
-        except OSError as error:
-            cause = f"Cannot write the folder {folder}: {error.strerror}."
-            raise InputError("folder_unusable", cause, "Name a new or empty folder with --to.") from None
+    found = _fetch(api, study, version)
+    folder = to or Path(f"{study}-v{int(found['version'])}")
+    try:
+        _download(api, study, found, folder.absolute())
+    except OSError as error:
+        cause = f"Cannot write the folder {folder}: {error.strerror}."
+        raise InputError("folder_unusable", cause, "Name a new or empty folder with --to.") from None
     say(f"Saved version {found['version']} of {study} in {folder}")
 
 

@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 import typer
 
 from wardround.errors import RoundError
-from wardround_cli.connection import CaFile, StudyName, Token, Url, connect, route
+from wardround_cli.connection import StudyName, connected, route
 from wardround_cli.terminal import AsJson, note, print_json, print_rows, say
 
 if TYPE_CHECKING:
@@ -16,29 +16,27 @@ Number = Annotated[int, typer.Argument(min=1, help="The round's number.")]
 
 
 @app.command()
+@connected
 def start(
+    api: "Api",
     study: StudyName,
     domains: Annotated[list[str], typer.Argument(metavar="SITE/DOMAIN...", help="The domains that arrive.")],
     watch: Annotated[bool, typer.Option(help="Follow the round until it ends.")] = True,
     key: Annotated[str | None, typer.Option(help="The same key again starts no second round.")] = None,
-    url: Url = None,
-    token: Token = None,
-    ca_file: CaFile = None,
 ) -> None:
     """Queue a round. Exits with 1 if it ends without publishing a version."""
     headers = {"Idempotency-Key": key.strip().encode("unicode_escape").decode()} if key else None
-    with connect(url, token, ca_file) as api:
-        number = api.post(route("studies", study, "rounds"), {"domains": domains}, headers)["number"]
-        say(f"Queued round {number} of {study}.")
-        if watch:
-            _follow(api, study, number)
+    number = api.post(route("studies", study, "rounds"), {"domains": domains}, headers)["number"]
+    say(f"Queued round {number} of {study}.")
+    if watch:
+        _follow(api, study, number)
 
 
 @app.command()
-def watch(study: StudyName, number: Number, url: Url = None, token: Token = None, ca_file: CaFile = None) -> None:
+@connected
+def watch(api: "Api", study: StudyName, number: Number) -> None:
     """Follow a round until it ends. Exits with 1 if it publishes no version."""
-    with connect(url, token, ca_file) as api:
-        _follow(api, study, number)
+    _follow(api, study, number)
 
 
 def _follow(api: "Api", study: str, number: int) -> None:
@@ -56,12 +54,10 @@ def _follow(api: "Api", study: str, number: int) -> None:
 
 
 @app.command("list")
-def list_rounds(
-    study: StudyName, as_json: AsJson = False, url: Url = None, token: Token = None, ca_file: CaFile = None
-) -> None:
+@connected
+def list_rounds(api: "Api", study: StudyName, as_json: AsJson = False) -> None:
     """List a study's rounds."""
-    with connect(url, token, ca_file) as api:
-        rounds = api.get(route("studies", study, "rounds"))
+    rounds = api.get(route("studies", study, "rounds"))
     columns = {
         "Round": lambda round_: round_["number"],
         "Domains": lambda round_: ", ".join(round_["domains"]),
@@ -73,17 +69,15 @@ def list_rounds(
 
 
 @app.command()
+@connected
 def show(
+    api: "Api",
     study: StudyName,
     number: Number,
     as_json: AsJson = False,
-    url: Url = None,
-    token: Token = None,
-    ca_file: CaFile = None,
 ) -> None:
     """Show where a round stands, or how it ended."""
-    with connect(url, token, ca_file) as api:
-        round_ = api.get(route("studies", study, "rounds", number))
+    round_ = api.get(route("studies", study, "rounds", number))
     if as_json:
         print_json(round_)
         return
@@ -98,10 +92,10 @@ def show(
 
 
 @app.command()
-def cancel(study: StudyName, number: Number, url: Url = None, token: Token = None, ca_file: CaFile = None) -> None:
+@connected
+def cancel(api: "Api", study: StudyName, number: Number) -> None:
     """Cancel a queued or running round. The published version stays as it is."""
-    with connect(url, token, ca_file) as api:
-        round_ = api.post(route("studies", study, "rounds", number, "cancel"))
+    round_ = api.post(route("studies", study, "rounds", number, "cancel"))
     say(f"Round {number} of {study} is {'stopping' if round_['state'] == 'running' else round_['state']}.")
 
 

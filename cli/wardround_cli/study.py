@@ -2,40 +2,41 @@
 
 import json
 from pathlib import Path
-from typing import Annotated, Any
+from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
 from wardround.errors import InputError
-from wardround_cli.connection import CaFile, StudyName, Token, Url, connect, route
+from wardround_cli.connection import StudyName, connected, route
 from wardround_cli.terminal import AsJson, print_json, print_rows, say
+
+if TYPE_CHECKING:
+    from wardround_cli.api import Api
 
 app = typer.Typer(help="Create studies, and see their labels and domains.", no_args_is_help=True)
 
 
 @app.command()
+@connected
 def create(
+    api: "Api",
     file: Annotated[Path, typer.Argument(help="A study.toml.")],
-    url: Url = None,
-    token: Token = None,
-    ca_file: CaFile = None,
 ) -> None:
     """Create a study. Only its labels can change afterwards."""
     from wardround.protocol.study import read_study
 
     settings = read_study(file).model_dump(mode="json")
-    with connect(url, token, ca_file) as api:
-        study = api.post(route("studies"), settings)
+    study = api.post(route("studies"), settings)
     say(f"Created the study {study['name']}, with {len(study['labels'])} labels.")
     if not study["labels"]:
         say(f"Before sites offer data, run: wardround study add-labels {study['name']} LABEL...")
 
 
 @app.command("list")
-def list_studies(as_json: AsJson = False, url: Url = None, token: Token = None, ca_file: CaFile = None) -> None:
+@connected
+def list_studies(api: "Api", as_json: AsJson = False) -> None:
     """List the studies."""
-    with connect(url, token, ca_file) as api:
-        studies = api.get(route("studies"))
+    studies = api.get(route("studies"))
     columns = {
         "Study": lambda study: study["name"],
         "Kind": lambda study: study["settings"]["kind"],
@@ -46,12 +47,10 @@ def list_studies(as_json: AsJson = False, url: Url = None, token: Token = None, 
 
 
 @app.command()
-def show(
-    study: StudyName, as_json: AsJson = False, url: Url = None, token: Token = None, ca_file: CaFile = None
-) -> None:
+@connected
+def show(api: "Api", study: StudyName, as_json: AsJson = False) -> None:
     """Show a study's settings and labels."""
-    with connect(url, token, ca_file) as api:
-        found = api.get(route("studies", study))
+    found = api.get(route("studies", study))
     if as_json:
         print_json(found)
         return
@@ -63,32 +62,28 @@ def show(
 
 
 @app.command()
+@connected
 def add_labels(
+    api: "Api",
     study: StudyName,
     names: Annotated[list[str], typer.Argument(metavar="LABEL...")],
     alias: Annotated[list[str] | None, typer.Option(help="Another name for the label; repeatable.")] = None,
     code: Annotated[str | None, typer.Option(help="Its code, in SNOMED CT for instance.")] = None,
-    url: Url = None,
-    token: Token = None,
-    ca_file: CaFile = None,
 ) -> None:
     """Add labels, or add aliases or a code to one label."""
     if (alias or code) and len(names) > 1:
         cause = "--alias and --code belong to one label, and several are named."
         raise InputError("labels_ambiguous", cause, "Add that label by itself, in quotes if it has spaces.")
     labels = [{"name": name, "aliases": alias or [], "code": code} for name in names]
-    with connect(url, token, ca_file) as api:
-        _print_labels(api.post(route("studies", study, "labels"), {"labels": labels}))
+    _print_labels(api.post(route("studies", study, "labels"), {"labels": labels}))
 
 
 @app.command()
-def domains(
-    study: StudyName, as_json: AsJson = False, url: Url = None, token: Token = None, ca_file: CaFile = None
-) -> None:
+@connected
+def domains(api: "Api", study: StudyName, as_json: AsJson = False) -> None:
     """List what sites have offered to a study."""
-    with connect(url, token, ca_file) as api:
-        offered = api.get(route("studies", study, "domains"))
-        online = {site["name"] for site in api.get(route("sites")) if site["online"]}
+    offered = api.get(route("studies", study, "domains"))
+    online = {site["name"] for site in api.get(route("sites")) if site["online"]}
     columns = {
         "Domain": lambda domain: domain["id"],
         "Site": lambda domain: "online" if domain["site"] in online else "offline",
@@ -101,10 +96,10 @@ def domains(
 
 
 @app.command()
-def sites(as_json: AsJson = False, url: Url = None, token: Token = None, ca_file: CaFile = None) -> None:
+@connected
+def sites(api: "Api", as_json: AsJson = False) -> None:
     """List the enrolled sites, any of which can offer a domain to any study."""
-    with connect(url, token, ca_file) as api:
-        enrolled = api.get(route("sites"))
+    enrolled = api.get(route("sites"))
     columns = {
         "Site": lambda site: site["name"],
         "State": lambda site: "revoked" if site["revoked"] else "online" if site["online"] else "offline",

@@ -2,12 +2,15 @@
 
 from datetime import UTC, datetime
 from enum import StrEnum, auto
-from typing import Annotated, Any
+from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
-from wardround_cli.connection import CaFile, Token, Url, connect, route
+from wardround_cli.connection import connected, route
 from wardround_cli.terminal import AsJson, note, print_rows, say
+
+if TYPE_CHECKING:
+    from wardround_cli.api import Api
 
 app = typer.Typer(help="Create, list and revoke tokens. Needs the admin token.", no_args_is_help=True)
 
@@ -19,27 +22,25 @@ class Role(StrEnum):
 
 
 @app.command()
+@connected
 def create(
+    api: "Api",
     name: Annotated[str, typer.Argument(help="Who or what will use it, for the audit log.")],
     role: Annotated[Role, typer.Option(case_sensitive=False)],
     study: Annotated[str | None, typer.Option(help="Limit it to this study.")] = None,
     days: Annotated[int, typer.Option(min=1, max=3650, help="How long it works.")] = 365,
-    url: Url = None,
-    token: Token = None,
-    ca_file: CaFile = None,
 ) -> None:
     """Print a new token. It cannot be shown again."""
-    with connect(url, token, ca_file) as api:
-        issued = api.post(route("tokens"), {"name": name, "role": role, "study": study, "expires_in_days": days})
+    issued = api.post(route("tokens"), {"name": name, "role": role, "study": study, "expires_in_days": days})
     say(issued["token"])
     note(f"Token {issued['id']} works until {issued['expires_at'][:10]}, and cannot be shown again.")
 
 
 @app.command("list")
-def list_tokens(as_json: AsJson = False, url: Url = None, token: Token = None, ca_file: CaFile = None) -> None:
+@connected
+def list_tokens(api: "Api", as_json: AsJson = False) -> None:
     """List the tokens, without their secrets."""
-    with connect(url, token, ca_file) as api:
-        tokens = api.get(route("tokens"))
+    tokens = api.get(route("tokens"))
     columns = {
         "Id": lambda row: row["id"],
         "Name": lambda row: row["name"],
@@ -51,15 +52,13 @@ def list_tokens(as_json: AsJson = False, url: Url = None, token: Token = None, c
 
 
 @app.command()
+@connected
 def revoke(
+    api: "Api",
     token_id: Annotated[int, typer.Argument(metavar="ID", min=1, help="As `token list` shows it.")],
-    url: Url = None,
-    token: Token = None,
-    ca_file: CaFile = None,
 ) -> None:
     """End a token at once. A site loses its key with its token."""
-    with connect(url, token, ca_file) as api:
-        revoked = api.request("DELETE", route("tokens", token_id))
+    revoked = api.request("DELETE", route("tokens", token_id))
     say(f"Revoked token {token_id} ({revoked['name']}, {revoked['role']}).")
 
 
