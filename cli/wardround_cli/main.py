@@ -5,7 +5,7 @@ import sys
 import typer
 
 from wardround.errors import InputError, WardroundError
-from wardround_cli import check, demo, inspect, invite, model, predict, serve, simulate, site, study, token
+from wardround_cli import audit, check, demo, inspect, invite, model, predict, serve, simulate, site, study, token
 from wardround_cli import round as rounds
 from wardround_cli.terminal import print_error
 
@@ -18,7 +18,8 @@ app = typer.Typer(
 for command in demo.demo, simulate.simulate, serve.serve, invite.invite, inspect.inspect, predict.predict:
     app.command()(command)
 site.app.command()(check.check)
-for name, group in {"study": study, "round": rounds, "model": model, "token": token, "site": site}.items():
+groups = {"study": study, "round": rounds, "model": model, "token": token, "audit": audit, "site": site}
+for name, group in groups.items():
     app.add_typer(group.app, name=name)
 
 

@@ -5,7 +5,7 @@ from importlib.metadata import version
 from fastapi import FastAPI
 from fastapi_offline import FastAPIOffline
 
-from wardround_server.api import health, models, predictions, rounds, sites, studies, tokens
+from wardround_server.api import audit, health, models, predictions, rounds, sites, studies, tokens
 from wardround_server.api.problems import answer_failures_as_problems
 from wardround_server.service import Coordinator, Service
 
@@ -25,6 +25,6 @@ def create_app(service: Service) -> FastAPI:
     routers = [predictions.router, studies.reading]
     if isinstance(service, Coordinator):
         routers += [studies.changing, sites.router, rounds.router, models.router]
-    for router in (*routers, tokens.router, health.router):
+    for router in (*routers, tokens.router, audit.router, health.router):
         app.include_router(router)
     return app

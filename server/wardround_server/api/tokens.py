@@ -1,14 +1,13 @@
-"""For the admin: tokens and the audit log."""
+"""For the admin: tokens."""
 
 from datetime import datetime
-from typing import Annotated, Any, Literal, Self
+from typing import Literal, Self
 
-from fastapi import Query
 from pydantic import Field, model_validator
 
 from wardround.protocol.base import Frozen, Name, Text
-from wardround_server.api.access import MAX_INTEGER, Actor, NumberInPath, TheService, allow, guarded_router
-from wardround_server.store import audit, tokens
+from wardround_server.api.access import Actor, NumberInPath, TheService, allow, guarded_router
+from wardround_server.store import tokens
 from wardround_server.store.tables import TokenRow
 
 router = guarded_router("admin")
@@ -43,15 +42,6 @@ class IssuedToken(TokenView):
     token: str = Field(description="Shown this once")
 
 
-class AuditEntry(Frozen):
-    id: int
-    at: datetime
-    actor: str
-    action: str
-    subject: str
-    detail: dict[str, Any]
-
-
 @router.post("/v1/tokens", status_code=201)
 @allow("admin")
 def create_token(body: NewToken, service: TheService, actor: Actor) -> IssuedToken:
@@ -76,17 +66,6 @@ def revoke_token(token_id: NumberInPath, service: TheService, actor: Actor) -> T
     service.revoke_token(actor, token_id)
     with service.database.reading() as session:
         return _view(tokens.get(session, token_id))
-
-
-@router.get("/v1/audit")
-@allow("admin")
-def read_audit_log(
-    service: TheService,
-    after: Annotated[int, Query(ge=0, le=MAX_INTEGER, description="The last id of the page before")] = 0,
-    limit: Annotated[int, Query(ge=1, le=1000)] = 1000,
-) -> list[AuditEntry]:
-    with service.database.reading() as session:
-        return [AuditEntry.model_validate(row, from_attributes=True) for row in audit.entries(session, after, limit)]
 
 
 def _view(token: TokenRow) -> TokenView:

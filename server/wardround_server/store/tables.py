@@ -138,10 +138,13 @@ class TokenRow(Row):
 
 
 class AuditRow(Row):
+    """`id` counts from 1 without a gap. `hash` covers the row and the hash before it."""
+
     __tablename__ = "audit"
 
-    id: Mapped[int] = mapped_column(primary_key=True)
-    at: Mapped[datetime] = mapped_column(default=now)
+    id: Mapped[int] = mapped_column(primary_key=True, autoincrement=False)
+    at: Mapped[datetime]
+    hash: Mapped[str]
     actor: Mapped[str]
     action: Mapped[str]
     subject: Mapped[str]

@@ -105,8 +105,9 @@ def upgrade() -> None:
     )
     op.create_table(
         "audit",
-        Column("id", Integer, nullable=False),
+        Column("id", Integer, nullable=False, autoincrement=False),
         Column("at", _TIME, nullable=False),
+        Column("hash", String, nullable=False),
         Column("actor", String, nullable=False),
         Column("action", String, nullable=False),
         Column("subject", String, nullable=False),
