@@ -25,6 +25,27 @@ _EXPLANATIONS: dict[FailureCode, tuple[str, str]] = {
         "Ask it to run `wardround site check` on the folder.",
     ),
     "message_invalid": ("and the coordinator did not understand each other's message", _UPGRADE),
+    "contribution_invalid": (
+        "sent figures that the method cannot give, such as a wrong shape, an impossible count or too large a B",
+        "Nothing of it was used. Ask the site to reinstall wardround and to check its hardware.",
+    ),
+    "not_approved": (
+        "has not approved the study's terms as they now stand",
+        "Ask it to run `wardround site approve`.",
+    ),
+    "refresh_declined": (
+        "has approved one round and no later refreshes",
+        "Ask it to run `wardround site approve --refreshes`.",
+    ),
+    "budget_spent": (
+        "has released all that its policy allows for this domain",
+        "Leave the domain out, or ask whether the site will allow more (`wardround site approve --budget N`).",
+    ),
+    "policy_refused": (
+        "was asked for something that its policy does not allow",
+        "Ask it to read its own log, which names the rule. The coordinator cannot change a site's policy.",
+    ),
+    "disk_full": ("has no room on its disk", "Ask it to free space, and to run `wardround site doctor`."),
     "site_error": ("met an unexpected error", "Ask it to read its own log, which has the detail."),
 }
 
