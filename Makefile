@@ -1,4 +1,5 @@
 PYTHON ?= python3
+JOBS ?= 3
 BIN := .venv/bin
 
 .PHONY: install demo test lint
@@ -14,8 +15,9 @@ install: .venv/installed
 demo: install
 	@$(BIN)/wardround demo $(ARGS)
 
+# By file, since a file's tests share their processes, and in order, which starts the longest files early.
 test: install
-	$(BIN)/pytest $(ARGS)
+	OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses $(JOBS) --dist loadfile --no-loadscope-reorder $(ARGS)
 
 lint: install
 	$(BIN)/ruff check .
