@@ -10,10 +10,11 @@ from wardround.errors import MismatchError
 from wardround.files import write_whole
 from wardround.learning import calibration, metrics, statistics
 from wardround.learning.statistics import Sample
-from wardround.learning.training import Inheritance, train_adapter
+from wardround.learning.training import Inheritance, Training
 from wardround.model.adapter import active_factors
 from wardround.model.prototypes import Head
 from wardround.protocol import replies, tasks, wire
+from wardround_client import checkpoints
 from wardround_client.embeddings import Embeddings, OnProgress
 from wardround_client.holdout import MIN_HELD_OUT_PATIENTS
 
@@ -69,18 +70,17 @@ class Answers:
         path = embeddings.folder(request.classifier.adapter) / f"factors-{key}"
         if not path.exists():
             a, merged_b = embeddings.adapter(request.classifier.adapter)
-            adapter = train_adapter(
+            training = Training(
                 embeddings.backbone,
                 Inheritance(a, merged_b, Head.from_message(request.classifier.prototypes)),
                 embeddings.training_set(),
                 settings.recipe,
                 seed=settings.seed + int(embeddings.domain.digest[:8], 16),
-                on_step=lambda done, total: self.on_progress(
-                    replies.Progress(activity="training", done=done, total=total)
-                ),
             )
-            mask, u_columns, v_rows = (tensor.numpy() for tensor in active_factors(adapter))
+            checkpoints.finish(training, checkpoint := path.with_suffix(".checkpoint"), self.on_progress)
+            mask, u_columns, v_rows = (tensor.numpy() for tensor in active_factors(training.adapter.cpu()))
             write_whole(path, wire.encode(replies.Factors(mask=mask, u_columns=u_columns, v_rows=v_rows)))
+            checkpoint.unlink(missing_ok=True)
         return wire.decode(path.read_bytes(), replies.REPLY)
 
     def _comparison(self, request: tasks.Compare) -> replies.Comparison:

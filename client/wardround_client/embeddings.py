@@ -35,7 +35,7 @@ class Embeddings:
     def __init__(self, folder: Path, study: StudyState, domain: Domain) -> None:
         self.study = study
         self.domain = domain
-        self.splits = split_cases(domain.cases)
+        self.splits = split_cases(domain.cases, domain.patients_per_class)
         self._folder = folder
         numbers: dict[str, int] = {}
         self._patients = torch.tensor([numbers.setdefault(case.patient, len(numbers)) for case in domain.cases])

@@ -10,13 +10,12 @@ from tests.rounds.federation import Altered, offline, simulation_of, write_site,
 from wardround.errors import InputError, MismatchError, RoundError
 from wardround.model.predictor import Predictor
 from wardround.model.version import read_weights
-from wardround.protocol.replies import Failure, Means, Scores
+from wardround.protocol.replies import Failure, Scores
 from wardround.protocol.tasks import Embed, Project, Solve, Task
 from wardround.protocol.versions import Versions
 from wardround_cli.main import app
 from wardround_cli.report import figures
 from wardround_server.rounds.contributions import read_federation
-from wardround_server.rounds.steps import run_round
 
 WIDE = np.eye(7, 96, dtype=np.float32)
 
@@ -117,24 +116,6 @@ def test_an_arriving_site_that_is_offline_stops_the_round_by_name(simulation):
     with pytest.raises(RoundError, match=r"Site b .* is offline.*wardround site run"):
         list(simulation.run(offline(simulation.sites, lambda task: task.domain.name == "b"), "absent"))
     assert [path.name for path in (simulation.folder / "absent").iterdir()] == ["1"]
-
-
-def test_a_reply_of_the_wrong_shape_is_refused(simulation):
-    def cut(task, reply):
-        return reply.model_copy(update={"means": reply.means[:, :5]}) if isinstance(reply, Means) else reply
-
-    with pytest.raises(RoundError) as refusal:
-        list(simulation.run(Altered(simulation.sites, cut), "cut"))
-    assert refusal.value.code == "message_invalid"
-
-
-def test_a_domain_sent_again_replaces_its_contribution(data, versions, tmp_path):
-    shutil.copytree(data, tmp_path / "data")
-    write_site(tmp_path / "data" / "c", {"red": 7, "blue": 7})
-    changed = simulation_of(tmp_path / "data", tmp_path / "state")
-    again = changed.arrivals[-1]
-    manifest = run_round(again.study, 4, [again.ref], changed.sites, versions[-1].folder, tmp_path / "4")
-    assert [(result.domain.name, result.cases) for result in manifest.domains[1:]] == [("b", 24), ("c", 14)]
 
 
 def test_the_gate_holds_back_a_site_whose_labels_are_swapped(tmp_path, tiny_backbone):

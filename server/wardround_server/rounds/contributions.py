@@ -14,13 +14,18 @@ FEDERATION_FILE = "contributions.safetensors"
 
 
 class Contribution(Frozen):
-    """`adapter` names the adapter that the statistics were made under. They stand in while a site is offline."""
+    """`adapter` names the adapter that the statistics were made under. They stand in while a site is offline.
+
+    `merged` says whether the version's adapter holds this domain's B.
+    """
 
     domain: DomainRef
     adapter: Sha256
     means: Means
     directions: Directions = Directions(directions=None)
+    mean_variance: float | None = None
     factors: Factors | None = None
+    merged: bool = False
 
     @property
     def cases(self) -> int:

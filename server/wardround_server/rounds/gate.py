@@ -1,11 +1,15 @@
 """Picks a round's better candidate, and holds it back if earlier sites get clearly worse."""
 
+from dataclasses import dataclass
 from typing import Literal
 
+import torch
+
 from wardround.learning.metrics import sign_test
-from wardround.protocol.replies import Comparison
+from wardround.learning.separation import Separation
+from wardround.protocol.replies import Comparison, Means
 from wardround.protocol.results import Verdict
-from wardround.protocol.tasks import Classifier, Compare
+from wardround.protocol.tasks import Adapter, Classifier, Compare, Embed
 from wardround_server.rounds.refresh import Candidate
 from wardround_server.rounds.roster import Roster
 
@@ -16,11 +20,38 @@ SIGNIFICANCE = 0.01
 _DESCRIPTIONS = {"merged": "The new merge", "statistics": "The earlier adapter with the new statistics"}
 
 
-def judge(roster: Roster, previous: Classifier | None, candidates: dict[Kind, Candidate]) -> Verdict:
+@dataclass(frozen=True)
+class Published:
+    adapter: Adapter
+    classifier: Classifier
+
+
+def screen(roster: Roster, statistics: Candidate) -> Verdict | None:
+    """Holds back an arrival whose labels look random. This needs no held-out patients, and spares its training."""
+    separations = {
+        domain: Separation.of(torch.tensor(each.means.counts), torch.tensor(each.means.means), roster.parts)
+        for domain, each in statistics.contributions.items()
+    }
+    for domain in roster.arrivals:
+        own, others = separations[domain], [each for other, each in separations.items() if other != domain]
+        if own.looks_random(others):
+            reason = (
+                f"The labels of {domain.id} look random: its classes lie hardly further apart than chance would put "
+                f"them (F = {own.f:.1f}, where chance gives 1 and the other domains suggest "
+                f"{own.expected_f(others):.0f}). Its label sheet may have been sorted apart from its file names."
+            )
+            return Verdict(accepted=False, candidate="statistics", reason=reason)
+    return None
+
+
+def judge(roster: Roster, published: Published | None, candidates: dict[Kind, Candidate]) -> Verdict:
     """The best candidate that does no clear harm or, when all do, the best one, not accepted."""
+    if published and published.adapter.digest != candidates["statistics"].adapter.digest:
+        # A replaced B has left the adapter, so this round has not yet sent the published one.
+        roster.ask(Embed(weights=published.adapter), Means, roster.earlier)
     verdicts = []
     for kind in _best_first(candidates):
-        comparison = _compare(roster, previous, candidates[kind].classifier) if previous else None
+        comparison = _compare(roster, published.classifier, candidates[kind].classifier) if published else None
         verdicts.append(_verdict(kind, comparison))
         if verdicts[-1].accepted:
             return verdicts[-1]
@@ -28,10 +59,10 @@ def judge(roster: Roster, previous: Classifier | None, candidates: dict[Kind, Ca
 
 
 def _best_first(candidates: dict[Kind, Candidate]) -> list[Kind]:
-    """By held-out cross-entropy at the domains that scored them all. With none, the merge comes first."""
+    """By held-out cross-entropy at the domains that scored them all. With none, the earlier adapter is first."""
     judges = set.intersection(*(set(candidate.losses) for candidate in candidates.values()))
     loss = {kind: sum(each.losses[domain] for domain in judges) for kind, each in candidates.items()}
-    return sorted(candidates, key=lambda kind: (loss[kind], kind != "merged"))
+    return sorted(candidates, key=lambda kind: (loss[kind], kind == "merged"))
 
 
 def _compare(roster: Roster, previous: Classifier, classifier: Classifier) -> Comparison:

@@ -39,7 +39,11 @@ def refresh(roster: Roster, adapter: Adapter, known: Contributions, known_space:
     solve = Solve(adapter=adapter.digest, targets=pooled.targets.numpy(), between=pooled.between.numpy())
     for domain, directions in roster.ask(solve, Directions).items():
         contributions[domain] = contributions[domain].model_copy(update={"directions": directions})
-    space = _gather_space(roster, adapter, contributions, pooled)
+    basis = build_basis(pooled, _summed_directions(contributions, pooled)).numpy()
+    scatters = roster.ask(Project(adapter=adapter.digest, basis=basis), Scatter)
+    for domain, scatter in scatters.items():
+        contributions[domain] = contributions[domain].model_copy(update={"mean_variance": scatter.mean_variance})
+    space = _pool_scatters(scatters, contributions, pooled, basis)
     if roster.absent and known_space and known_space.cases and not space.cases:
         # Only absent domains are large enough to give a scatter, and theirs counts only in its own basis.
         space = _widen(known_space, pooled, variance=float(space.within[0, 0]))
@@ -50,39 +54,43 @@ def refresh(roster: Roster, adapter: Adapter, known: Contributions, known_space:
 
 
 def _renew_means(roster: Roster, adapter: Adapter, known: Contributions) -> Contributions:
-    return {
-        domain: Contribution(
-            domain=domain,
-            adapter=adapter.digest,
-            means=means,
-            factors=known[domain].factors if domain in known else None,
-        )
-        for domain, means in roster.ask(Embed(weights=adapter), Means).items()
-    }
+    renewed = {}
+    for domain, means in roster.ask(Embed(weights=adapter), Means).items():
+        fresh = Contribution(domain=domain, adapter=adapter.digest, means=means)
+        renewed[domain] = known.get(domain, fresh).model_copy(update={"adapter": adapter.digest, "means": means})
+    return renewed
 
 
 def _pool(roster: Roster, contributions: Contributions) -> Pooled:
     labels = len(roster.study.labels)
-    counts = torch.stack([_grown(each.means.counts, labels) for each in contributions.values()])
-    means = torch.stack([_grown(each.means.means, labels) for each in contributions.values()])
-    if counts.sum(dim=0).count_nonzero() < 2:
+    counts = [_grown(each.means.counts, labels) for each in contributions.values()]
+    if sum(counts, torch.zeros(labels)).count_nonzero() < 2:
         raise RoundError(
             "too_few_classes",
-            "The domains so far have only one class with enough patients, and a classifier needs two.",
+            "The domains so far have fewer than two classes with enough patients, and a classifier needs two.",
             "Start the round together with a domain that has another class.",
         )
-    return pool_means(counts, means, squared_length=roster.parts)
+    means = [_grown(each.means.means, labels) for each in contributions.values()]
+    return pool_means(torch.stack(counts), torch.stack(means), squared_length=roster.parts)
 
 
-def _gather_space(roster: Roster, adapter: Adapter, contributions: Contributions, pooled: Pooled) -> Space:
+def _summed_directions(contributions: Contributions, pooled: Pooled) -> Tensor:
     directions = torch.zeros_like(pooled.means)
     for each in contributions.values():
         if each.directions.directions is not None:
             directions += each.cases * _grown(each.directions.directions, len(directions))
-    basis = build_basis(pooled, directions).numpy()
-    answers = roster.ask(Project(adapter=adapter.digest, basis=basis), Scatter)
+    return directions
+
+
+def _pool_scatters(
+    answers: Mapping[DomainRef, Scatter], contributions: Contributions, pooled: Pooled, basis: np.ndarray
+) -> Space:
     full = {domain: reply.scatter for domain, reply in answers.items() if reply.scatter is not None}
-    scatters = full or {domain: reply.mean_variance * np.eye(basis.shape[1]) for domain, reply in answers.items()}
+    scatters = full or {
+        domain: each.mean_variance * np.eye(basis.shape[1])
+        for domain, each in contributions.items()
+        if each.mean_variance is not None
+    }
     cases = [contributions[domain].cases for domain in scatters]
     within = np.average(list(scatters.values()), axis=0, weights=cases).astype(np.float32)
     return Space(
@@ -108,6 +116,8 @@ def _widen(space: Space, pooled: Pooled, variance: float) -> Space:
 
 def _calibrate(roster: Roster, adapter: Adapter, head: Head) -> tuple[Head, dict[DomainRef, float]]:
     answers = roster.ask(Calibrate(classifier=_classifier(adapter, head)), Losses)
+    if not answers:
+        return head, {}
     sums = torch.tensor(np.stack([reply.sums for reply in answers.values()]))
     scale, losses = fit_scale(sums, expected=float(head.scale))
     reported = zip(answers.items(), losses.tolist(), strict=True)

@@ -3,18 +3,14 @@
 from collections.abc import Iterable, Sequence
 from typing import TypeVar
 
-import numpy as np
-
-from wardround.learning.calibration import SCALES
-from wardround.model.encoder import Encoder
 from wardround.protocol import replies
-from wardround.protocol.base import Frozen
 from wardround.protocol.domains import DomainRef
-from wardround.protocol.tasks import Adapter, Project, Request, StudyState, Task
+from wardround.protocol.tasks import Adapter, Request, StudyState, Task
+from wardround_server.rounds.checks import Checks
 from wardround_server.rounds.failures import explain
 from wardround_server.rounds.sites import Sites
 
-R = TypeVar("R", bound=Frozen)
+R = TypeVar("R", bound=replies.Reply)
 
 
 class Roster:
@@ -35,12 +31,8 @@ class Roster:
         self.absent: dict[DomainRef, replies.FailureCode] = {}
         self._sites = sites
         self._number = number
-        self._b_shape = adapter.b.shape
-
-    @property
-    def parts(self) -> int:
-        """An embedding joins this many parts, each of length 1."""
-        return len(self.study.settings.inputs) * Encoder.PARTS
+        self._checks = Checks(study, adapter)
+        self.parts = self._checks.parts
 
     def ask(self, request: Request, expected: type[R], only: Iterable[DomainRef] | None = None) -> dict[DomainRef, R]:
         asked = [*self.earlier, *self.arrivals] if only is None else only
@@ -48,36 +40,11 @@ class Roster:
         tasks = [Task(study=self.study, round=self._number, domain=each, request=request) for each in domains]
         answers: dict[DomainRef, R] = {}
         for domain, reply in zip(domains, self._sites.ask(tasks) if tasks else [], strict=True):
-            if isinstance(reply, expected) and self._fits(request, reply):
+            if isinstance(reply, expected) and self._checks.passes(request, reply):
                 answers[domain] = reply
                 continue
-            code = reply.code if isinstance(reply, replies.Failure) else "message_invalid"
+            code = reply.code if isinstance(reply, replies.Failure) else "contribution_invalid"
             if domain in self.arrivals:
                 raise explain(domain, code)
             self.absent[domain] = code
         return answers
-
-    def _fits(self, request: Request, reply: Frozen) -> bool:
-        depth, layers, width, rank = self._b_shape
-        labels, features = len(self.study.labels), self.parts * width
-        match reply:
-            case replies.Means(counts=counts, means=means):
-                return _is(counts, np.int64, labels) and bool(counts.any()) and _is(means, np.float32, labels, features)
-            case replies.Directions(directions=np.ndarray() as directions):
-                return _is(directions, np.float32, labels, features)
-            case replies.Scatter(scatter=np.ndarray() as scatter) if isinstance(request, Project):
-                return _is(scatter, np.float32, request.basis.shape[1], request.basis.shape[1])
-            case replies.Losses(sums=sums):
-                return _is(sums, np.float32, len(SCALES))
-            case replies.Factors(mask=mask, u_columns=u, v_rows=v):
-                active = int(mask.sum())
-                fits = _is(u, np.float16, active, width) and _is(v, np.float16, active, rank)
-                return fits and _is(mask, np.bool_, depth, layers, rank)
-            case replies.Scores(confusion=confusion):
-                return _is(confusion, np.int64, labels, labels)
-        return True
-
-
-def _is(array: np.ndarray, dtype: type, *shape: int) -> bool:
-    """Integers are counts, so they must not be negative."""
-    return array.dtype == dtype and array.shape == shape and (dtype is not np.int64 or bool(array.min() >= 0))

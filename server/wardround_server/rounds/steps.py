@@ -1,10 +1,11 @@
 """The steps of a round. A simulation and the service both run this, so benchmarks measure what ships."""
 
 import hashlib
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 
+import numpy as np
 import torch
 
 from wardround.files import whole_folder, write_whole
@@ -15,11 +16,11 @@ from wardround.model.version import MANIFEST_FILE, WEIGHTS_FILE, pack_weights, r
 from wardround.protocol import wire
 from wardround.protocol.domains import DomainRef
 from wardround.protocol.replies import Factors, Scores
-from wardround.protocol.results import DomainResult, Manifest
+from wardround.protocol.results import DomainResult, Manifest, Verdict
 from wardround.protocol.tasks import Adapter, Classifier, Score, StudyState, Train
 from wardround_server.rounds.contributions import FEDERATION_FILE, Federation, Space, read_federation
 from wardround_server.rounds.failures import explain
-from wardround_server.rounds.gate import Kind, judge
+from wardround_server.rounds.gate import Kind, Published, judge, screen
 from wardround_server.rounds.refresh import Candidate, Contributions, refresh
 from wardround_server.rounds.roster import Roster
 from wardround_server.rounds.sites import Sites
@@ -27,12 +28,12 @@ from wardround_server.rounds.sites import Sites
 
 @dataclass(frozen=True)
 class _Start:
-    """What a round builds on. `contributions` lacks those that its arrivals replace."""
+    """What a round builds on. It holds nothing of the domains that leave or that an arrival replaces."""
 
     adapter: Adapter
     contributions: Contributions
     version: int | None = None
-    classifier: Classifier | None = None
+    published: Published | None = None
     space: Space | None = None
 
 
@@ -43,15 +44,17 @@ def run_round(
     sites: Sites,
     parent: Path | None,
     folder: Path,
+    leaving: Collection[str] = (),
 ) -> Manifest:
-    """Make the model version in `folder` from the one in `parent`. A version that is there already stands."""
+    """Make the model version in `folder` from the one in `parent`. A version that is there already stands.
+
+    `leaving` holds the ids of domains to take out.
+    """
     if folder.exists():
         return read_manifest(folder)
-    start = _resume(parent, arrivals) if parent else _begin(study)
+    start = _resume(parent, {*leaving, *(domain.id for domain in arrivals)}) if parent else _begin(study)
     roster = Roster(sites, study, number, arrivals, list(start.contributions), start.adapter)
-    candidates = _candidates(roster, start)
-    verdict = judge(roster, start.classifier, candidates)
-    chosen = candidates[verdict.candidate]
+    chosen, verdict = _choose(roster, start)
     weights = pack_weights(chosen.adapter, chosen.classifier.prototypes)
     results = _score(roster, chosen)
     absences = (
@@ -77,17 +80,31 @@ def _begin(study: StudyState) -> _Start:
     return _Start(Adapter(a=a.half().numpy(), b=b.half().numpy()), {})
 
 
-def _resume(parent: Path, arrivals: Sequence[DomainRef]) -> _Start:
+def _resume(parent: Path, dropped: Collection[str]) -> _Start:
     manifest, federation = read_manifest(parent), read_federation(parent)
     adapter, prototypes = read_weights(parent, manifest)
-    arriving = {domain.id for domain in arrivals}
-    kept = {each.domain: each for each in federation.contributions if each.domain.id not in arriving}
-    classifier = Classifier(adapter=adapter.digest, prototypes=prototypes)
-    return _Start(adapter, kept, manifest.version, classifier, federation.space)
+    published = Published(adapter, Classifier(adapter=adapter.digest, prototypes=prototypes))
+    kept = {each.domain: each for each in federation.contributions if each.domain.id not in dropped}
+    if len(kept) == len(federation.contributions):
+        return _Start(adapter, kept, manifest.version, published, federation.space)
+    # The space and the adapter were made with the dropped domains too.
+    remerged = _merge(adapter, kept, manifest.study.settings.recipe.max_gain)
+    return _Start(remerged, kept, manifest.version, published)
 
 
-def _candidates(roster: Roster, start: _Start) -> dict[Kind, Candidate]:
+def _choose(roster: Roster, start: _Start) -> tuple[Candidate, Verdict]:
     statistics = refresh(roster, start.adapter, start.contributions, start.space)
+    if not roster.arrivals:
+        reason = "The remaining domains' B and statistics make the model."
+        return statistics, Verdict(accepted=True, candidate="statistics", reason=reason)
+    if refusal := screen(roster, statistics):
+        return statistics, refusal
+    candidates = _candidates(roster, statistics)
+    verdict = judge(roster, start.published, candidates)
+    return candidates[verdict.candidate], verdict
+
+
+def _candidates(roster: Roster, statistics: Candidate) -> dict[Kind, Candidate]:
     recipe = roster.study.settings.recipe
     if not recipe.epochs:
         return {"statistics": statistics}
@@ -95,8 +112,10 @@ def _candidates(roster: Roster, start: _Start) -> dict[Kind, Candidate]:
     for domain, factors in roster.ask(Train(classifier=statistics.classifier), Factors, roster.arrivals).items():
         contributions[domain] = contributions[domain].model_copy(update={"factors": factors})
     candidates: dict[Kind, Candidate] = {"statistics": replace(statistics, contributions=contributions)}
-    if _can_refresh(roster, contributions):
-        merged = refresh(roster, _merge(start.adapter, contributions, recipe.max_gain), contributions, None)
+    # Without held-out patients nobody could tell a good merge from a ruinous one. Each B waits for a later round.
+    if statistics.losses and _can_refresh(roster, contributions):
+        marked = {ref: each.model_copy(update={"merged": bool(each.factors)}) for ref, each in contributions.items()}
+        merged = refresh(roster, _merge(statistics.adapter, marked, recipe.max_gain), marked, None)
         if _can_refresh(roster, contributions):
             candidates["merged"] = merged
     return candidates
@@ -114,7 +133,9 @@ def _can_refresh(roster: Roster, contributions: Contributions) -> bool:
 
 
 def _merge(adapter: Adapter, contributions: Contributions, max_gain: float) -> Adapter:
-    trained = [(each.factors, each.cases) for each in contributions.values() if each.factors]
+    trained = [(each.factors, each.cases) for each in contributions.values() if each.factors and each.merged]
+    if not trained:
+        return Adapter(a=adapter.a, b=np.zeros_like(adapter.b))
     matrices = (expand_factors(*map(torch.tensor, (f.mask, f.u_columns, f.v_rows))) for f, _ in trained)
     merged = merge_b(matrices, [cases for _, cases in trained], max_gain)
     return Adapter(a=adapter.a, b=merged.half().numpy())

@@ -1,8 +1,7 @@
 """Trains one domain's adapter against the federation's prototypes, which are held fixed."""
 
-import functools
 import math
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 
 import torch
@@ -15,6 +14,7 @@ from wardround.learning.merge import fuse, fusion_alpha
 from wardround.model.adapter import DynamicRank
 from wardround.model.embedding import autocast, join_views
 from wardround.model.encoder import Encoder
+from wardround.model.int8 import for_training
 from wardround.model.prototypes import Head
 from wardround.protocol.recipe import Recipe
 
@@ -63,38 +63,60 @@ class Objective:
         return entropy + self.contrastive_weight * contrast
 
 
-def train_adapter(
-    encoder: Encoder,
-    inherited: Inheritance,
-    cases: TrainingSet,
-    recipe: Recipe,
-    seed: int,
-    on_step: Callable[[int, int], None],
-) -> DynamicRank:
-    """`on_step` gets the steps done and their total, and may raise to stop the training."""
-    device, generator = encoder.device, Generator().manual_seed(seed)
-    a, merged_b, labels = (tensor.to(device) for tensor in (inherited.a, inherited.merged_b, cases.labels))
-    adapter = DynamicRank(encoder.shape.depth, encoder.shape.width, a.shape[2], recipe.min_rank).to(device)
-    objective = Objective(inherited.head.to(device), labels, recipe.contrastive_weight)
-    batches = list(_batches(len(labels), recipe, generator))
-    optimizer, schedule = _optimizer(adapter, recipe.learning_rate, len(batches))
-    choose_patches = functools.partial(drop_patches, share=recipe.patch_share, generator=generator)
-    for step, batch in enumerate(batches):
-        on_step(step, len(batches))
-        progress = (step + 1) / len(batches)
-        pixels = choose_views(cases.read(batch.tolist()), generator).to(device, non_blocking=True)
-        pictures = augment(pixels.flatten(0, 2), cases.may_mirror, generator)
-        b = fuse(adapter(), merged_b, fusion_alpha(progress, recipe.initial_alpha))
-        with autocast(device):
-            features = encoder(pictures, a, b, choose_patches)
-        embeddings = join_views(features.unflatten(0, pixels.shape[:3]))
-        loss = objective(embeddings, labels[batch], progress) + recipe.sparsity_weight * adapter.sparsity()
-        optimizer.zero_grad()
+class Training:
+    """One domain's training, a step at a time. Restored from its `state`, it goes on exactly as it would have."""
+
+    def __init__(self, encoder: Encoder, inherited: Inheritance, cases: TrainingSet, recipe: Recipe, seed: int) -> None:
+        self._encoder, self._cases, self._recipe = for_training(encoder), cases, recipe
+        device, shape = encoder.device, encoder.shape
+        self._a, self._merged_b, self._labels = (t.to(device) for t in (inherited.a, inherited.merged_b, cases.labels))
+        self._objective = Objective(inherited.head.to(device), self._labels, recipe.contrastive_weight)
+        self._generator = Generator().manual_seed(seed)
+        self._batches = list(_batches(len(cases.labels), recipe, self._generator))
+        self.adapter = DynamicRank(shape.depth, shape.width, self._a.shape[2], recipe.min_rank).to(device)
+        groups = [{"params": [weight], "name": name} for name, weight in self.adapter.named_parameters()]
+        self._optimizer = torch.optim.Adam(groups, fused=True)
+        self.steps, self.done = len(self._batches), 0
+
+    def step(self) -> None:
+        loss = self._loss(self._batches[self.done], progress=(self.done + 1) / self.steps)
+        self.adapter.zero_grad()
         loss.backward()
-        torch.nn.utils.clip_grad_norm_(adapter.parameters(), _MAX_GRADIENT_NORM)
-        optimizer.step()
-        schedule.step()
-    return adapter.cpu()
+        torch.nn.utils.clip_grad_norm_(self.adapter.parameters(), _MAX_GRADIENT_NORM)
+        rates = _learning_rates(self._recipe.learning_rate, self.done, self.steps)
+        for group in self._optimizer.param_groups:
+            group["lr"] = rates[group["name"]]
+        self._optimizer.step()
+        self.done += 1
+
+    def state(self) -> dict[str, Tensor]:
+        place = {"done": torch.tensor(self.done), "generator": self._generator.get_state()}
+        moments = self._optimizer.state_dict()["state"]
+        flat = {f"{index} {name}": tensor for index, each in moments.items() for name, tensor in each.items()}
+        return place | self.adapter.state_dict() | flat
+
+    def restore(self, state: Mapping[str, Tensor]) -> None:
+        self.done = int(state["done"])
+        self._generator.set_state(state["generator"])
+        self.adapter.load_state_dict({name: state[name] for name in self.adapter.state_dict()})
+        moments = {
+            index: {name: state[f"{index} {name}"] for name in ("step", "exp_avg", "exp_avg_sq")}
+            for index in range(len(self._optimizer.param_groups))
+        }
+        self._optimizer.load_state_dict(self._optimizer.state_dict() | {"state": moments})
+
+    def _loss(self, batch: Tensor, progress: float) -> Tensor:
+        device, recipe, generator = self._encoder.device, self._recipe, self._generator
+        pixels = choose_views(self._cases.read(batch.tolist()), generator).to(device, non_blocking=True)
+        pictures = augment(pixels.flatten(0, 2), self._cases.may_mirror, generator)
+        b = fuse(self.adapter(), self._merged_b, fusion_alpha(progress, recipe.initial_alpha))
+        with autocast(device):
+            features = self._encoder(
+                pictures, self._a, b, lambda each: drop_patches(each, recipe.patch_share, generator)
+            )
+        embeddings = join_views(features.unflatten(0, pixels.shape[:3]))
+        sparsity = recipe.sparsity_weight * self.adapter.sparsity()
+        return self._objective(embeddings, self._labels[batch], progress) + sparsity
 
 
 def _batches(cases: int, recipe: Recipe, generator: Generator) -> Iterator[Tensor]:
@@ -102,27 +124,10 @@ def _batches(cases: int, recipe: Recipe, generator: Generator) -> Iterator[Tenso
         yield from torch.randperm(cases, generator=generator).tensor_split(math.ceil(cases / recipe.batch_size))
 
 
-def _optimizer(
-    adapter: DynamicRank, learning_rate: float, steps: int
-) -> tuple[torch.optim.Optimizer, torch.optim.lr_scheduler.LRScheduler]:
-    steps = max(steps, 1)
-
-    def for_weights(step: int) -> float:
-        warm_up = min(1, (step + 1) / (_WARM_UP_SHARE * steps))
-        return warm_up * (1 + math.cos(math.pi * step / steps)) / 2
-
-    def for_rank(step: int) -> float:
-        # A score means nothing while U is still zero, and the last steps must fit the rank that is kept.
-        return float(_WARM_UP_SHARE <= step / steps < _RANK_SETTLES_AT)
-
-    optimizer = torch.optim.AdamW(
-        [
-            {"params": [adapter.u, adapter.v], "lr": learning_rate},
-            # Scores can travel equally far in a short training and a long one.
-            {"params": [adapter.scores], "lr": _SCORE_TRAVEL / steps},
-            {"params": [adapter.thresholds], "lr": 0.01 * _SCORE_TRAVEL / steps},
-        ],
-        weight_decay=0,
-        fused=True,
-    )
-    return optimizer, torch.optim.lr_scheduler.LambdaLR(optimizer, [for_weights, for_rank, for_rank])
+def _learning_rates(peak: float, step: int, steps: int) -> dict[str, float]:
+    warm_up = min(1, (step + 1) / (_WARM_UP_SHARE * steps))
+    for_weights = peak * warm_up * (1 + math.cos(math.pi * step / steps)) / 2
+    # A score means nothing while U is still zero, and the last steps must fit the rank that is kept.
+    # Scores can travel equally far in a short training and a long one.
+    for_rank = _SCORE_TRAVEL / steps * (_WARM_UP_SHARE <= step / steps < _RANK_SETTLES_AT)
+    return {"u": for_weights, "v": for_weights, "scores": for_rank, "thresholds": 0.01 * for_rank}

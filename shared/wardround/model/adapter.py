@@ -1,6 +1,6 @@
 """DK-DDIL's dynamic-rank adapter, on Q, K, V and the projection of every block."""
 
-import copy
+import math
 
 import torch
 from torch import Tensor, nn
@@ -51,11 +51,17 @@ class DynamicRank(nn.Module):
         return self.scaled_u() @ self.v
 
 
+def max_b_norm(width: int) -> float:
+    """The largest Frobenius norm of one layer's B: half that of a layer which keeps every length."""
+    return math.sqrt(width) / 2
+
+
 @torch.no_grad()
 def active_factors(adapter: DynamicRank) -> tuple[Tensor, Tensor, Tensor]:
     """The mask, and what it keeps in float16: U's columns [active, width] and V's rows [active, max rank]."""
     mask = adapter.mask().bool()
-    return mask, adapter.scaled_u().mT[mask].half(), adapter.v[mask].half()
+    excess = torch.linalg.matrix_norm(adapter(), keepdim=True) / max_b_norm(adapter.u.shape[2])
+    return mask, (adapter.scaled_u() / excess.clamp(min=1)).mT[mask].half(), adapter.v[mask].half()
 
 
 def expand_factors(mask: Tensor, u_columns: Tensor, v_rows: Tensor) -> Tensor:
@@ -68,7 +74,7 @@ def expand_factors(mask: Tensor, u_columns: Tensor, v_rows: Tensor) -> Tensor:
 def fold(encoder: Encoder, a: Tensor, b: Tensor) -> Encoder:
     """An encoder with B A added to its weights. It shares all other weights with `encoder`."""
     a, b = a.to(encoder.device, torch.float32), b.to(encoder.device, torch.float32)
-    folded = copy.deepcopy(encoder, memo={id(weight): weight for weight in encoder.parameters()})
+    folded = encoder.sharing_weights()
     for index in range(encoder.shape.depth):
         updates = {"qkv": b[index, :3].flatten(0, 1) @ a[index, 0], "proj": b[index, 3] @ a[index, 1]}
         for name, update in updates.items():

@@ -1,7 +1,9 @@
 """A frozen vision transformer, and the embedding that the prototypes are made of."""
 
+import copy
 from collections.abc import Callable
 from dataclasses import dataclass
+from typing import Self
 
 import torch
 import torch.nn.functional as F
@@ -65,6 +67,10 @@ class Encoder(nn.Module):
     @property
     def device(self) -> torch.device:
         return self.class_token.device
+
+    def sharing_weights(self) -> Self:
+        """A copy whose layers can be replaced, and which takes no memory until they are."""
+        return copy.deepcopy(self, memo={id(weight): weight for weight in self.parameters()})
 
     def forward(
         self,

@@ -17,6 +17,12 @@ FailureCode = Literal[
     "domain_changed",
     "data_unusable",
     "message_invalid",
+    "contribution_invalid",
+    "not_approved",
+    "refresh_declined",
+    "budget_spent",
+    "policy_refused",
+    "disk_full",
     "site_error",
 ]
 

@@ -1,0 +1,77 @@
+"""Whether a site's reply could have come from the method. One that could not is never used."""
+
+import numpy as np
+import torch
+
+from wardround.learning.calibration import SCALES
+from wardround.model.adapter import expand_factors, max_b_norm
+from wardround.model.encoder import Encoder
+from wardround.protocol import replies
+from wardround.protocol.replies import Reply
+from wardround.protocol.tasks import Adapter, Project, Request, StudyState
+
+MAX_CASES = 1_000_000
+_ROUNDING = 1.01
+# A cosine spans 2, and a log frequency less than this.
+_MAX_LOSS = 2 * SCALES.numpy() + 2 * np.log(MAX_CASES)
+
+
+class Checks:
+    def __init__(self, study: StudyState, adapter: Adapter) -> None:
+        self._labels = len(study.labels)
+        self._b_shape = adapter.b.shape
+        # An embedding joins this many parts, each of length 1, which bounds its mean and its variance.
+        self.parts = len(study.settings.inputs) * Encoder.PARTS
+        self._features = self.parts * adapter.b.shape[2]
+
+    def passes(self, request: Request, reply: Reply) -> bool:
+        match reply:
+            case replies.Means():
+                return self._means(reply)
+            case replies.Directions(directions=np.ndarray() as directions):
+                return _is(directions, np.float32, self._labels, self._features)
+            case replies.Scatter() if isinstance(request, Project):
+                return self._scatter(reply, width=request.basis.shape[1])
+            case replies.Losses(cases=cases, sums=sums):
+                fits = cases <= MAX_CASES and _is(sums, np.float32, len(SCALES))
+                return fits and bool(((sums >= 0) & (sums <= cases * _MAX_LOSS)).all())
+            case replies.Factors():
+                return self._factors(reply)
+            case replies.Comparison(patients=patients):
+                return max(reply.better + reply.worse, reply.taken_for_new) <= patients <= MAX_CASES
+            case replies.Scores(confusion=confusion):
+                return _are_counts(confusion, self._labels, self._labels)
+        return True
+
+    def _means(self, reply: replies.Means) -> bool:
+        if not (_are_counts(reply.counts, self._labels) and _is(reply.means, np.float32, self._labels, self._features)):
+            return False
+        longest = np.square(reply.means, dtype=np.float64).sum(axis=1).max()
+        return bool(reply.counts.any() and longest <= _ROUNDING * self.parts)
+
+    def _scatter(self, reply: replies.Scatter, width: int) -> bool:
+        if reply.scatter is None:
+            return reply.mean_variance <= self.parts
+        if not _is(reply.scatter, np.float32, width, width):
+            return False
+        variances = np.linalg.eigvalsh(reply.scatter.astype(np.float64))
+        is_covariance = np.allclose(reply.scatter, reply.scatter.T, atol=1e-5) and variances[0] >= -1e-5
+        return bool(is_covariance and max(variances.sum(), reply.mean_variance) <= self.parts)
+
+    def _factors(self, reply: replies.Factors) -> bool:
+        depth, layers, width, rank = self._b_shape
+        if not _is(reply.mask, np.bool_, depth, layers, rank):
+            return False
+        active = int(reply.mask.sum())
+        if not (_is(reply.u_columns, np.float16, active, width) and _is(reply.v_rows, np.float16, active, rank)):
+            return False
+        b = expand_factors(*map(torch.tensor, (reply.mask, reply.u_columns, reply.v_rows)))
+        return bool(torch.linalg.matrix_norm(b).max() <= _ROUNDING * max_b_norm(width))
+
+
+def _is(array: np.ndarray, dtype: type, *shape: int) -> bool:
+    return array.dtype == dtype and array.shape == shape and bool(np.isfinite(array).all())
+
+
+def _are_counts(array: np.ndarray, *shape: int) -> bool:
+    return _is(array, np.int64, *shape) and bool(array.min() >= 0 and array.sum(dtype=np.float64) <= MAX_CASES)

@@ -1,0 +1,47 @@
+"""Runs a study's rounds again from nothing. Only then is there no trace of a site that later ones trained against."""
+
+import shutil
+from collections.abc import Sequence
+from pathlib import Path
+
+from wardround.files import whole_folder, write_whole
+from wardround.model.version import MANIFEST_FILE, read_manifest
+from wardround.protocol.domains import DomainRef
+from wardround.protocol.results import Manifest
+from wardround.protocol.tasks import StudyState
+from wardround_server.rounds.failures import explain
+from wardround_server.rounds.sites import Sites
+from wardround_server.rounds.steps import run_round
+
+
+def rebuild(
+    study: StudyState, number: int, history: Sequence[Sequence[DomainRef]], sites: Sites, folder: Path
+) -> Manifest:
+    """One version from the arrivals of each round in `history`. It resumes from the stages kept beside `folder`."""
+    if folder.exists():
+        return read_manifest(folder)
+    stages, published, notes = folder.with_name(f"{folder.name}.rebuild"), None, []
+    for index, arrivals in enumerate(history):
+        stage = stages / str(index)
+        manifest = run_round(study, number, arrivals, sites, published, stage)
+        _require_everyone(manifest)
+        if manifest.verdict.accepted:
+            published = stage
+        else:
+            notes.append(f"Left out: {', '.join(each.id for each in arrivals)}. {manifest.verdict.reason}")
+    manifest = read_manifest(published or stage)
+    reason = " ".join([f"Rebuilt from nothing, in {len(history)} round(s).", *notes])
+    verdict = manifest.verdict.model_copy(update={"reason": reason, "comparison": None})
+    manifest = manifest.model_copy(update={"parent": None, "verdict": verdict})
+    with whole_folder(folder) as version:
+        shutil.copytree(published or stage, version, dirs_exist_ok=True)
+        write_whole(version / MANIFEST_FILE, manifest.model_dump_json(indent=2).encode())
+    shutil.rmtree(stages)
+    return manifest
+
+
+def _require_everyone(manifest: Manifest) -> None:
+    """A domain that missed a stage would leave the model other than a federation's that had it throughout."""
+    for result in manifest.domains:
+        if result.absent and result.absent != "refresh_declined":
+            raise explain(result.domain, result.absent)
