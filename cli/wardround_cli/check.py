@@ -12,7 +12,7 @@ import typer
 
 from wardround.errors import InputError, WardroundError
 from wardround.files import write_whole
-from wardround_cli.site import DEFAULT_STATE, State
+from wardround_cli.site_options import DEFAULT_STATE, State
 from wardround_cli.terminal import AsJson, note, print_json, print_table, say
 
 if TYPE_CHECKING:

@@ -2,27 +2,28 @@
 
 import logging
 import sys
-import threading
+import time
 from collections import Counter
 from contextlib import ExitStack
+from operator import itemgetter
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated
+from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
-from wardround.errors import InputError
-from wardround_cli.terminal import AsJson, plain, print_json, print_table, say
+from wardround.errors import InputError, WardroundError
+from wardround_cli import site_consent, site_doctor, site_log
+from wardround_cli.site_options import DEFAULT_STATE, State, joined_site
+from wardround_cli.terminal import AsJson, plain, print_json, print_rows, print_table, say
 
 if TYPE_CHECKING:
     from wardround.protocol.tasks import StudyState
     from wardround_client.dataset.domain import Domain
-    from wardround_client.site_state import SiteState
+    from wardround_client.site_state import Offered, SiteState
 
-DEFAULT_STATE = Path("~/.local/share/wardround/site")
+_RETRY_WITHDRAWALS_S = 60
 
 app = typer.Typer(help="Take part as a hospital.", no_args_is_help=True)
-
-State = Annotated[Path, typer.Option(envvar="WARDROUND_SITE_STATE", help="The site's key, offers and cache.")]
 
 
 @app.command()
@@ -31,12 +32,10 @@ def join(
     state: State = DEFAULT_STATE,
 ) -> None:
     """Enrol with an invitation. The site's key is made here and never leaves."""
-    from wardround_cli import site_calls
     from wardround_client.site_state import SiteState
 
-    membership = site_calls.join(SiteState(state), "".join(invitation))
-    say(f"Joined {membership.url} as {membership.site}.")
-    say("Next, offer a folder with `wardround site add DIR --study STUDY`, and start `wardround site run`.")
+    _join(SiteState(state), "".join(invitation))
+    say("Next: `wardround site add DIR --study STUDY`, `wardround site approve`, and `wardround site run`.")
 
 
 @app.command()
@@ -46,25 +45,35 @@ def add(
     name: Annotated[str | None, typer.Option(show_default="the folder's", help="The domain's name.")] = None,
     state: State = DEFAULT_STATE,
 ) -> None:
-    """Offer a folder to a study. The coordinator learns its name, its hash and its class counts."""
+    """Offer a folder to a study. Until you approve its terms, the coordinator learns only the domain's name."""
     from wardround_cli import site_calls
-    from wardround_client.running import is_running
-    from wardround_client.site_state import SiteState
 
-    site = SiteState(state)
+    site = joined_site(state)
     pinned = site_calls.fetch_study(site, study)
-    name = _domain_name(site, pinned.settings.name, folder, name)
-    domain = site_calls.read_domain(site, name, folder, pinned.settings, pinned.labels)
+    study = pinned.settings.name
+    name = _domain_name(site, study, folder, name)
+    policy = site.policy_for(site.offered(study, name))
+    domain = site_calls.read_domain(site, name, folder, pinned.settings, pinned.labels, policy)
     _print_classes(domain, pinned)
-    site_calls.offer(site, pinned.settings.name, folder, domain.offer(name))
-    say(f"Offered {site.membership().site}/{name} to the study {pinned.settings.name}.")
-    if not is_running(site):
-        say("Rounds need `wardround site run`, which is not running yet.")
+    offered = site_calls.offer(site, study, name, folder, domain)
+    say(f"Offered {site.membership().site}/{name} to the study {study}.")
+    if offered.terms:
+        say("Its cases are unchanged, so its approval stands.")
+    else:
+        say("Only its name was sent. Next, read the terms with `wardround site approve`.")
+
+
+app.command()(site_consent.approve)
 
 
 @app.command()
-def run(state: State = DEFAULT_STATE) -> None:
-    """Connect to the coordinator and work on the offered folders, until stopped."""
+def run(
+    invitation: Annotated[
+        str, typer.Option(envvar="WARDROUND_INVITATION", help="Join with this first, unless that has been done.")
+    ] = "",
+    state: State = DEFAULT_STATE,
+) -> None:
+    """Connect to the coordinator and work on the approved domains, until stopped."""
     from wardround.processes import exit_on_signal
 
     with ExitStack() as stack:
@@ -72,37 +81,98 @@ def run(state: State = DEFAULT_STATE) -> None:
         from wardround_client.running import running
         from wardround_client.site_state import SiteState
 
-        site = SiteState(state)
-        membership, log = site.membership(), _start_log()
+        site, log = SiteState(state), _start_log()
+        if invitation.strip():
+            _join_once(site, invitation, log)
+        membership = site.membership()
         log.info("%s starts, with %d domain(s), for %s.", membership.site, len(site.offers()), membership.url)
         stack.enter_context(running(site))
-        threading.Event().wait()
+        while True:
+            _retry_withdrawals(site, log)
+            time.sleep(_RETRY_WITHDRAWALS_S)
 
 
 @app.command()
-def status(state: State = DEFAULT_STATE, as_json: AsJson = False) -> None:
-    """Show who this site is, whether it runs, and what it has offered."""
-    from wardround_client.running import is_running
+def status(
+    state: State = DEFAULT_STATE,
+    as_json: AsJson = False,
+    check: Annotated[bool, typer.Option("--check", help="Exit with 1 unless it runs and is connected.")] = False,
+) -> None:
+    """Show who this site is, whether it runs, and what it has offered and approved."""
+    from wardround_client.running import is_connected, is_running
     from wardround_client.site_state import SiteState
 
-    site = SiteState(state)
-    membership, running = site.membership(), is_running(site)
-    domains = [
-        {
-            "study": each.study,
-            "domain": each.offer.name,
-            "training_cases": sum(each.offer.classes.values()),
-            "left_out": each.offer.left_out,
-            "folder": str(each.folder),
-        }
-        for each in site.offers()
-    ]
+    if check and not SiteState(state).has_joined():
+        say("This site has not joined yet.")
+        raise typer.Exit(1)
+    site = joined_site(state)
+    membership, running, connected = site.membership(), is_running(site), is_connected(site)
+    domains, untold = [_domain_status(site, each) for each in site.offers()], site.untold_withdrawals()
     if as_json:
-        return print_json({"site": membership.site, "url": membership.url, "running": running, "domains": domains})
-    say(f"{membership.site} belongs to {membership.url}, and is {'running' if running else 'not running'}.")
-    if not domains:
-        return say("It has offered nothing yet.")
-    return print_table([key.replace("_", " ") for key in domains[0]], [list(each.values()) for each in domains])
+        facts = {"site": membership.site, "url": membership.url, "running": running, "connected": connected}
+        print_json(facts | {"domains": domains, "untold_withdrawals": [{"study": s, "domain": n} for s, n in untold]})
+    else:
+        doing = "connected" if connected else "running, but not connected" if running else "not running"
+        say(f"{membership.site} belongs to {membership.url}, and is {doing}.")
+        columns = {key.replace("_", " "): itemgetter(key) for key in next(iter(domains), ())}
+        print_rows(domains, columns, as_json=False, if_none="It offers nothing.")
+        for study, name in untold:
+            say(f"{name} is withdrawn from {study}, but the coordinator has not been told yet.")
+    raise typer.Exit(int(check and not connected))
+
+
+for _command in site_log.log, site_consent.withdraw, site_doctor.doctor:
+    app.command()(_command)
+
+
+def _join(site: "SiteState", text: str) -> None:
+    from wardround.protocol.enrolment import Invitation
+    from wardround_cli import site_calls
+
+    before = site.offers()
+    membership = site_calls.join(site, Invitation.from_text(text))
+    say(f"Joined {membership.url} as {membership.site}.")
+    if site.offers() != before:
+        say("The coordinator's address or certificate authorities are new, so run `wardround site approve` again.")
+
+
+def _join_once(site: "SiteState", text: str, log: logging.Logger) -> None:
+    """A container keeps its environment, and so its spent invitation, over every restart."""
+    from wardround.protocol.enrolment import Invitation
+
+    if site.has_joined() and site.membership().invitation_sha256 == Invitation.from_text(text).sha256:
+        return
+    try:
+        _join(site, text)
+    except WardroundError as error:
+        if not site.has_joined():
+            raise
+        log.warning("The invitation was not used, so the site keeps its key. %s", error)
+
+
+def _retry_withdrawals(site: "SiteState", log: logging.Logger) -> None:
+    from wardround_cli.site_withdrawals import tell_withdrawals
+
+    try:
+        for news in tell_withdrawals(site) if site.untold_withdrawals() else ():
+            log.info("%s", news)
+    except (WardroundError, OSError) as error:
+        log.warning("The coordinator has not been told of a withdrawal yet. %s", error)
+
+
+def _domain_status(site: "SiteState", offered: "Offered") -> dict[str, Any]:
+    terms = offered.terms
+    with site.ledger() as ledger:
+        spent = ledger.spent(ledger.kin(terms.digest)) if terms else None
+    return {
+        "study": offered.study,
+        "domain": offered.name,
+        "approved": terms is not None,
+        "training_cases": terms and sum(terms.classes.values()),
+        "columns_spent": spent,
+        "budget": terms and terms.policy.budget,
+        "folder": str(offered.folder),
+    }
 
 
 def _domain_name(site: "SiteState", study: str, folder: Path, given: str | None) -> str:

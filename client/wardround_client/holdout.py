@@ -20,13 +20,16 @@ class LabelledCase(Protocol):
     def split(self) -> str: ...
 
 
-def split_cases(cases: Sequence[LabelledCase]) -> dict[str, list[int]]:
+def split_cases(
+    cases: Sequence[LabelledCase], patients_per_class: int = MIN_PATIENTS_PER_CLASS
+) -> dict[str, list[int]]:
     """Indices by split. With no `val` rows, a stable share of the training patients stands in for them.
 
     `val` is empty when it would be too few patients to report on; they then train instead.
     """
     learning = [index for index, case in enumerate(cases) if case.split != "test"]
-    held_out = {case.patient for case in cases if case.split == "val"} or _share([cases[i] for i in learning])
+    given = {case.patient for case in cases if case.split == "val"}
+    held_out = given or _share([cases[i] for i in learning], patients_per_class)
     if len(held_out) < MIN_HELD_OUT_PATIENTS:
         held_out = set()
     return {
@@ -36,14 +39,14 @@ def split_cases(cases: Sequence[LabelledCase]) -> dict[str, list[int]]:
     }
 
 
-def _share(cases: Sequence[LabelledCase]) -> set[str]:
+def _share(cases: Sequence[LabelledCase], patients_per_class: int) -> set[str]:
     labels_of: dict[str, set[int]] = defaultdict(set)
     for case in cases:
         labels_of[case.patient].add(case.label)
     patients_left = Counter(label for labels in labels_of.values() for label in labels)
     held_out = set()
     for draw, patient in sorted((_draw(patient), patient) for patient in labels_of):
-        spared = all(patients_left[label] > MIN_PATIENTS_PER_CLASS for label in labels_of[patient])
+        spared = all(patients_left[label] > patients_per_class for label in labels_of[patient])
         if draw < HELD_OUT_SHARE and spared:
             held_out.add(patient)
             patients_left.subtract(labels_of[patient])

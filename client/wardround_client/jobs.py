@@ -13,10 +13,9 @@ from wardround.protocol.tasks import Task
 
 Perform = Callable[[Task, Callable[[Progress], None]], Reply]
 
-# Most tasks end within this time, and so cost one message.
+# Most tasks end within this time, and so cost one message. A node takes one message at a time, so this is also
+# how long an order to cancel can be kept waiting.
 WAIT_S = 4.0
-# A long task is polled less often, because every message takes processor time from it.
-LONGEST_WAIT_S = 12.0
 ABANDONED_AFTER_S = 60.0
 
 log = logging.getLogger(__name__)
@@ -25,11 +24,11 @@ log = logging.getLogger(__name__)
 @dataclass
 class _Job:
     task: Task
-    accepted_at: float = field(default_factory=time.monotonic)
     asked_at: float = field(default_factory=time.monotonic)
     progress: Progress | None = None
     reply: Reply | None = None
     dropped: bool = False
+    handed_out: bool = False
 
     @property
     def round(self) -> tuple[str, int]:
@@ -41,8 +40,8 @@ class _Job:
 
 
 class Jobs:
-    """`start`, `poll` and `cancel` may each be repeated. A reply is handed out once: a task that is started
-    again is performed again, which is cheap when it succeeded, and is a new try when it failed.
+    """`start`, `poll` and `cancel` may each be repeated. A reply can be polled again until the next `start`, in
+    case it was lost. A task that is started again after its reply is performed again.
     """
 
     def __init__(self, perform: Perform, wait_s: float = WAIT_S, abandoned_after_s: float = ABANDONED_AFTER_S):
@@ -53,20 +52,23 @@ class Jobs:
 
     def start(self, task_id: bytes, task: Task) -> Answer:
         with self._changed:
+            self._jobs = {each: job for each, job in self._jobs.items() if not job.handed_out}
             self._jobs.setdefault(task_id, _Job(task))
             self._changed.notify_all()
         return self.poll(task_id)
+
+    def task(self, task_id: bytes) -> Task | None:
+        with self._changed:
+            return job.task if (job := self._jobs.get(task_id)) else None
 
     def poll(self, task_id: bytes) -> Answer:
         with self._changed:
             if not (job := self._jobs.get(task_id)):
                 return Status(step="unknown")
             self._drop_abandoned(needed=job)
-            age_s = time.monotonic() - job.accepted_at
-            self._changed.wait_for(lambda: job.reply, max(self._wait_s, min(age_s / 4, LONGEST_WAIT_S)))
+            self._changed.wait_for(lambda: job.reply, self._wait_s)
             job.asked_at = time.monotonic()
-            if job.reply:
-                self._jobs.pop(task_id, None)
+            job.handed_out = job.reply is not None
             return job.reply or job.progress or Status(step="accepted")
 
     def cancel(self, task_id: bytes) -> Answer:

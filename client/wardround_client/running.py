@@ -17,6 +17,10 @@ def is_running(state: SiteState) -> bool:
         return True
 
 
+def is_connected(state: SiteState) -> bool:
+    return is_running(state) and state.connected_file.exists()
+
+
 @contextmanager
 def running(state: SiteState) -> Iterator[None]:
     try:
@@ -28,18 +32,22 @@ def running(state: SiteState) -> Iterator[None]:
             f"Another `wardround site run` is using {state.root}.",
             "Stop that one first. It picks up new domains by itself.",
         ) from None
-    with held, _working(state):
-        yield
+    with held:
+        state.connected_file.unlink(missing_ok=True)
+        with _working(state):
+            yield
 
 
 @contextmanager
 def _working(state: SiteState) -> Iterator[None]:
     from wardround_client.flower.client_app import client_app
     from wardround_client.flower.supernode import SuperNode
+    from wardround_client.guard import Guard
     from wardround_client.jobs import Jobs
     from wardround_client.worker import Worker
 
-    node = SuperNode(state, client_app(Jobs(Worker(state.root, state.find_folder).perform)))
+    guard = Guard(state, Worker(state.root, state.find_folder).perform)
+    node = SuperNode(state, client_app(Jobs(guard.perform), guard.release), guard.release)
     try:
         node.start()
         yield

@@ -1,21 +1,19 @@
 """Checks a task against what this site has, and does it. An error leaves only as a code."""
 
-import logging
 from collections.abc import Callable
 from pathlib import Path
-from typing import cast, get_args
 
-from wardround.errors import Cancelled, InputError, MismatchError, WardroundError
+from wardround.errors import Cancelled, InputError, MismatchError
 from wardround.imaging.prepare import preprocessing_key
 from wardround.model.backbone import load_backbone
 from wardround.protocol.domains import DomainRef
-from wardround.protocol.replies import Failure, FailureCode, Progress, Reply
+from wardround.protocol.replies import Progress, Reply
 from wardround.protocol.tasks import StudyState, Task
 from wardround_client.answers import Answers
 from wardround_client.dataset.domain import Domain, open_domain
 from wardround_client.embeddings import Embeddings, OnProgress
-
-log = logging.getLogger(__name__)
+from wardround_client.failures import failure
+from wardround_client.policy import DEFAULT_POLICY, Policy
 
 
 class Worker:
@@ -27,23 +25,27 @@ class Worker:
         self._find_folder = find_folder
         self._open: dict[Path, tuple[object, Embeddings]] = {}
 
-    def perform(self, task: Task, on_progress: OnProgress) -> Reply:
+    def perform(self, task: Task, on_progress: OnProgress, policy: Policy = DEFAULT_POLICY) -> Reply:
         try:
-            return self.answer(task, on_progress)
+            return self.answer(task, on_progress, policy)
         except Cancelled:
             raise
         except Exception as error:
             self._open.clear()
-            log.error("%s: %s", task.domain.id, error, exc_info=not isinstance(error, WardroundError))
-            return Failure(code=_failure_code(error))
+            return failure(task.domain.id, error)
 
-    def answer(self, task: Task, on_progress: OnProgress) -> Reply:
+    def answer(self, task: Task, on_progress: OnProgress, policy: Policy = DEFAULT_POLICY) -> Reply:
         """As `perform`, but raising errors whole, for a caller that is itself at the site."""
         task.versions.require_same("The coordinator")
-        embeddings = self.embeddings(task.study, task.domain, task.round, on_progress)
+        if policy.epsilon:
+            cause = "The site's policy asks for differential privacy, which this release cannot give."
+            raise InputError("policy_refused", cause, "Nothing was sent.")
+        embeddings = self.embeddings(task.study, task.domain, task.round, on_progress, policy)
         return Answers(embeddings, on_progress).to(task.request)
 
-    def embeddings(self, study: StudyState, ref: DomainRef, number: int, on_progress: OnProgress) -> Embeddings:
+    def embeddings(
+        self, study: StudyState, ref: DomainRef, number: int, on_progress: OnProgress, policy: Policy = DEFAULT_POLICY
+    ) -> Embeddings:
         """The folder is checked against its digest once in round `number`."""
         settings = study.settings
         folder = self._find_folder(settings.name, ref.name)
@@ -51,12 +53,14 @@ class Worker:
             cause = f"No domain {ref.name} was offered to the study {settings.name}."
             raise InputError("domain_not_offered", cause, "Offer it with `wardround site add`.")
         kept = self._state / "embeddings" / settings.name / ref.name / preprocessing_key(settings)
-        key = (folder, number, study, ref)
+        key = (folder, number, study, ref, policy)
         if kept not in self._open or self._open[kept][0] != key:
-            self._open[kept] = key, Embeddings(kept, study, self._check(study, ref, folder, on_progress))
+            self._open[kept] = key, Embeddings(kept, study, self._check(study, ref, folder, on_progress, policy))
         return self._open[kept][1]
 
-    def _check(self, study: StudyState, ref: DomainRef, folder: Path, on_progress: OnProgress) -> Domain:
+    def _check(
+        self, study: StudyState, ref: DomainRef, folder: Path, on_progress: OnProgress, policy: Policy
+    ) -> Domain:
         load_backbone(study.settings.backbone, study.backbone_sha256)
         domain = open_domain(
             folder,
@@ -64,14 +68,9 @@ class Worker:
             study.labels,
             self._cache,
             lambda done, total: on_progress(Progress(activity="reading", done=done, total=total)),
+            policy.patients_per_class,
         )
         if domain.digest != ref.digest:
             cause = f"The cases in {folder} have changed since they were offered."
-            raise MismatchError("domain_changed", cause, "Offer them again with `wardround site add`.")
+            raise MismatchError("domain_changed", cause, "Offer them again with `wardround site add`, and approve.")
         return domain
-
-
-def _failure_code(error: Exception) -> FailureCode:
-    if isinstance(error, WardroundError) and error.code in get_args(FailureCode):
-        return cast(FailureCode, error.code)
-    return "data_unusable" if isinstance(error, InputError) else "site_error"

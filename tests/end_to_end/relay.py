@@ -49,10 +49,10 @@ class Relay:
         except OSError:
             to_site.close()
             return
-        await asyncio.gather(_copy(from_site, upstream, sent), _copy(answers, to_site, bytearray()))
+        await asyncio.gather(copy(from_site, upstream, sent), copy(answers, to_site, bytearray()))
 
 
-async def _copy(source, target, record):
+async def copy(source, target, record):
     with suppress(OSError):
         while chunk := await source.read(1 << 16):
             record += chunk

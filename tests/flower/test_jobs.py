@@ -20,6 +20,14 @@ def test_a_failure_is_not_remembered():
     assert [jobs.start(b"1", task()).code for _ in range(2)] == ["data_unusable", "domain_changed"]
 
 
+def test_a_reply_that_was_lost_can_be_polled_until_the_next_start():
+    performed = []
+    jobs = Jobs(lambda task, _: performed.append(task) or doubled(task), wait_s=PATIENCE_S)
+    assert [jobs.start(b"1", task()).step, jobs.poll(b"1").step, len(performed)] == ["means", "means", 1]
+    jobs.start(b"2", task(domain="other"))
+    assert jobs.poll(b"1") == Status(step="unknown")
+
+
 def test_tasks_run_one_at_a_time_and_a_repeated_start_joins_the_first():
     work = SlowWork()
     jobs = Jobs(work, wait_s=0.05, abandoned_after_s=0)

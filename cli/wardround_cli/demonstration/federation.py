@@ -8,6 +8,7 @@ from pathlib import Path
 
 from wardround.errors import WardroundError
 from wardround.processes import LOOPBACK, Child, start_child, stop_children
+from wardround.protocol.enrolment import Invitation
 from wardround_cli import site_calls
 from wardround_cli.api import Api
 from wardround_cli.connection import route
@@ -16,8 +17,15 @@ from wardround_server.state import StateFolder, read_line
 
 _START_WAIT_S = 300
 _PAUSE_S = 0.2
-# With these, the demo would use a real coordinator's address or database.
-_NOT_INHERITED = ("WARDROUND_PUBLIC_URL", "WARDROUND_DATABASE_URL")
+# With these, the demo would use a real coordinator's address, database or certificate, or a real site's invitation.
+_NOT_INHERITED = (
+    "WARDROUND_PUBLIC_URL",
+    "WARDROUND_DATABASE_URL",
+    "WARDROUND_INVITATION",
+    "WARDROUND_TLS_CERT",
+    "WARDROUND_TLS_KEY",
+    "WARDROUND_TLS_CA",
+)
 
 
 class Federation:
@@ -39,7 +47,8 @@ class Federation:
             if site.has_joined():
                 site.follow_coordinator(api.url)
             else:
-                site_calls.join(site, api.post(route("invitations"), {"site": name})["invitation"])
+                invitation = api.post(route("invitations"), {"site": name})["invitation"]
+                site_calls.join(site, Invitation.from_text(invitation))
             self._start(f"site-{name}.log", "site", "run", "--state", site.root)
         return api
 

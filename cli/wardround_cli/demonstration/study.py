@@ -15,7 +15,7 @@ from filelock import FileLock, Timeout
 
 from wardround.errors import InputError, RoundError
 from wardround.files import write_whole
-from wardround.protocol.labels import Label, NewLabel, numbered
+from wardround.protocol.labels import MAX_LABELS, Label, NewLabel, numbered
 from wardround.protocol.results import Manifest
 from wardround.protocol.study import Study, read_study
 from wardround_cli import site_calls
@@ -27,9 +27,13 @@ from wardround_cli.demonstration.federation import Federation
 from wardround_cli.report import print_results
 from wardround_cli.terminal import note, say
 from wardround_cli.watch import watch_round
+from wardround_client.consent import propose
 from wardround_client.dataset.domain import Domain, label_names, label_refusal, open_domain
+from wardround_client.policy import WIDEST_BASIS, Policy
 
 _ANOTHER_STATE = "Name a new folder with --state, or leave --state out."
+# Whoever runs the demo holds all the data, so no number of labels or rounds should make it differ from `simulate`.
+_POLICY = Policy(new_labels=MAX_LABELS, basis_width=WIDEST_BASIS, budget=10**6)
 
 
 @dataclass
@@ -54,7 +58,7 @@ class Demo:
         say(f"Starting a coordinator and {len(data.sites)} site(s), over Flower and TLS on loopback.")
         started = ThreadPoolExecutor(max_workers=1).submit(_start, federation, data.study)
         domains = {
-            name: site_calls.read_domain(site, name, data.sites[name], data.study, _labels(data, name))
+            name: site_calls.read_domain(site, name, data.sites[name], data.study, _labels(data, name), _POLICY)
             for name, site in federation.sites.items()
         }
         if not started.done():
@@ -64,6 +68,9 @@ class Demo:
         return cls(root, data, federation, api, domains)
 
     def run_rounds(self) -> None:
+        say(
+            "The demo approves the study's terms for its own sites. A hospital does that with `wardround site approve`."
+        )
         for name in self.data.sites:
             round_ = self._earlier_round(name) or self._start_round(name)
             is_new = round_["version"] is None
@@ -106,7 +113,7 @@ class Demo:
     def _require_same_data(self, name: str) -> None:
         site, domain = self.federation.sites[name], self.domains[name]
         for offered in site.offers():
-            if offered.offer.digest != domain.digest:
+            if offered.terms and offered.terms.cases_sha256 != domain.digest:
                 cause = f"{self.root} holds a round on other cases than those in {self.data.sites[name]}."
                 raise InputError("state_mismatch", cause, _ANOTHER_STATE)
             site.record(offered.model_copy(update={"folder": self.data.sites[name]}))
@@ -115,8 +122,10 @@ class Demo:
         site, folder, study = self.federation.sites[name], self.data.sites[name], self.data.study
         if self.data.labels_grow:
             self.api.post(self._route("labels"), {"labels": label_names(folder, study)})
-        labels = site_calls.fetch_study(site, study.name).labels
-        site_calls.offer(site, study.name, folder, open_domain(folder, study, labels, site.cache).offer(name))
+        pinned = site_calls.fetch_study(site, study.name)
+        domain = open_domain(folder, study, pinned.labels, site.cache)
+        offered = site_calls.offer(site, study.name, name, folder, domain)
+        site_calls.approve(site, propose(site, offered, pinned, domain, _POLICY))
         return dict(self.api.post(self._route("rounds"), {"domains": [f"{name}/{name}"]}))
 
     def _manifest(self, version: int) -> Manifest:

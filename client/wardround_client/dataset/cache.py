@@ -17,6 +17,7 @@ from wardround.files import write_whole
 from wardround.imaging.prepare import preprocessing_key
 from wardround.protocol.study import Study
 from wardround_client.dataset.folder import Folder
+from wardround_client.failures import ROOM_REMEDY, is_disk_full
 
 CACHE_FORMAT = 1
 
@@ -102,7 +103,9 @@ class Cache:
 
     def _unwritable(self, error: OSError) -> "CacheError":
         cause = f"Cannot write to the cache {self.directory.parent}: {error.strerror}."
-        return CacheError("cache_unwritable", cause, "Free some space, or choose another state folder.")
+        if is_disk_full(error):
+            return CacheError("disk_full", cause, ROOM_REMEDY)
+        return CacheError("cache_unwritable", cause, "Check its permissions, or choose another state folder.")
 
 
 class CacheError(InputError):

@@ -12,7 +12,7 @@ import numpy as np
 from wardround.errors import InputError
 from wardround.protocol.domains import DomainOffer
 from wardround.protocol.labels import Label, label_key
-from wardround.protocol.study import Study
+from wardround.protocol.study import MIN_PATIENTS_PER_CLASS, Study
 from wardround_client.dataset.listing import Listing, open_listing
 from wardround_client.dataset.loader import Loader
 from wardround_client.dataset.records import Case
@@ -27,14 +27,20 @@ class Domain:
     """Building one surveys the folder; `open_domain` also refuses one that a round cannot use."""
 
     def __init__(
-        self, listing: Listing, loader: Loader, labels: Sequence[Label], on_row: Callable[[int], None]
+        self,
+        listing: Listing,
+        loader: Loader,
+        labels: Sequence[Label],
+        on_row: Callable[[int], None],
+        patients_per_class: int = MIN_PATIENTS_PER_CLASS,
     ) -> None:
-        found = survey(listing, loader, labels, on_row)
+        found = survey(listing, loader, labels, on_row, patients_per_class)
+        self.patients_per_class = patients_per_class
         self.cases: Sequence[Case] = found.cases
         self.problems = found.problems
         self.left_out = found.left_out
         self.refusal = found.refusal
-        self._cache = loader.cache
+        self.cache = loader.cache
         self._names = {label.id: label_key(label.name) for label in labels}
 
     @cached_property
@@ -54,15 +60,20 @@ class Domain:
 
     def pixels(self, indices: Sequence[int]) -> np.ndarray:
         """uint8 [len(indices), inputs, views, 3, size_px, size_px]"""
-        batch = np.empty((len(indices), *self._cache.shape), np.uint8)
+        batch = np.empty((len(indices), *self.cache.shape), np.uint8)
         for index, pixels in zip(indices, batch, strict=True):
             case = self.cases[index]
-            self._cache.read_into(case.entry, case.content, pixels)
+            self.cache.read_into(case.entry, case.content, pixels)
         return batch
 
 
 def open_domain(
-    folder: Path, study: Study, labels: Sequence[Label], cache: Path, on_progress: OnProgress | None = None
+    folder: Path,
+    study: Study,
+    labels: Sequence[Label],
+    cache: Path,
+    on_progress: OnProgress | None = None,
+    patients_per_class: int = MIN_PATIENTS_PER_CLASS,
 ) -> Domain:
     listing = open_listing(folder, study)
     total, counts = listing.count()
@@ -70,7 +81,7 @@ def open_domain(
         raise error
     report = on_progress or (lambda done, total: None)
     loader = Loader(listing, study, cache)
-    domain = Domain(listing, loader, labels, lambda done: report(done, total))
+    domain = Domain(listing, loader, labels, lambda done: report(done, total), patients_per_class)
     report(total, total)
     if error := domain.refusal:
         raise InputError(error.code, f"{folder}: {error.cause}", error.remedy)

@@ -10,7 +10,6 @@ from itertools import combinations, groupby
 
 from wardround.errors import ImageError, InputError
 from wardround.protocol.labels import Label, label_key
-from wardround.protocol.study import MIN_PATIENTS_PER_CLASS
 from wardround_client.dataset.cache import CacheError
 from wardround_client.dataset.listing import Listing
 from wardround_client.dataset.loader import Loaded, Loader
@@ -30,6 +29,7 @@ _HARMLESS = {
 class Survey:
     cases: list[Case]
     problems: list[Problem]
+    patients_per_class: int
 
     @property
     def left_out(self) -> int:
@@ -51,20 +51,22 @@ class Survey:
             small = [problem.cause for problem in self.problems if problem.kind == "class_too_small"]
             return InputError(
                 "no_usable_class",
-                " ".join([f"No class has {MIN_PATIENTS_PER_CLASS} training patients.", *small[:3]]),
+                " ".join([f"No class has {self.patients_per_class} training patients.", *small[:3]]),
                 "Add labelled cases, and check the patient and split columns with `wardround site check`.",
             )
         return None
 
 
-def survey(listing: Listing, loader: Loader, labels: Sequence[Label], on_row: Callable[[int], None]) -> Survey:
+def survey(
+    listing: Listing, loader: Loader, labels: Sequence[Label], on_row: Callable[[int], None], patients_per_class: int
+) -> Survey:
     problems: list[Problem] = []
     cases, given = _load(listing, loader, labels, on_row, problems)
     names = {label.id: label.name for label in labels}
     cases = _without_leaks(cases, settle_splits(cases, given), _conflicts(cases), names, problems)
-    cases = _without_small_classes(_without_duplicates(cases, problems), names, problems)
+    cases = _without_small_classes(_without_duplicates(cases, problems), patients_per_class, names, problems)
     problems.sort(key=lambda problem: (problem.row is None, problem.row))
-    return Survey(cases, problems)
+    return Survey(cases, problems, patients_per_class)
 
 
 def unknown_label(name: str, labels: Sequence[Label]) -> tuple[str, str]:
@@ -183,16 +185,18 @@ def _without_duplicates(cases: list[Case], problems: list[Problem]) -> list[Case
     return kept
 
 
-def _without_small_classes(cases: list[Case], names: dict[int, str], problems: list[Problem]) -> list[Case]:
+def _without_small_classes(
+    cases: list[Case], needed: int, names: dict[int, str], problems: list[Problem]
+) -> list[Case]:
     patients: dict[int, set[str]] = {case.label: set() for case in cases}
     for case in cases:
-        if case.split == "train" and len(patients[case.label]) < MIN_PATIENTS_PER_CLASS:
+        if case.split == "train" and len(patients[case.label]) < needed:
             patients[case.label].add(case.patient)
-    small = {label: len(ids) for label, ids in patients.items() if len(ids) < MIN_PATIENTS_PER_CLASS}
+    small = {label: len(ids) for label, ids in patients.items() if len(ids) < needed}
     lost = Counter(case.label for case in cases if case.label in small and case.split != "test")
     for label in sorted(small):
         cause = (
-            f'"{names[label]}" has {small[label]} training patients and needs {MIN_PATIENTS_PER_CLASS}, '
+            f'"{names[label]}" has {small[label]} training patients and needs {needed}, '
             f"so its {lost[label]} train and val cases are left out."
         )
         remedy = "Add patients. If the files carry one id for everybody, give the sheet a patient column."

@@ -1,4 +1,4 @@
-"""The installed `ClientApp`. Whatever goes wrong, all that it sends is a typed answer."""
+"""The installed `ClientApp`. Whatever goes wrong, all that it sends is a typed answer that `release` let out."""
 
 import logging
 from collections.abc import Callable
@@ -10,44 +10,54 @@ from wardround.errors import MismatchError
 from wardround.protocol import exchange, wire
 from wardround.protocol.exchange import Answer
 from wardround.protocol.replies import Failure
-from wardround.protocol.tasks import TASK
+from wardround.protocol.tasks import TASK, Task
 from wardround_client.jobs import Jobs
+
+Release = Callable[[Task | None, Answer], Answer]
 
 log = logging.getLogger(__name__)
 
 
-def client_app(jobs: Jobs) -> ClientApp:
+def client_app(jobs: Jobs, release: Release) -> ClientApp:
     app = ClientApp()
+
+    def send(message: Message, task_id: bytes, task: Task | None, content: Answer) -> Message:
+        if isinstance(released := release(task, content), Failure):
+            jobs.cancel(task_id)
+        return _reply(message, released)
 
     @app.query("start")
     def start(message: Message, context: Context) -> Message:
-        return _obey(message, lambda task: jobs.start(exchange.task_id(task), wire.decode(task, TASK)))
+        task_id, task = exchange.task_id(encoded := _content(message)), wire.decode(encoded, TASK)
+        return send(message, task_id, task, jobs.start(task_id, task))
 
     @app.query("poll")
     def poll(message: Message, context: Context) -> Message:
-        return _obey(message, jobs.poll)
+        task = jobs.task(task_id := _content(message))
+        return send(message, task_id, task, jobs.poll(task_id))
 
     @app.query("cancel")
     def cancel(message: Message, context: Context) -> Message:
-        return _obey(message, jobs.cancel)
+        task = jobs.task(task_id := _content(message))
+        return send(message, task_id, task, jobs.cancel(task_id))
 
     return app
 
 
-def answer(app: ClientApp, message: Message, context: Context) -> Message:
+def answer(app: ClientApp, release: Release, message: Message, context: Context) -> Message:
     """Flower's own executor would send an exception's text, which can name a file or a patient."""
     try:
         return app(message, context)
     except MismatchError as error:
         log.warning("A message was refused. %s", error)
-        return _reply(message, exchange.refusal(error))
+        return _reply(message, release(None, exchange.refusal(error)))
     except Exception:
         log.exception("A message was refused.")
-        return _reply(message, Failure(code="message_invalid"))
+        return _reply(message, release(None, Failure(code="message_invalid")))
 
 
-def _obey(message: Message, order: Callable[[bytes], Answer]) -> Message:
-    return _reply(message, order(exchange.join(message.content.config_records)))
+def _content(message: Message) -> bytes:
+    return exchange.join(message.content.config_records)
 
 
 def _reply(message: Message, content: Answer) -> Message:

@@ -4,6 +4,7 @@ import logging
 import re
 import secrets
 from collections.abc import Sequence
+from contextlib import suppress
 from typing import Any
 
 import httpx
@@ -18,15 +19,17 @@ from flwr.supernode.runtime.run_clientapp import pull_task_input, push_message, 
 from wardround.errors import WardroundError
 from wardround.files import write_whole
 from wardround.processes import LOOPBACK, Child, Supervisor, flower_environment, free_port, start_child
-from wardround_client.flower.client_app import answer
+from wardround_client.failures import needing_room
+from wardround_client.flower.client_app import Release, answer
 from wardround_client.site_state import SiteState
+from wardround_client.trust import trusted_pem
 
 _MESSAGE_STORED = "INFO : Received successfully"
 _RUN = re.compile(r"INFO : \[RUN (\d+)")
 _THREAD_DIED = "Exception in thread"
 _CONNECTED = "Connected to the coordinator."
-_UNREACHABLE = "The coordinator does not answer. Trying again; check its address and the firewall if this lasts."
-_UNTRUSTED = "The coordinator's certificate is not the invitation's. Ask for a new invitation."
+_UNREACHABLE = "The coordinator does not answer. Trying again; if this lasts, run `wardround site doctor`."
+_UNTRUSTED = "The coordinator's certificate is not trusted. `wardround site doctor` says why."
 _REFUSED = (
     "The coordinator refuses this site's signature. Check this machine's clock, which may be at most 5 s fast or "
     "5 min slow. If it is right, ask for a new invitation."
@@ -61,8 +64,8 @@ class SuperNode:
     The executor calls `app` and nothing else: the bundle that comes with a run is never unpacked.
     """
 
-    def __init__(self, state: SiteState, app: ClientApp) -> None:
-        self._state, self._app = state, app
+    def __init__(self, state: SiteState, app: ClientApp, release: Release) -> None:
+        self._state, self._app, self._release = state, app, release
         self._folder = state.root / "flower"
         self._secret = secrets.token_bytes(32)
         self._http = httpx.Client(trust_env=False, timeout=60, limits=httpx.Limits(keepalive_expiry=2))
@@ -79,13 +82,16 @@ class SuperNode:
         self._supervisor.stop()
 
     def _launch(self) -> Child:
-        coordinator, port = httpx.URL(self._state.membership().url), free_port()
+        membership, port = self._state.membership(), free_port()
+        coordinator = httpx.URL(membership.url)
         self._url = f"http://{LOOPBACK}:{port}"
-        write_whole(self._folder / "executor.secret", self._secret)
+        with needing_room(self._folder):
+            write_whole(self._folder / "executor.secret", self._secret)
+            write_whole(self._folder / "trusted.pem", trusted_pem(membership))
         host = coordinator.raw_host.decode()
         options = {
             "superlink": f"{f'[{host}]' if ':' in host else host}:{coordinator.port or 443}",
-            "root-certificates": self._state.ca_file,
+            "root-certificates": self._folder / "trusted.pem",
             "auth-supernode-private-key": self._state.key_file,
             "isolation": "process",
             "superexec-auth-secret-file": self._folder / "executor.secret",
@@ -112,17 +118,25 @@ class SuperNode:
         elif news := next((news for words, news in _NEWS.items() if words in line), None):
             if news != self._news:
                 log.log(logging.INFO if news == _CONNECTED else logging.WARNING, news)
-            self._news = news
+            self._note(news)
         elif not _ROUTINE.match(line):
             log.warning("Flower: %s", line)
 
     def _forget_news(self) -> None:
-        self._news = ""
+        self._note("")
+
+    def _note(self, news: str) -> None:
+        self._news = news
+        with suppress(OSError):  # A full disk is no reason to drop the connection.
+            if news == _CONNECTED:
+                self._state.connected_file.touch()
+            else:
+                self._state.connected_file.unlink()
 
     def _execute(self) -> None:
         runtime = self._acquire()
         message, context, _run, _bundle = pull_task_input(runtime)
-        push_message(runtime, answer(self._app, message, context), context)
+        push_message(runtime, answer(self._app, self._release, message, context), context)
         push_task_output(runtime, None, SubStatus.COMPLETED, details="")
 
     def _acquire(self) -> _Runtime:

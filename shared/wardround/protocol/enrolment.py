@@ -1,8 +1,9 @@
 """How a hospital joins: an invitation that works once, and the key that it makes on site."""
 
 import base64
+import hashlib
 import zlib
-from typing import Self
+from typing import Any, Self
 
 from pydantic import Field
 
@@ -14,11 +15,29 @@ _PREFIX = "wardround1."
 _MAX_BYTES = 1 << 16
 
 
-class Invitation(Frozen):
+class Address(Frozen):
+    """Where a coordinator is, and whose certificates a site accepts from it."""
+
     url: str = Field(pattern=r"^https://[^/\s]+$")
+    ca_pem: str = Field(description="The coordinator's own certificate authority, and then any of its operator's")
+    public_authorities: bool = Field(default=False, description="Its certificate is one that browsers trust")
+
+    @property
+    def own_authority(self) -> str:
+        return self.ca_pem.partition("-----END")[0]
+
+    @property
+    def address(self) -> dict[str, Any]:
+        return self.model_dump(include=set(Address.model_fields))
+
+
+class Invitation(Address):
     site: Name
     secret: str
-    ca_pem: str = Field(description="The only certificate authority that the site will trust")
+
+    @property
+    def sha256(self) -> str:
+        return hashlib.sha256(self.secret.encode()).hexdigest()
 
     def to_text(self) -> str:
         packed = zlib.compress(self.model_dump_json().encode())

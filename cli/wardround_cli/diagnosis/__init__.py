@@ -1,0 +1,1 @@
+"""The checks of `wardround site doctor`."""

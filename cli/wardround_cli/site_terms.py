@@ -1,0 +1,118 @@
+"""The terms that a site approves, in plain words."""
+
+import shutil
+import textwrap
+
+from wardround_cli.terminal import plain, say
+from wardround_client.consent import Proposal
+from wardround_client.policy import COLUMNS_PER_LABEL, FEW_PATIENTS
+from wardround_client.site_state import Membership
+from wardround_client.terms import Terms
+
+_INDENT = 14
+
+
+def print_terms(proposal: Proposal, membership: Membership) -> None:
+    offered, terms = proposal.offered, proposal.terms
+    say("")
+    say(f"Terms for {membership.site}/{offered.name} in the study {offered.study}, at {membership.url}")
+    sections = {
+        "Data": _data(proposal),
+        "Method": _method(terms),
+        "Backbone": f"{terms.study.settings.backbone} (SHA-256 {terms.study.backbone_sha256[:12]})",
+        "Labels": _labels(terms),
+        "Sent": _sent(terms),
+        "Never sent": "Images, one patient's features, patient ids, file names, headers, or the text of an error.",
+        "Refreshes": _refreshes(terms),
+        "Policy": _policy(proposal),
+        "Not hidden": _not_hidden(proposal),
+    }
+    if proposal.is_held:
+        sections["HELD"] = _subtraction(proposal)
+    width = min(shutil.get_terminal_size((110, 0)).columns, 110)
+    for heading, text in sections.items():
+        lines = textwrap.wrap(plain(text), max(width - _INDENT, 30), break_long_words=False, break_on_hyphens=False)
+        for index, line in enumerate(lines):
+            say(f"  {'' if index else heading}".ljust(_INDENT) + line)
+    say("")
+
+
+def _data(proposal: Proposal) -> str:
+    return f"{proposal.offered.folder}. Training patients: {_listed(proposal.patients)}."
+
+
+def _method(terms: Terms) -> str:
+    settings = terms.study.settings
+    epochs = settings.recipe.epochs
+    work = f"trains a small adapter for {epochs} epoch(s), and " if epochs and not terms.policy.epsilon else ""
+    return (
+        f"{settings.method.upper()}, on {settings.kind}s at {settings.size_px} px. This machine {work}summarises "
+        "each class. It runs only the code installed here. A task with any other setting is refused."
+    )
+
+
+def _labels(terms: Terms) -> str:
+    labels = terms.study.labels
+    return (
+        f"{', '.join(label.name for label in labels)}. The list may grow from {len(labels)} to {terms.max_labels} "
+        "without a new approval."
+    )
+
+
+def _sent(terms: Terms) -> str:
+    if terms.policy.epsilon:
+        return (
+            "A keyed hash of the cases, and statistics of each class with noise added. `wardround site log` lists "
+            "every message."
+        )
+    return (
+        "A keyed hash of the cases, and their number by class. In a round: each class's mean features, a few columns "
+        "of their covariance, the adapter's weights, sums of right and wrong answers on held-out and test patients, "
+        "and progress. `wardround site log` lists every message."
+    )
+
+
+def _refreshes(terms: Terms) -> str:
+    if terms.policy.refreshes:
+        return "Included: in later rounds this machine renews its statistics without asking, until you withdraw."
+    return "Not included: the domain answers one round. Its statistics then age, and a rebuild needs a new approval."
+
+
+def _policy(proposal: Proposal) -> str:
+    policy, terms = proposal.terms.policy, proposal.terms
+    privacy = f"Differential privacy at epsilon {policy.epsilon:g}." if policy.epsilon else "No differential privacy."
+    return (
+        f"A class needs {policy.patients_per_class} patients, and the domain {policy.patients_per_domain}. A question "
+        f"is at most {COLUMNS_PER_LABEL * terms.max_labels} columns wide. These cases may release {policy.budget:,} "
+        f"columns in all, and have released {proposal.spent:,}; a round now takes up to {terms.columns_per_round}. "
+        f"{privacy} The coordinator cannot change any of this."
+    )
+
+
+def _not_hidden(proposal: Proposal) -> str:
+    if proposal.terms.policy.epsilon:
+        return "That this hospital takes part. Epsilon bounds what the statistics say of a patient; it is not zero."
+    few = {label: count for label, count in proposal.patients.items() if count <= FEW_PATIENTS}
+    here = f"Here that is: {_listed(few)}." if few else "No class here is that small."
+    if any(count < FEW_PATIENTS for count in few.values()):
+        here += f" --policy strict leaves out those under {FEW_PATIENTS}."
+    return (
+        "Someone who has a patient's image and what is sent can guess, better than chance, whether that patient was "
+        f"in the data, most of all in a class of {FEW_PATIENTS} patients or fewer. {here} A coordinator "
+        "that chooses its questions to trap a patient learns more, within the budget. Withdrawing cannot recall "
+        "copies that others have made."
+    )
+
+
+def _subtraction(proposal: Proposal) -> str:
+    names = ", ".join(sorted({f"{each.name} in {each.study}" for each in proposal.kin}))
+    return (
+        f"These cases differ from an earlier release ({names}) by as few as {proposal.exposed} patient(s) in a class "
+        "or split. A coordinator that kept the earlier statistics can subtract them, and so learn those patients' "
+        "own features and labels. Sent under the same name, they replace the earlier release, which the coordinator "
+        "then purges; this site cannot check that. To avoid the risk, withdraw the domain and do not send it again."
+    )
+
+
+def _listed(patients: dict[str, int]) -> str:
+    return ", ".join(f"{label} {count}" for label, count in patients.items())

@@ -1,0 +1,137 @@
+"""Stands between the coordinator and the worker: what the site has not approved is neither computed nor sent."""
+
+import hashlib
+from collections.abc import Callable
+from dataclasses import dataclass
+
+from wardround.errors import InputError, MismatchError, WardroundError
+from wardround.protocol import wire
+from wardround.protocol.exchange import Answer, Status
+from wardround.protocol.replies import Directions, Failure, Progress, Reply, Scores
+from wardround.protocol.tasks import Task
+from wardround_client.departures import departure
+from wardround_client.failures import failure
+from wardround_client.ledger import Ledger
+from wardround_client.policy import Policy
+from wardround_client.site_state import SiteState
+from wardround_client.terms import Terms
+
+Work = Callable[[Task, Callable[[Progress], None], Policy], Reply]
+
+_APPROVE = "To allow it, run `wardround site approve`."
+
+
+@dataclass(frozen=True)
+class _Question:
+    key: str
+    columns: int
+
+
+class Guard:
+    """A task is checked before `work` starts, and again as its answer leaves, since consent may end meanwhile."""
+
+    def __init__(self, state: SiteState, work: Work) -> None:
+        self._state, self._work = state, work
+
+    def perform(self, task: Task, on_progress: Callable[[Progress], None]) -> Reply:
+        """The one place where a task reaches the data."""
+        try:
+            terms = self._terms(task)
+            with self._state.ledger() as ledger:
+                _admit(ledger, task, terms)
+        except Exception as error:
+            return failure(task.domain.id, error)
+        study, name = _address(task)
+
+        def report(progress: Progress) -> None:
+            if not self._state.is_offered(study, name):
+                raise _not_offered(study, name)
+            on_progress(progress)
+
+        own = task.model_copy(update={"domain": task.domain.model_copy(update={"digest": terms.cases_sha256})})
+        try:
+            return self._work(own, report, terms.policy)
+        finally:
+            if not self._state.is_offered(study, name):
+                # The work may have written more since the withdrawal deleted these.
+                self._state.delete_embeddings(study, name)
+
+    def release(self, task: Task | None, answer: Answer) -> Answer:
+        """The one place where an answer leaves: what it returns is in the log, and paid for.
+
+        If the log cannot be written, all that leaves is the code that says so.
+        """
+        about = task.domain.id if task else "A message"
+        try:
+            return self._record(task, answer)
+        except Exception as error:
+            refusal = failure(about, error)
+        try:
+            return self._record(task, refusal)
+        except Exception as error:
+            return failure(about, error)
+
+    def _record(self, task: Task | None, answer: Answer) -> Answer:
+        with self._state.ledger(writing=True) as ledger:
+            if task and not isinstance(answer, Failure | Status):
+                answer = self._allowed(ledger, task, answer)
+            _log(ledger, task, answer)
+        return answer
+
+    def _allowed(self, ledger: Ledger, task: Task, answer: Answer) -> Answer:
+        terms = self._terms(task)
+        if isinstance(answer, Progress):
+            # A total is an exact count of cases, which differential privacy has to hide.
+            return answer.model_copy(update={"done": 0, "total": 0}) if terms.policy.epsilon else answer
+        question = _admit(ledger, task, terms)
+        withheld = isinstance(answer, Directions) and answer.directions is None
+        ledger.charge(terms.digest, question.key, 1 if withheld else question.columns)
+        if isinstance(answer, Scores):
+            ledger.finish_round(*_address(task), task.round)
+        return answer
+
+    def _terms(self, task: Task) -> Terms:
+        task.versions.require_same("The coordinator")
+        study, name = _address(task)
+        if not (offered := self._state.offered(study, name)):
+            raise _not_offered(study, name)
+        if not (terms := offered.terms):
+            raise WardroundError("not_approved", f"The terms of the study {study} are not approved.", _APPROVE)
+        if difference := terms.difference(task.study):
+            raise WardroundError("not_approved", f"The study {study} {difference}.", _APPROVE)
+        if task.domain.digest != terms.digest:
+            cause = f"The study {study} asks about other cases of {name} than were last approved."
+            raise MismatchError("domain_changed", cause, "Ask the coordinator for a round with this domain.")
+        return terms
+
+
+def _admit(ledger: Ledger, task: Task, terms: Terms) -> _Question:
+    policy, columns = terms.policy, terms.columns(task.request, len(task.study.labels))
+    key = hashlib.sha256(wire.encode(terms.study.settings) + wire.encode(task.request)).hexdigest()
+    is_repeat = ledger.has_answered(terms.digest, key)
+    finished = ledger.finished_round(*_address(task))
+    # The coordinator numbers the rounds, so a finished one may be repeated but not continued.
+    if not policy.refreshes and finished is not None and not (is_repeat and task.round == finished):
+        cause = f"The domain was approved for one round, which was round {finished}."
+        raise WardroundError("refresh_declined", cause, "To allow another, run `wardround site approve`.")
+    if not (kin := ledger.kin(terms.digest)):
+        raise WardroundError("not_approved", "The site's ledger has no record of this approval.", _APPROVE)
+    if not is_repeat and (spent := ledger.spent(kin)) + columns > policy.budget:
+        cause = f"The domain has spent {spent} of its budget of {policy.budget} columns, and this needs {columns}."
+        raise WardroundError("budget_spent", cause, "To release more, run `wardround site approve --budget N`.")
+    return _Question(key, columns)
+
+
+def _log(ledger: Ledger, task: Task | None, answer: Answer) -> None:
+    address = {"study": task.study.settings.name, "round": task.round, "domain": task.domain.name} if task else {}
+    sent = departure(answer.step, answer.model_dump(), wire.encode(answer), **address)
+    ledger.log(sent, line=f"{address} {answer.step if isinstance(answer, Progress) else sent.sha256}")
+
+
+def _address(task: Task) -> tuple[str, str]:
+    return task.study.settings.name, task.domain.name
+
+
+def _not_offered(study: str, name: str) -> InputError:
+    cause = f"The domain {name} is not offered to the study {study}, or was withdrawn."
+    return InputError("domain_not_offered", cause, "To offer it, run `wardround site add`.")

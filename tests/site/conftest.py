@@ -1,0 +1,44 @@
+import os
+
+import pytest
+
+from tests.site.hospital import Coordinator, Hospital
+
+
+@pytest.fixture(autouse=True)
+def no_outside_settings(monkeypatch):
+    for name in list(os.environ):
+        if name.lower().endswith("_proxy") or name.startswith("WARDROUND_"):
+            monkeypatch.delenv(name)
+    # A site with a proxy's authority sets this, and it has to be put back.
+    monkeypatch.setenv("SSL_CERT_FILE", os.devnull)
+    monkeypatch.delenv("SSL_CERT_FILE")
+
+
+@pytest.fixture
+def coordinator():
+    yield (server := Coordinator())
+    server.stop()
+
+
+@pytest.fixture
+def newcomer(coordinator, tmp_path):
+    return Hospital(tmp_path, coordinator)
+
+
+@pytest.fixture
+def joined(newcomer, coordinator):
+    newcomer.run("join", coordinator.invitation())
+    return newcomer
+
+
+@pytest.fixture
+def offered(joined):
+    joined.add()
+    return joined
+
+
+@pytest.fixture
+def approved(offered):
+    offered.approve()
+    return offered

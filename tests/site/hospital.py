@@ -1,0 +1,179 @@
+"""A site's real commands, state folder and guard, in this process. Its coordinator only keeps what it is sent."""
+
+import contextlib
+import io
+import json
+import ssl
+import threading
+from email.utils import formatdate
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from time import time
+from types import SimpleNamespace
+
+import numpy as np
+import pytest
+import trustme
+
+from tests.dataset.folders import NAMES, STUDY, Site
+from wardround.protocol.domains import DomainRef
+from wardround.protocol.enrolment import Invitation
+from wardround.protocol.labels import Label
+from wardround.protocol.replies import Directions, Means, Scatter, Scores
+from wardround.protocol.tasks import Adapter, Classifier, Embed, Project, Prototypes, Score, Solve, StudyState, Task
+from wardround.protocol.versions import Versions
+from wardround_cli.main import main
+from wardround_client.guard import Guard
+from wardround_client.site_state import SiteState
+
+FEATURES = 4
+NAME = "coordinator.invalid"
+
+
+def study_state(names=NAMES, backbone_sha256="0" * 64, **settings):
+    labels = [Label(id=index, name=name) for index, name in enumerate(names)]
+    return StudyState(settings=STUDY.model_copy(update=settings), labels=labels, backbone_sha256=backbone_sha256)
+
+
+def embed(number=0):
+    return Embed(weights=Adapter(a=np.full(1, number), b=np.zeros(1)))
+
+
+def solve(*shape):
+    return Solve(adapter="0" * 64, targets=np.ones((*shape, FEATURES)), between=np.ones((1, FEATURES)))
+
+
+def project(width, number=0):
+    return Project(adapter="0" * 64, basis=np.full((FEATURES, width), number))
+
+
+def score(number=0):
+    prototypes = Prototypes(**dict.fromkeys(Prototypes.model_fields, np.full(1, number)))
+    return Score(classifier=Classifier(adapter="0" * 64, prototypes=prototypes))
+
+
+def scripted(task, on_progress, policy):
+    return {
+        "embed": Means(counts=np.array([10, 10]), means=np.ones((2, FEATURES), np.float32), left_out=0),
+        "solve": Directions(directions=np.ones((2, FEATURES))),
+        "project": Scatter(scatter=None, mean_variance=1),
+        "score": Scores(confusion=np.eye(2)),
+    }[task.request.step]
+
+
+def serving_context(authority, *names, **dates):
+    context = ssl.create_default_context(ssl.Purpose.CLIENT_AUTH)
+    authority.issue_cert(*names, **dates).configure_cert(context)
+    return context
+
+
+class Coordinator(ThreadingHTTPServer):
+    def __init__(self):
+        super().__init__(("127.0.0.1", 0), _Handler)
+        self.authority = trustme.CA()
+        self.tls = serving_context(self.authority, "127.0.0.1", NAME)
+        self.studies = {"spots": study_state()}
+        self.received, self.on_request = [], lambda: None
+        self.versions, self.clock_error_s, self.status = Versions(), 0, 200
+        self.url = f"https://127.0.0.1:{self.server_port}"
+        threading.Thread(target=self.serve_forever, args=(0.01,), daemon=True).start()
+
+    def get_request(self):
+        connection, address = super().get_request()
+        if self.tls:
+            connection = self.tls.wrap_socket(connection, server_side=True, do_handshake_on_connect=False)
+        return connection, address
+
+    def handle_error(self, request, address):
+        """Clients hang up on certificates that they do not trust."""
+
+    def stop(self):
+        self.shutdown()
+        self.server_close()
+
+    def invitation(self, **fields):
+        fields = {"url": self.url, "ca_pem": self.authority.cert_pem.bytes().decode(), "secret": "once"} | fields
+        return Invitation(site="north", **fields).to_text()
+
+    def answer(self, method, path):
+        if path == "/healthz":
+            return 200, {"versions": self.versions.model_dump()}
+        if self.status != 200:
+            return self.status, {"code": "refused", "cause": "It is refused.", "remedy": "Ask why."}
+        if method == "GET":
+            study = self.studies.get(path.split("/")[-1])
+            return (200, study.model_dump(mode="json")) if study else (403, {})
+        return 200, {"site": "north", "token": "token"} if method == "POST" else {"note": "A round removes it."}
+
+
+class _Handler(BaseHTTPRequestHandler):
+    def do_GET(self):
+        body = self.rfile.read(int(self.headers.get("content-length", 0)))
+        if self.command != "GET":
+            self.server.received.append((self.command, self.path, body))
+            self.server.on_request()
+        status, answer = self.server.answer(self.command, self.path)
+        self.send_response_only(status)
+        self.send_header("Date", formatdate(time() + self.server.clock_error_s, usegmt=True))
+        self.send_header("Content-Length", len(content := json.dumps(answer).encode()))
+        self.end_headers()
+        self.wfile.write(content)
+
+    do_POST = do_PUT = do_DELETE = do_GET
+
+    def log_message(self, *_):
+        pass
+
+
+class _Terminal(io.StringIO):
+    def isatty(self):
+        return True
+
+
+class Hospital:
+    def __init__(self, root, coordinator):
+        root.mkdir(exist_ok=True)
+        self.data, self.coordinator = Site(root).fill(), coordinator
+        self.state, self.work, self.worked = SiteState(self.data.state), scripted, []
+
+    def run(self, *arguments, status=0, typed=None):
+        """`wardround site ...`. `text` is all that it printed, on one line."""
+        out, err = io.StringIO(), io.StringIO()
+        with pytest.MonkeyPatch.context() as patch, contextlib.redirect_stdout(out), contextlib.redirect_stderr(err):
+            patch.setattr("sys.argv", ["wardround", "site", *map(str, arguments), "--state", str(self.state.root)])
+            patch.setattr("sys.stdin", io.StringIO() if typed is None else _Terminal(typed))
+            with pytest.raises(SystemExit) as ended:
+                main()
+        text = " ".join((out.getvalue() + err.getvalue()).split())
+        assert ended.value.code == status, text
+        return SimpleNamespace(text=text, stdout=out.getvalue())
+
+    def json(self, *arguments, status=0):
+        return json.loads(self.run(*arguments, "--json", status=status).stdout)
+
+    def add(self, name="site", study="spots"):
+        return self.run("add", self.data.save().folder, "--study", study, "--name", name)
+
+    def approve(self, *options, status=0):
+        return self.run("approve", "--yes", *options, status=status)
+
+    def last_offer(self):
+        return json.loads(self.coordinator.received[-1][2])
+
+    def task(self, request, name="site", study=None, round=1):
+        study = study or self.coordinator.studies["spots"]
+        offered = self.state.offered(study.settings.name, name)
+        digest = offered.terms.digest if offered and offered.terms else "0" * 64
+        return Task(study=study, round=round, domain=DomainRef(site="north", name=name, digest=digest), request=request)
+
+    def guard(self):
+        """A new one each time, as after a restart."""
+        return Guard(self.state, lambda task, *rest: self.worked.append(task) or self.work(task, *rest))
+
+    def ask(self, request, **address):
+        """The step or the failure's code that would reach the coordinator."""
+        task = self.task(request, **address)
+        answer = self.guard().release(task, self.guard().perform(task, lambda progress: None))
+        return getattr(answer, "code", answer.step)
+
+    def spent(self, name="site"):
+        return next(each["columns_spent"] for each in self.json("status")["domains"] if each["domain"] == name)
