@@ -2,6 +2,7 @@
 
 import re
 import ssl
+import time
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -15,6 +16,10 @@ _LOOPBACK = {"localhost", "127.0.0.1", "::1"}
 _BAD_INPUT = {400, 404, 413, 415, 422}
 # Creating a study may wait for the coordinator to download a backbone.
 _TIMEOUT = httpx.Timeout(600, connect=10)
+# A request that is refused with one of these has had no effect, so a batch waits its turn instead of failing.
+_TRY_LATER = {"busy", "rate_limited"}
+_TRIES = 15
+_LONGEST_PAUSE_S = 10
 
 
 class Unreachable(WardroundError):
@@ -69,10 +74,15 @@ class Api:
     @contextmanager
     def _open(self, method: str, path: str, **options: Any) -> Iterator[httpx.Response]:
         try:
-            with self._client.stream(method, path, **options) as response:
-                if not response.is_success:
-                    raise self._problem(response)
-                yield response
+            for tries_left in reversed(range(_TRIES)):
+                with self._client.stream(method, path, **options) as response:
+                    if response.is_success:
+                        yield response
+                        return
+                    problem, pause = self._problem(response), response.headers.get("retry-after", "")
+                if not (tries_left and problem.code in _TRY_LATER and pause.isdecimal()):
+                    raise problem
+                time.sleep(min(int(pause), _LONGEST_PAUSE_S))
         except httpx.RequestError as error:
             raise self._no_answer(error) from None
 
@@ -98,8 +108,8 @@ class Api:
             return WardroundError(
                 "certificate_untrusted",
                 f"The certificate of {self.url} is not trusted: {reason}.",
-                "Give the coordinator's ca.pem with --ca-file or WARDROUND_CA_FILE, "
-                "and use the host name of its --public-url.",
+                "Give its authority (the coordinator's ca.pem, or the operator's own) with --ca-file or "
+                "WARDROUND_CA_FILE, and use the host name of its --public-url.",
             )
         reason = str(error).rstrip(".") or type(error).__name__
         return Unreachable(

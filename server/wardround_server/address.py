@@ -33,6 +33,10 @@ class Origin:
         )
 
     @property
+    def is_address(self) -> bool:
+        return bool(re.fullmatch(r"[\d.]+|.*:.*", self.host))
+
+    @property
     def url(self) -> str:
         host = f"[{self.host}]" if ":" in self.host else self.host
         return f"https://{host}" if self.port == 443 else f"https://{host}:{self.port}"

@@ -13,7 +13,7 @@ from cryptography.x509.oid import ExtendedKeyUsageOID, NameOID
 
 from wardround.errors import WardroundError
 from wardround.files import write_whole
-from wardround_server.state import StateFolder
+from wardround_server.state import StateFolder, keep_line
 
 _AUTHORITY_LIFE = timedelta(days=20 * 365)
 # Browsers refuse a server certificate that lives longer.
@@ -26,34 +26,40 @@ _Identity = tuple[ec.EllipticCurvePrivateKey, x509.Certificate]
 
 
 def ensure_certificate(state: StateFolder, hosts: Iterable[str], now: datetime | None = None) -> Path:
-    """The file with the server's key and a certificate for `hosts` and loopback, issued anew if need be."""
+    """The file with the server's key and a certificate for `hosts` and loopback, issued anew if need be.
+
+    It keeps its earlier names, because a site goes on using the address with which it joined.
+    """
     now = now or datetime.now(UTC)
     authority = _authority(state, now)
-    names = [_general_name(host) for host in sorted({*hosts, "localhost", "127.0.0.1", "::1"})]
-    path = state.root / "server.key"
-    if not (path.exists() and _still_serves(_read(path)[1], authority[1], names, now)):
-        _write(path, _issue_server(authority, names, now))
+    names = {_general_name(host) for host in (*hosts, "localhost", "127.0.0.1", "::1")}
+    path = state.server_key_file
+    present = _read(path)[1] if path.exists() else None
+    if not (present and names <= _names(present) and _still_serves(present, authority[1], now)):
+        names |= _names(present) if present else set()
+        _write(path, _issue_server(authority, sorted(names, key=repr), now))
     return path
 
 
 def _authority(state: StateFolder, now: datetime) -> _Identity:
-    path = state.root / "ca.key"
+    path = state.ca_key_file
     if not path.exists():
         if state.ca_file.exists():
             raise _damaged(path)
         _write(path, _issue_authority(now))
     authority = _read(path)
-    write_whole(state.ca_file, authority[1].public_bytes(_PEM))
+    keep_line(state.ca_file, authority[1].public_bytes(_PEM).decode())
     state.ca_file.chmod(0o644)
     return authority
 
 
-def _still_serves(
-    certificate: x509.Certificate, authority: x509.Certificate, names: list[x509.GeneralName], now: datetime
-) -> bool:
+def _names(certificate: x509.Certificate) -> set[x509.GeneralName]:
+    return set(certificate.extensions.get_extension_for_class(x509.SubjectAlternativeName).value)
+
+
+def _still_serves(certificate: x509.Certificate, authority: x509.Certificate, now: datetime) -> bool:
     return (
         certificate.issuer == authority.subject
-        and list(certificate.extensions.get_extension_for_class(x509.SubjectAlternativeName).value) == names
         and certificate.not_valid_before_utc <= now < certificate.not_valid_after_utc - _RENEW_BEFORE
     )
 

@@ -4,6 +4,7 @@ import importlib
 import logging
 import threading
 from collections import defaultdict
+from collections.abc import Collection
 from contextlib import suppress
 from pathlib import Path
 from typing import TYPE_CHECKING
@@ -22,6 +23,7 @@ class Predictors:
     def __init__(self) -> None:
         self._loaded: dict[Path, tuple[Path, Predictor]] = {}
         self._locks: defaultdict[Path, threading.Lock] = defaultdict(threading.Lock)
+        self._warmed_up: set[Path] = set()
 
     def load(self, folder: Path) -> "Predictor":
         """Errors name files on this machine, so they are for its operator."""
@@ -43,6 +45,15 @@ class Predictors:
                 "The coordinator cannot load the published model.",
                 "Ask its operator to read its log, which names the file.",
             ) from None
+
+    def keep(self, published: Collection[Path]) -> None:
+        """Loads these versions, and lets go of all others, which may have been purged."""
+        for study, (folder, _) in list(self._loaded.items()):
+            if folder not in published:
+                self._loaded.pop(study, None)
+        for folder in set(published) - self._warmed_up:
+            self._warm_up(folder)
+        self._warmed_up = set(published)
 
     def load_ahead(self, folder: Path) -> None:
         threading.Thread(target=self._warm_up, args=(folder,), name="load-model", daemon=True).start()

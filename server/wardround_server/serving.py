@@ -5,94 +5,92 @@ import logging
 import os
 import signal
 import socket
-from collections.abc import Iterator
-from contextlib import contextmanager
+import time
+from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
-import filelock
 import uvicorn
-from fastapi import FastAPI
 
-from wardround.errors import InputError, WardroundError
-from wardround.files import write_whole
+from wardround.errors import InputError
 from wardround_server.address import Origin, listen, local_origin
 from wardround_server.api.app import create_app
-from wardround_server.certificates import ensure_certificate
+from wardround_server.chores import repeating
 from wardround_server.flower.gateway import fleet_router
 from wardround_server.flower.link import Link
+from wardround_server.own_certificate import OwnCertificate
 from wardround_server.service import Coordinator, OneModel, Service
-from wardround_server.state import StateFolder, read_line
+from wardround_server.state import StateFolder, keep_line, read_line
+from wardround_server.tls import Tls
 
-_RENEWAL_CHECK_S = 24 * 3600
-_GRACE_S = 2
+MAX_IDLE_S = 30
+_RENEWAL_CHECK_S = 2
+_GRACE_S = 5
 
 log = logging.getLogger(__name__)
 
 
-def run_service(
-    state: StateFolder, host: str | None, port: int | None, public_url: str | None, model: Path | None
-) -> None:
-    public_url = public_url or read_line(state.public_url_file)
-    public = Origin.parse(public_url) if public_url else None
-    with _owning(state), listen(host, port, public) as listener:
-        local = local_origin(listener)
-        url = (public or local).url
-        service = OneModel(state, model) if model else Coordinator(state, Link(state.root), url)
-        server = _Server(_config(_app(service), state, {local.host, (public or local).host}), service)
-        write_whole(state.local_url_file, f"{local.url}\n".encode())
-        if public:
-            write_whole(state.public_url_file, f"{public.url}\n".encode())
-        _stop_on_signals(server)
-        with service.running():
-            _announce(url, listener, state)
-            server.run([listener])
+@dataclass(frozen=True)
+class Options:
+    host: str | None
+    port: int | None
+    public_url: str | None
+    own_certificate: OwnCertificate | None
+    rate_per_s: int
+    model: Path | None
+
+
+def run_service(state: StateFolder, options: Options) -> None:
+    # A folder that exists may hold other things, so its mode stays and each new file is private instead.
+    os.umask(0o077)
+    try:
+        if state.unfinished_restore.exists():
+            remedy = "Wait for it. If it was cut short, empty the folder and restore again."
+            raise InputError("state_unusable", f"A restore into {state.root} has not finished.", remedy)
+        _serve(state, options)
+    except OSError as error:
+        cause = f"Cannot keep the state in {state.root}: {error.strerror}."
+        raise InputError(
+            "state_unusable", cause, "Check its disk, or name a folder of your own with --state."
+        ) from None
     log.info("Stopped.")
 
 
-@contextmanager
-def _owning(state: StateFolder) -> Iterator[None]:
-    # A folder that exists may hold other things, so its mode stays and each new file is private instead.
-    os.umask(0o077)
-    lock = filelock.FileLock(state.root / "serve.lock", timeout=0, mode=0o600)
-    try:
-        state.root.mkdir(parents=True, exist_ok=True)
-        lock.acquire()
-    except filelock.Timeout:
-        raise WardroundError(
-            "state_in_use",
-            f"Another `wardround serve` is using {state.root}.",
-            "Stop it, or give this one its own folder with --state.",
-        ) from None
-    except OSError as error:
-        cause = f"Cannot keep the state in {state.root}: {error.strerror}."
-        raise InputError("state_unusable", cause, "Name a folder of your own with --state.") from None
-    try:
-        yield
-    finally:
-        lock.release()
+def _serve(state: StateFolder, options: Options) -> None:
+    public_url = options.public_url or read_line(state.public_url_file)
+    public = Origin.parse(public_url) if public_url else None
+    state.locks.mkdir(parents=True, exist_ok=True)
+    with listen(options.host, options.port, public) as listener:
+        local = local_origin(listener)
+        url = (public or local).url
+        service = OneModel(state, options.model) if options.model else _coordinator(state, local, url)
+        tls = Tls(state, local, public, options.own_certificate)
+        server = _Server(_config(service, tls, options.rate_per_s), service)
+        tls.remember()
+        if public:
+            keep_line(state.public_url_file, public.url)
+        _stop_on_signals(server)
+        with service.running(local.url), repeating("renew a certificate", tls.renew, _RENEWAL_CHECK_S):
+            _announce(url, listener, state, tls)
+            server.run([listener])
 
 
-def _app(service: Service) -> FastAPI:
-    app = create_app(service)
+def _coordinator(state: StateFolder, local: Origin, public_url: str) -> Coordinator:
+    link = Link(state.root, lambda: coordinator.enrolled_nodes(), local.url)
+    coordinator: Coordinator = Coordinator(state, link, public_url)
+    return coordinator
+
+
+def _config(service: Service, tls: Tls, rate_per_s: int) -> uvicorn.Config:
+    app = create_app(service, rate_per_s, tls.expiry)
     if isinstance(service, Coordinator):
         app.include_router(fleet_router(service.link))
-    return app
-
-
-def _config(app: FastAPI, state: StateFolder, hosts: set[str]) -> uvicorn.Config:
-    async def renew_certificate() -> None:
-        try:
-            if config.ssl:
-                config.ssl.load_cert_chain(ensure_certificate(state, hosts))
-        except (WardroundError, OSError) as error:
-            log.error("Cannot renew the server certificate: %s", error)
-
-    config = uvicorn.Config(
+    return uvicorn.Config(
         app,
-        ssl_certfile=ensure_certificate(state, hosts),
-        callback_notify=renew_certificate,
-        timeout_notify=_RENEWAL_CHECK_S,
+        ssl_context_factory=lambda *_: tls.context,
         timeout_graceful_shutdown=_GRACE_S,
+        # The default parser, httptools, keeps a header of any length in memory.
+        http="h11",
         lifespan="off",
         ws="none",
         log_config=None,
@@ -100,21 +98,33 @@ def _config(app: FastAPI, state: StateFolder, hosts: set[str]) -> uvicorn.Config
         server_header=False,
         proxy_headers=False,
     )
-    return config
 
 
 class _Server(uvicorn.Server):
     def __init__(self, config: uvicorn.Config, service: Service) -> None:
         super().__init__(config)
         self._service = service
+        self._idle_since: dict[tuple[Any, Any], float] = {}
+
+    async def on_tick(self, counter: int) -> bool:
+        if counter % 10 == 0:
+            self._drop_idle(MAX_IDLE_S)
+        return await super().on_tick(counter)
 
     async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:
         await asyncio.to_thread(self._service.interrupt)
         # Closing TLS politely waits for an answer that an idle client never gives.
-        for connection in list(self.server_state.connections):
-            if connection.cycle is None or connection.cycle.response_complete:  # type: ignore[union-attr]
-                connection.transport.abort()
+        self._drop_idle(0)
         await super().shutdown(sockets)
+
+    def _drop_idle(self, after_s: float) -> None:
+        """Uvicorn would wait for ever for a request's head, and read a refused body for as long as it comes."""
+        now, connections = time.monotonic(), list[Any](self.server_state.connections)
+        idle = [(each, each.cycle) for each in connections if each.cycle is None or each.cycle.response_complete]
+        self._idle_since = {pause: self._idle_since.get(pause, now) for pause in idle}
+        for (connection, _), since in self._idle_since.items():
+            if now - since >= after_s:
+                connection.transport.abort()
 
 
 def _stop_on_signals(server: uvicorn.Server) -> None:
@@ -129,7 +139,8 @@ def _stop_on_signals(server: uvicorn.Server) -> None:
         signal.signal(signal.SIGHUP, stop)
 
 
-def _announce(url: str, listener: socket.socket, state: StateFolder) -> None:
+def _announce(url: str, listener: socket.socket, state: StateFolder, tls: Tls) -> None:
     host, port = listener.getsockname()[:2]
     log.info("Serving at %s (listening on %s port %d). The API is described at %s/docs", url, host, port, url)
-    log.info("Clients trust it through %s", state.ca_file)
+    if not tls.own:
+        log.info("Clients trust it through %s", state.ca_file)

@@ -5,7 +5,10 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from urllib.parse import quote
 
+from wardround.files import write_whole
+
 DEFAULT_STATE = "~/.local/share/wardround/coordinator"
+DEFAULT_RATE_PER_S = 200
 
 
 @dataclass(frozen=True)
@@ -27,6 +30,10 @@ class StateFolder:
     @property
     def ca_key_file(self) -> Path:
         return self.root / "ca.key"
+
+    @property
+    def server_key_file(self) -> Path:
+        return self.root / "server.key"
 
     @property
     def own_certificate_file(self) -> Path:
@@ -81,5 +88,11 @@ def read_line(path: Path) -> str | None:
     """What a one-line file of the state folder holds, or None if it is absent or another user's."""
     try:
         return path.read_text().strip()
-    except OSError:
+    except (OSError, UnicodeError):
         return None
+
+
+def keep_line(path: Path, text: str) -> None:
+    """Writes only what is new, so that a start needs no room on the disk for it."""
+    if read_line(path) != text.strip():
+        write_whole(path, f"{text.strip()}\n".encode())

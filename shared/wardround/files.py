@@ -3,29 +3,50 @@
 import os
 import tempfile
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
+from typing import IO
+
+PARTIAL = ".partial-"
 
 
 def write_whole(path: Path, content: bytes) -> None:
-    """Replace `path` in one step. Only its owner can read the new file."""
+    with whole_file(path) as file:
+        file.write(content)
+
+
+@contextmanager
+def whole_file(path: Path) -> Iterator[IO[bytes]]:
+    """A file to fill, which replaces `path` in one step if nothing is raised. Only its owner can read it."""
     path.parent.mkdir(parents=True, exist_ok=True)
-    with tempfile.NamedTemporaryFile(dir=path.parent, prefix=".partial-", delete=False) as partial:
-        try:
-            partial.write(content)
-            partial.flush()
-            os.fsync(partial.fileno())
-        except BaseException:
-            Path(partial.name).unlink()
-            raise
-    Path(partial.name).replace(path)
+    descriptor, partial = tempfile.mkstemp(dir=path.parent, prefix=PARTIAL)
+    try:
+        with os.fdopen(descriptor, "wb") as file:
+            yield file
+            file.flush()
+            os.fsync(descriptor)
+        Path(partial).replace(path)
+    finally:
+        Path(partial).unlink(missing_ok=True)
+    _outlast_power_cut(path.parent)
 
 
 @contextmanager
 def whole_folder(folder: Path) -> Iterator[Path]:
     """An empty folder to fill, which becomes `folder` in one step if nothing is raised."""
     folder.parent.mkdir(parents=True, exist_ok=True)
-    with tempfile.TemporaryDirectory(dir=folder.parent, prefix=".partial-") as scratch:
+    with tempfile.TemporaryDirectory(dir=folder.parent, prefix=PARTIAL) as scratch:
         (partial := Path(scratch) / "folder").mkdir()
         yield partial
         partial.rename(folder)
+    _outlast_power_cut(folder.parent)
+
+
+def _outlast_power_cut(folder: Path) -> None:
+    """A new name is on the disk only once its folder is. Some network shares refuse the call."""
+    with suppress(OSError):
+        descriptor = os.open(folder, os.O_RDONLY)
+        try:
+            os.fsync(descriptor)
+        finally:
+            os.close(descriptor)

@@ -1,11 +1,12 @@
 """Child processes that end with their parent, even when the parent is killed.
 
-A child is an installed console script, run by this module under the parent's interpreter. Its standard input
-is a pipe that only the parent holds open, so the end of that input is the end of the parent.
+A child is an installed console script or a `module:function`, run by this module under the parent's interpreter.
+Its standard input is a pipe that only the parent holds open, so the end of that input is the end of the parent.
 """
 
 import logging
 import os
+import pkgutil
 import signal
 import socket
 import subprocess
@@ -30,7 +31,8 @@ FLOWER_STAYS_QUIET = {
 _STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM)
 _SHOW_CURSOR = b"\n\x1b[?25h"
 _STOP_WAIT_S = 10
-_LONGEST_PAUSE_S = 60
+# A coordinator that has just started waits 45 s for its sites, of which a restart takes a few.
+_LONGEST_PAUSE_S = 20
 
 Child = subprocess.Popen[bytes]
 log = logging.getLogger(__name__)
@@ -165,4 +167,5 @@ def _end_with_parent() -> None:
 if __name__ == "__main__":
     threading.Thread(target=_end_with_parent, daemon=True).start()
     del sys.argv[0]
-    sys.exit(entry_points(group="console_scripts")[sys.argv[0]].load()())
+    target = sys.argv[0] if ":" in sys.argv[0] else entry_points(group="console_scripts")[sys.argv[0]].value
+    sys.exit(pkgutil.resolve_name(target)())

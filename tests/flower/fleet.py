@@ -25,6 +25,7 @@ from wardround_client.site_state import NodeKey, SiteState
 from wardround_server.flower.gateway import fleet_router
 from wardround_server.flower.link import Link
 from wardround_server.flower.loopback_certificate import write_loopback_certificate
+from wardround_server.flower.node_keys import node_id_of
 
 PATIENCE_S = 120
 
@@ -49,6 +50,10 @@ def task(site="north", domain="scans", numbers=(1, 2, 3), round=1):
 
 def doubled(task, on_progress=None):
     return Means(counts=np.ones(1), means=2 * task.request.weights.a, left_out=0)
+
+
+def unguarded(task, answer):
+    return answer
 
 
 class SlowWork:
@@ -91,12 +96,13 @@ class Site:
         invitation = Invitation(url=fleet.url, site=name, secret="", ca_pem=fleet.ca_file.read_text())
         self.state.prepare_to_join(invitation)
         self.state.join(invitation, key, Enrolled(site=name, token="unused"))
-        self.node = fleet.link.register_node(key.public_pem)
+        self.node, self.public_pem = node_id_of(key.public_pem), key.public_pem
+        fleet.enrolled.add(self.node)
         self.supernode = None
 
     def start(self, app=None):
         jobs = Jobs(lambda task, on_progress: self.perform(task, on_progress), wait_s=0.3)
-        self.supernode = SuperNode(self.state, app or client_app(jobs))
+        self.supernode = SuperNode(self.state, app or client_app(jobs, unguarded), unguarded)
         self.supernode.start()
 
     def wait_until_online(self):
@@ -110,7 +116,8 @@ class Site:
 class Fleet:
     def __init__(self, folder):
         self.folder, self.ca_file, self.sites = folder, folder / "ca.pem", {}
-        self.link = Link(folder)
+        self.enrolled = set()
+        self.link = Link(folder, lambda: set(self.enrolled))
         self.link.start()
         write_loopback_certificate(self.ca_file, folder / "server.key")
         app = FastAPI()

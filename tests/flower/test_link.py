@@ -1,20 +1,30 @@
+import base64
+import threading
+from concurrent.futures import ThreadPoolExecutor
+from datetime import UTC, datetime
+
 import httpx
 import numpy as np
 import psutil
 import pytest
+from cryptography.hazmat.primitives.asymmetric import ec
+from cryptography.hazmat.primitives.serialization import Encoding, PublicFormat
 from flwr.app import ConfigRecord, Message, RecordDict
 from flwr.clientapp import ClientApp
+from flwr.common.constant import TIMESTAMP_HEADER
 from flwr.proto import fleet_pb2, message_pb2, node_pb2, runtime_pb2
+from flwr.supercore.constant import FLEET_HTTP_SIGNATURE_HEADER
+from flwr.supercore.primitives.asymmetric import sign_message
 
 from tests.flower.fleet import PATIENCE_S, SlowWork, descendants, doubled, eventually, task
-from wardround.errors import Cancelled, InputError
+from wardround.errors import Cancelled
 from wardround.protocol import exchange, wire
 from wardround.protocol.replies import Failure
-from wardround_client.site_state import NodeKey
-from wardround_server.flower import attempt
+from wardround_server.flower import presence
 from wardround_server.flower.gateway import MAX_CALL_BYTES, MAX_OBJECT_BYTES
 from wardround_server.flower.link import LinkLost
-from wardround_server.flower.superlink import STUB_BUNDLE
+from wardround_server.flower.node_keys import flower_number, node_id_of
+from wardround_server.flower.superlink import STUB_BUNDLE, caller
 
 
 def numbers(reply):
@@ -90,7 +100,14 @@ def test_an_error_at_the_site_arrives_as_a_code(fleet, caplog):
     with fleet.attempt() as sites:
         assert sites.ask([task()]) == [Failure(code="site_error")]
     assert "Jane-Roe" in caplog.text
-    assert not any(b"Jane-Roe" in file.read_bytes() for file in fleet.folder.glob("flower/superlink.db*"))
+
+
+def test_flower_writes_nothing_of_a_message_to_the_disk(fleet):
+    sent = np.random.default_rng(1).random(64, np.float32)
+    with fleet.attempt() as sites:
+        [reply] = sites.ask([task(numbers=sent)])
+        stored = b"".join(file.read_bytes() for file in (fleet.folder / "flower").rglob("*.*"))
+    assert b"CERTIFICATE" in stored and sent.tobytes() not in stored and reply.means.tobytes() not in stored
 
 
 def test_a_site_that_never_connected_or_is_unknown_is_offline(fleet):
@@ -125,15 +142,49 @@ def test_a_killed_supernode_comes_back_and_the_work_goes_on(fleet):
         assert numbers(sites.ask([task()])[0]) == [2, 4, 6]
 
 
-def test_a_site_that_leaves_mid_task_is_offline_after_the_grace_period(fleet, monkeypatch):
-    monkeypatch.setattr(attempt, "GRACE_S", 1)
+def test_a_site_that_leaves_mid_task_is_offline_after_the_grace_period(fleet):
     south = fleet.sites["south"]
     south.perform = work = SlowWork()
-    with fleet.attempt(once(south.stop)) as sites:
+
+    def leave():
+        south.stop()
+        fleet.link.presence._awaited_until[south.node] = 0
+
+    with fleet.attempt(once(leave)) as sites:
         assert sites.ask([task("south")]) == [Failure(code="site_offline")]
     assert south.node not in fleet.link.online_nodes()
     work.released.set()
     south.start()
+
+
+@pytest.mark.parametrize("call", ["pull-messages", "push-object"])
+def test_a_cut_that_loses_a_message_or_half_a_reply_costs_no_work(fleet, monkeypatch, call):
+    north, superlink = fleet.sites["north"], fleet.link.superlink()
+    north.perform = work = SlowWork()
+    forward, is_cut, has_struck = superlink.forward, threading.Event(), threading.Event()
+
+    def over_a_bad_line(name, headers, body):
+        if caller(headers) != north.node:
+            return forward(name, headers, body)
+        if is_cut.is_set():
+            raise LinkLost
+        if name == call and work.starts and not has_struck.is_set():
+            if call == "pull-messages" and not (answer := forward(name, headers, body)).content:
+                return answer
+            is_cut.set(), has_struck.set()
+            # A node gives up on this one, as it does on a connection that breaks during its TLS handshake.
+            return httpx.Response(503 if call == "pull-messages" else 500)
+        return forward(name, headers, body)
+
+    monkeypatch.setattr(superlink, "forward", over_a_bad_line)
+    monkeypatch.setattr(presence, "SILENCE_S", 0)
+    with fleet.attempt() as sites, ThreadPoolExecutor(1) as pool:
+        asked = pool.submit(sites.ask, [task()])
+        assert has_struck.wait(PATIENCE_S)
+        work.released.set()
+        is_cut.clear()
+        assert numbers(asked.result(PATIENCE_S)[0]) == [2, 4, 6]
+    assert work.starts == 1
 
 
 def test_bad_replies_become_failures_and_a_removed_site_learns_why(fleet, caplog):
@@ -157,7 +208,7 @@ def test_bad_replies_become_failures_and_a_removed_site_learns_why(fleet, caplog
         codes = [reply.code for reply in sites.ask([task("odd")] * 4)]
     assert codes == ["message_invalid"] * 3 + ["protocol_mismatch"]
 
-    fleet.link.unregister_node(odd.node)
+    fleet.enrolled.remove(odd.node)
     with fleet.attempt() as sites:
         assert sites.ask([task("odd")]) == [Failure(code="site_offline")]
     odd.stop()
@@ -204,8 +255,13 @@ def test_the_gateway_passes_only_what_a_site_needs(fleet, path):
     assert fleet.post(path).status_code == 404
 
 
+def key_header(public_pem):
+    return "flwr-public-key", base64.b64encode(public_pem.encode()).decode()
+
+
 def test_the_gateway_refuses_unsigned_damaged_and_oversized_calls(fleet):
-    node = node_pb2.Node(node_id=int(fleet.sites["north"].node))
+    node = node_pb2.Node(node_id=flower_number(fleet.sites["north"].node))
+    headers = [key_header(fleet.sites["north"].public_pem)]
     order = message_pb2.Message(metadata=message_pb2.Metadata(src_node_id=1, dst_node_id=2))
     calls = [
         ("pull-messages", fleet_pb2.PullMessagesRequest(node=node).SerializeToString(), 401),
@@ -219,7 +275,7 @@ def test_the_gateway_refuses_unsigned_damaged_and_oversized_calls(fleet):
         ("pull-messages", bytes(MAX_CALL_BYTES + 1), 413),
         ("push-object", bytes(MAX_OBJECT_BYTES + 1), 413),
     ]
-    statuses = [fleet.post(f"/v1/fleet/{call}", content=body).status_code for call, body, _ in calls]
+    statuses = [fleet.post(f"/v1/fleet/{call}", content=body, headers=headers).status_code for call, body, _ in calls]
     assert statuses == [status for *_, status in calls]
     assert fleet.sites["north"].node in fleet.link.online_nodes()
 
@@ -244,17 +300,26 @@ def test_a_supernode_hands_out_no_task_without_the_executors_secret(fleet):
     assert httpx.post(url, content=request, headers=headers, trust_env=False, timeout=PATIENCE_S).status_code == 401
 
 
-def test_a_key_is_registered_once_and_must_be_a_key(fleet):
-    key = NodeKey().public_pem
-    fleet.link.register_node(key)
-    for refused in (key, "not a key"):
-        with pytest.raises(InputError, match="public key"):
-            fleet.link.register_node(refused)
+def test_a_well_signed_key_is_refused_until_it_is_enrolled_whatever_other_key_it_names(fleet):
+    key = ec.generate_private_key(ec.SECP384R1())
+    pem = key.public_key().public_bytes(Encoding.PEM, PublicFormat.SubjectPublicKeyInfo)
+    now = datetime.now(UTC).isoformat()
+    signature = base64.b64encode(sign_message(key, now.encode())).decode()
+    own, norths = key_header(pem.decode()), key_header(fleet.sites["north"].public_pem)
+    body = fleet_pb2.ActivateNodeRequest(public_key=pem, heartbeat_interval=30).SerializeToString()
+
+    def activation(*keys):
+        headers = [*keys, (TIMESTAMP_HEADER, now), (FLEET_HTTP_SIGNATURE_HEADER, signature)]
+        return fleet.post("/v1/fleet/activate-node", content=body, headers=headers).status_code
+
+    assert [activation(own), activation(norths, own), activation(own, norths)] == [412, 412, 401]
+    fleet.enrolled.add(node_id_of(pem.decode()))
+    assert activation(own) == 200
 
 
 def test_when_the_superlink_dies_a_new_attempt_finds_the_work_still_going(fleet):
     fleet.sites["north"].perform = work = SlowWork()
-    kill = once(lambda: descendants(str(fleet.folder / "flower" / "superlink.db"))[0].kill())
+    kill = once(lambda: descendants(str(fleet.folder / "flower" / "loopback.key"))[0].kill())
     with pytest.raises(LinkLost), fleet.attempt(kill) as sites:
         sites.ask([task()])
     eventually(lambda: not fleet.link.is_ready())

@@ -37,6 +37,7 @@ def test_it_is_issued_anew_for_a_new_name_or_near_expiry_under_the_same_authorit
     first, authority = path.read_bytes(), state.ca_file.read_bytes()
     assert ensure_certificate(state, ["old.example.org"]).read_bytes() == first
     assert verify(state, ensure_certificate(state, ["new.example.org"]), x509.DNSName("new.example.org"))
+    assert verify(state, path, x509.DNSName("old.example.org")), "sites that joined under it still use it"
     late = datetime.now(UTC) + timedelta(days=380)
     ensure_certificate(state, ["new.example.org"], now=late)
     assert verify(state, path, x509.DNSName("new.example.org"), at=late + timedelta(days=300))

@@ -1,9 +1,13 @@
+import errno
 import logging
+import os
 import threading
+import traceback
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
+from tests.operations.neighbours import another_process
 from tests.server.harness import STUDY, Running, problem, study_settings, wait_for
 from wardround.model.predictor import Predictor
 from wardround_server.api import predictions, uploads
@@ -87,46 +91,97 @@ def test_a_damaged_model_is_named_in_the_log_and_not_to_the_caller(restart, tmp_
     assert str(tmp_path) not in str(refusal) and str(weights.parent) in caplog.text
 
 
-def test_a_start_removes_what_a_crash_left(restart, tmp_path):
-    (tmp_path / "state" / "wardround-uploads" / "left").write_bytes(b"pixels")
+def test_what_a_crash_left_is_deleted_and_what_another_process_uses_is_not(restart, tmp_path):
+    (tmp_path / "state" / "wardround-uploads" / "crashed-1").mkdir()
+    (tmp_path / "state" / "wardround-uploads" / "crashed-1" / "file").write_bytes(b"pixels")
+    (half_written := next((tmp_path / "state" / "models").iterdir()) / ".partial-1").mkdir()
     with restart() as client:
-        assert not left_behind(client)
+        assert not left_behind(client) and not half_written.exists()
+        in_use = client.service.uploads.new_folder()
+        with another_process(client):
+            assert left_behind(client) == [in_use]
 
 
-def test_work_is_bounded_and_other_routes_keep_answering(taught, red_picture, monkeypatch):
+def test_an_unexpected_error_is_logged_without_its_text(taught, red_picture, monkeypatch):
+    monkeypatch.setattr(Predictor, "predict", lambda _, sources, mask: int(red_picture.name))
+    with pytest.raises(RuntimeError, match="ValueError") as logged:
+        taught.predict(red_picture)
+    assert "Roe" not in "".join(traceback.format_exception(logged.value))
+    assert not left_behind(taught)
+
+
+def test_sixteen_compute_at_once_and_the_rest_wait_or_are_refused(taught, red_picture, monkeypatch):
     predict, entered, go = Predictor.predict, [], threading.Event()
-    monkeypatch.setattr(Predictor, "predict", lambda *given: (entered.append(1), go.wait(60), predict(*given))[2])
-    monkeypatch.setattr(predictions, "MAX_IN_PROGRESS", 4)
+    monkeypatch.setattr(Predictor, "predict", lambda *given: (entered.append(1), go.wait(120), predict(*given))[2])
+    monkeypatch.setattr(predictions, "MAX_IN_PROGRESS", 18)
     computing = taught.app.state.workload.computing
-    with ThreadPoolExecutor(4) as pool:
-        answers = [pool.submit(taught.predict, red_picture) for _ in range(4)]
-        wait_for(lambda: (len(entered), computing.statistics().tasks_waiting) == (2, 2), "a full queue")
-        assert problem(taught.predict(red_picture), 503)["code"] == "busy"
-        assert taught.get("/readyz").is_success
+    with ThreadPoolExecutor(18) as pool:
+        answers = [pool.submit(taught.predict, red_picture) for _ in range(18)]
+        wait_for(lambda: (len(entered), computing.statistics().tasks_waiting) == (16, 2), "a full queue")
+        refused = taught.predict(red_picture)
+        assert (problem(refused, 503)["code"], refused.headers["Retry-After"]) == ("busy", "2")
+        assert taught.get(STUDY).is_success
+        assert "wardround_predictions_in_progress 18.0" in taught.get("/metrics").text
         go.set()
-    assert [answer.result().json()["label"] for answer in answers] == ["red"] * 4
+    assert [answer.result().json()["label"] for answer in answers] == ["red"] * 18
 
 
-def test_each_answer_is_one_versions_while_versions_change(taught, red_picture):
+@pytest.mark.parametrize(
+    ("limit", "status", "code"),
+    [("uploads.MAX_PICTURE_BYTES", 413, "body_too_large"), ("predictions.MAX_HELD_BYTES", 503, "busy")],
+)
+def test_an_upload_of_unstated_length_is_cut_off_at_the_limit(taught, monkeypatch, limit, status, code):
+    monkeypatch.setattr(f"wardround_server.api.{limit}", 1 << 20)
+    chunks = [b'--b\r\nContent-Disposition: form-data; name="file"\r\n\r\n', bytes(2 << 20)]
+    assert problem(taught.post(PREDICTIONS, content=iter(chunks), headers=FORM), status)["code"] == code
+    assert not left_behind(taught) and not taught.app.state.workload.held_bytes
+
+
+def test_a_full_disk_is_named(taught, red_picture, monkeypatch):
+    def fail(*_):
+        raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
+
+    monkeypatch.setattr(uploads._PartWriter, "_write", fail)
+    assert "No space left" in problem(taught.predict(red_picture), 503)["cause"]
+    assert not left_behind(taught)
+
+
+def test_every_process_answers_from_one_version_and_follows_a_publish_at_once(taught, red_picture):
     expected = [taught.predict(red_picture).json()]
     taught.ended(taught.start_round("south/main"))
     expected.append(taught.predict(red_picture).json())
     assert [len(answer["classes"]) for answer in expected] == [2, 3]
-    with ThreadPoolExecutor(4) as pool:
-        answers = [pool.submit(taught.predict, red_picture) for _ in range(24)]
-        for index, answer in enumerate(answers):
-            taught.ok("POST", f"{STUDY}/models/{1 + index % 2}/publish")
-            assert answer.result().json() in expected
+    with another_process(taught) as other, ThreadPoolExecutor(4) as pool:
+        for version in 1, 2, 1, 2, 1:
+            meanwhile = [pool.submit(each.predict, red_picture) for each in (taught, other) * 4]
+            taught.ok("POST", f"{STUDY}/models/{version}/publish")
+            assert other.predict(red_picture).json() == expected[version - 1]
+            assert all(answer.result().json() in expected for answer in meanwhile)
 
 
-def test_a_published_version_is_loaded_before_it_is_asked_for(taught, monkeypatch):
-    load, loaded = Predictor.__init__, []
-    monkeypatch.setattr(Predictor, "__init__", lambda self, folder: (load(self, folder), loaded.append(folder.name))[0])
+def test_a_version_that_is_purged_while_it_loads_gives_way_to_its_successor(taught, red_picture, monkeypatch):
     taught.ended(taught.start_round("south/main"))
-    wait_for(lambda: "2" in loaded, "version 2")
-    loaded.clear()
-    taught.ok("POST", f"{STUDY}/models/1/publish")
-    wait_for(lambda: loaded == ["1"], "version 1")
+    predictors = taught.service.predictors
+    get = predictors.get
+
+    def overtaken(folder):
+        if folder.name == "2" and threading.current_thread().name.startswith("AnyIO"):
+            taught.ended(taught.withdraw("south")["number"])
+            assert 2 not in taught.kept()
+            predictors.keep([])
+        return get(folder)
+
+    monkeypatch.setattr(predictors, "get", overtaken)
+    assert taught.predict(red_picture).json()["model_version"] == 3
+
+
+def test_every_process_loads_a_published_version_unasked_and_lets_go_of_a_withdrawn_one(taught, red_picture):
+    with another_process(taught) as other:
+        loaded = other.service.predictors._loaded
+        wait_for(lambda: [folder.name for folder, _ in list(loaded.values())] == ["1"], "version 1")
+        taught.withdraw("north")
+        wait_for(lambda: not loaded, "no version")
+        assert problem(other.predict(red_picture), 409)["code"] == "no_published_model"
 
 
 def test_one_model_serves_the_same_answer_and_nothing_of_the_federation(taught, red_picture, tmp_path):

@@ -1,10 +1,12 @@
 """`wardround serve` as a process, with its SuperLink."""
 
+import json
 import signal
 import socket
 import subprocess
 import sys
 
+import httpx
 import psutil
 import pytest
 
@@ -36,14 +38,17 @@ def test_a_coordinator_starts_keeps_its_identity_and_stops_whole(tmp_path):
         assert (first.url, first.ca_pem) == ("https://hub.example.org:8443", (root / "ca.pem").read_text())
         assert client.get("/healthz", extensions={"sni_hostname": "hub.example.org"}).is_success
         problem(client.post("/v1/fleet/no-such-call"), 404)
-        assert "Another `wardround serve` is using" in refusal(root, "--port", 0)
+        with pytest.raises((httpx.TransportError, httpx.HTTPStatusError)):
+            client.get("/healthz", headers={"X-Padding": "x" * (1 << 20)}).raise_for_status()
         stop(process, signal.SIGINT)
     assert root.stat().st_mode & 0o777 == 0o700
     assert {
         (root / name).stat().st_mode & 0o777 for name in ("admin.token", "ca.key", "server.key", "coordinator.db")
     } == {0o600}
     log = root.with_suffix(".log").read_text()
-    assert not [text for text in ("/v1/", "ERROR", "Traceback", admin.split()[1]) if text in log]
+    assert not [text for text in ("/v1/", "traceback", admin.split()[1]) if text in log]
+    entries = [json.loads(line) for line in log.splitlines()]
+    assert {entry["level"] for entry in entries} <= {"info", "warning"} and entries[-1]["message"] == "Stopped."
 
     with served(root, "--host", "127.0.0.1") as (process, client):
         second = invitation(client)

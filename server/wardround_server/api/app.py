@@ -1,16 +1,22 @@
 """Puts the routes together."""
 
+from collections.abc import Mapping
+from datetime import datetime
 from importlib.metadata import version
 
 from fastapi import FastAPI
 from fastapi_offline import FastAPIOffline
 
-from wardround_server.api import audit, health, models, predictions, rounds, sites, studies, tokens
+from wardround_server.api import audit, domains, health, metrics, models, predictions, rounds, sites, studies, tokens
+from wardround_server.api.limits import Limits
 from wardround_server.api.problems import answer_failures_as_problems
 from wardround_server.service import Coordinator, Service
+from wardround_server.state import DEFAULT_RATE_PER_S
 
 
-def create_app(service: Service) -> FastAPI:
+def create_app(
+    service: Service, rate_per_s: int = DEFAULT_RATE_PER_S, certificate_expiry: Mapping[str, datetime] | None = None
+) -> FastAPI:
     app = FastAPIOffline(
         title="wardround",
         version=version("wardround"),
@@ -20,11 +26,15 @@ def create_app(service: Service) -> FastAPI:
         swagger_ui_parameters={"validatorUrl": None},
     )
     app.state.service = service
-    app.state.workload = predictions.Workload()
+    app.state.workload = workload = predictions.Workload(service.uploads)
+    app.state.metrics = measured = metrics.Metrics(service, certificate_expiry or {})
+    measured.predicting.set_function(lambda: len(workload.held_bytes))
+    app.add_middleware(Limits, rate_per_s)
+    app.add_middleware(metrics.Measuring, measured)
     answer_failures_as_problems(app)
     routers = [predictions.router, studies.reading]
     if isinstance(service, Coordinator):
-        routers += [studies.changing, sites.router, rounds.router, models.router]
-    for router in (*routers, tokens.router, audit.router, health.router):
+        routers += [studies.changing, sites.router, domains.router, rounds.router, models.router]
+    for router in (*routers, tokens.router, audit.router, health.router, metrics.router):
         app.include_router(router)
     return app

@@ -1,29 +1,35 @@
-"""For a supervisor or a load balancer."""
+"""For a supervisor, a load balancer, and a site that looks for what is wrong."""
+
+from typing import Literal
 
 from sqlalchemy import select
 
+from wardround.protocol.base import Frozen
+from wardround.protocol.versions import Versions
 from wardround_server.api.access import TheService, allow, guarded_router
 from wardround_server.refusals import Unavailable
 
 router = guarded_router("health")
 
 
+class Alive(Frozen):
+    status: Literal["alive"] = "alive"
+    versions: Versions = Versions()
+
+
 @router.get("/healthz")
 @allow()
-async def is_alive() -> dict[str, str]:
-    return {"status": "alive"}
+async def is_alive() -> Alive:
+    return Alive()
 
 
 @router.get("/readyz")
 @allow()
 def is_ready(service: TheService) -> dict[str, str]:
-    """The database answers, and sites can connect."""
+    """This process has started, and its database answers."""
     with service.database.reading() as session:
         session.execute(select(1))
-    if not service.is_ready():
-        raise Unavailable(
-            "not_ready",
-            "The coordinator's Flower SuperLink has not started yet.",
-            "Try again in a few seconds. If this lasts, read the coordinator's log.",
-        )
+    if awaited := service.still_starting():
+        remedy = "Try again in a few seconds. If this lasts, read the coordinator's log."
+        raise Unavailable("not_ready", f"The coordinator is still waiting for {awaited}.", remedy)
     return {"status": "ready"}

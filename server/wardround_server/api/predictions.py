@@ -1,51 +1,60 @@
 """Classifies one uploaded case. Nothing of the upload is kept or logged."""
 
+import logging
 import os
 import shutil
-import tempfile
-from collections.abc import AsyncIterator
-from contextlib import asynccontextmanager
+from collections.abc import AsyncIterator, Iterator
+from contextlib import asynccontextmanager, contextmanager
 from pathlib import Path
 
 import anyio
 from fastapi import Request
 from fastapi.concurrency import run_in_threadpool
 
-from wardround.errors import InputError
+from wardround.errors import InputError, WardroundError
 from wardround.protocol.results import Prediction
 from wardround_server.api.access import NameInPath, TheService, allow, guarded_router
 from wardround_server.api.uploads import MASK, MAX_UPLOAD_BYTES, receive_case
-from wardround_server.predictors import Predictors
-from wardround_server.refusals import Conflict, Unavailable
+from wardround_server.refusals import Unavailable
+from wardround_server.service import Service, no_published_model
+from wardround_server.upload_space import UploadSpace
 
-MAX_COMPUTING = 2
-MAX_IN_PROGRESS = 32
+MAX_COMPUTING = 16
+MAX_IN_PROGRESS = 64
+# The database and the models may be on the same disk.
+MAX_HELD_BYTES = 4 << 30
 
 router = guarded_router("predictions")
+log = logging.getLogger(__name__)
 
 _FILES = {"type": "array", "items": {"type": "string", "format": "binary"}}
 _FORM = {"type": "object", "properties": {"file": _FILES, MASK: _FILES}, "additionalProperties": _FILES}
 
 
 class Workload:
-    """Bounds the memory of decoded volumes, and the disk of those that wait. Only the event loop uses it."""
+    """Bounds the threads of predictions, and the disk of those that wait. Only the event loop changes it."""
 
-    def __init__(self) -> None:
+    def __init__(self, space: UploadSpace) -> None:
         self.computing = anyio.CapacityLimiter(MAX_COMPUTING)
-        self._in_progress = 0
+        self.held_bytes: dict[Path, int] = {}
+        self._space = space
 
     @asynccontextmanager
-    async def private_folder(self, parent: Path) -> AsyncIterator[Path]:
-        if self._in_progress == MAX_IN_PROGRESS:
-            cause = f"The coordinator is already working on {MAX_IN_PROGRESS} predictions."
-            raise Unavailable("busy", cause, "Try again in a few seconds.")
-        folder = Path(tempfile.mkdtemp(dir=parent))
-        self._in_progress += 1
+    async def private_folder(self) -> AsyncIterator[Path]:
+        if len(self.held_bytes) >= MAX_IN_PROGRESS:
+            raise _busy(f"{MAX_IN_PROGRESS} predictions")
+        self.held_bytes[folder := self._space.new_folder()] = 0
         try:
             yield folder
         finally:
-            self._in_progress -= 1
-            await run_in_threadpool(shutil.rmtree, folder)
+            del self.held_bytes[folder]
+            with anyio.CancelScope(shield=True):
+                await run_in_threadpool(shutil.rmtree, folder)
+
+    def hold(self, folder: Path, more_bytes: int) -> None:
+        self.held_bytes[folder] += more_bytes
+        if sum(self.held_bytes.values()) > MAX_HELD_BYTES:
+            raise _busy(f"{MAX_HELD_BYTES >> 30} GiB of uploads")
 
 
 @router.post(
@@ -58,23 +67,40 @@ async def predict(study: NameInPath, request: Request, service: TheService) -> P
     A field that comes in several parts is one DICOM series."""
     view, version = await run_in_threadpool(service.study, study)
     if version is None:
-        cause = f"The study {study} has no published model yet."
-        raise Conflict("no_published_model", cause, "Ask its coordinator to run a round, or to publish a version.")
+        raise no_published_model(study)
     workload: Workload = request.app.state.workload
-    async with workload.private_folder(service.state.uploads) as folder:
-        sources = await receive_case(request, view.settings, folder)
-        return await anyio.to_thread.run_sync(
-            _predict, service.predictors, version, sources, folder, limiter=workload.computing
-        )
+    with _disk_errors_explained():
+        async with workload.private_folder() as folder:
+            sources = await receive_case(request, view.settings, folder, lambda more: workload.hold(folder, more))
+            return await anyio.to_thread.run_sync(_predict, service, study, sources, folder, limiter=workload.computing)
 
 
-def _predict(predictors: Predictors, version: Path, sources: dict[str, Path], folder: Path) -> Prediction:
+def _predict(service: Service, study: str, sources: dict[str, Path], folder: Path) -> Prediction:
     def without_folder(text: str) -> str:
         return text.replace(f"{folder.resolve()}{os.sep}", "").replace(f"{folder}{os.sep}", "")
 
-    mask = sources.pop(MASK, None)
+    mask, predictor = sources.pop(MASK, None), service.predictor(study)
     try:
-        prediction = predictors.get(version).predict(sources, mask)
+        prediction = predictor.predict(sources, mask)
     except InputError as error:
         raise InputError(error.code, without_folder(error.cause), without_folder(error.remedy)) from None
+    except WardroundError:
+        raise
+    except Exception as error:
+        # The log gets the place of the error and not its text, which may quote the upload.
+        raise RuntimeError(type(error).__name__).with_traceback(error.__traceback__) from None
     return prediction.model_copy(update={"notes": tuple(map(without_folder, prediction.notes))})
+
+
+@contextmanager
+def _disk_errors_explained() -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        log.error("Cannot hold an upload in the state folder: %s.", error.strerror)
+        cause = f"The coordinator cannot hold the upload: {error.strerror}."
+        raise Unavailable("storage_unavailable", cause, "Ask its operator to check its disk.") from None
+
+
+def _busy(work: str) -> Unavailable:
+    return Unavailable("busy", f"The coordinator is already working on {work}.", "Try again in a few seconds.")

@@ -3,7 +3,7 @@
 Starlette's own form parser would keep up to 1 MiB of every part in memory, and the rest in the shared /tmp.
 """
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import BinaryIO
 
@@ -17,23 +17,31 @@ from wardround.protocol.study import Study
 from wardround_server.refusals import TooLarge
 
 MAX_UPLOAD_BYTES = 1 << 30
+MAX_PICTURE_BYTES = 256 << 20
 MAX_PARTS = 5000
 MASK = "mask"
 _FILE = "file"
 
 
-async def receive_case(request: Request, study: Study, folder: Path) -> dict[str, Path]:
-    """A path for each input and the mask: a file, or a folder when the field came in several parts."""
+async def receive_case(request: Request, study: Study, folder: Path, hold: Callable[[int], None]) -> dict[str, Path]:
+    """A path for each input and the mask: a file, or a folder when the field came in several parts.
+
+    `hold` is told of each number of bytes before they are written, and may refuse them.
+    """
     fields = _fields(study)
     remedy = f"Send multipart/form-data, as curl does with {' '.join(f'-F {name}=@FILE' for name in fields)}"
     media_type, options = parse_options_header(request.headers.get("content-type"))
     if media_type != b"multipart/form-data" or not options.get(b"boundary"):
         raise InputError("upload_invalid", "The body is not a form with files.", remedy)
-    writer = _PartWriter(folder, fields, remedy)
+    _require_size(int(request.headers.get("content-length", 0)), study)
+    writer, received = _PartWriter(folder, fields, remedy), 0
     try:
         parser = writer.parser(options[b"boundary"])
         async for chunk in request.stream():
-            await run_in_threadpool(parser.write, chunk)
+            _require_size(received := received + len(chunk), study)
+            hold(len(chunk))
+            if chunk:
+                await run_in_threadpool(parser.write, chunk)
     except FormParserError:
         raise InputError("upload_invalid", "The form is malformed.", remedy) from None
     finally:
@@ -43,6 +51,13 @@ async def receive_case(request: Request, study: Study, folder: Path) -> dict[str
     if missing := [field for field in fields if field not in writer.parts]:
         raise InputError("input_missing", f"The study {study.name} also needs {', '.join(missing)}.", remedy)
     return {fields[field]: paths[0] if len(paths) == 1 else paths[0].parent for field, paths in writer.parts.items()}
+
+
+def _require_size(size: int, study: Study) -> None:
+    """The route's own limit is that of volumes."""
+    if study.kind == "image" and size > (limit := MAX_PICTURE_BYTES * len(study.inputs)):
+        cause = f"The upload is over the limit of {limit >> 20} MiB for a case of the study {study.name}."
+        raise TooLarge("body_too_large", cause, "Send one case in each request, cropped if need be.")
 
 
 def _fields(study: Study) -> dict[str, str]:

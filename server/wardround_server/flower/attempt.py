@@ -1,8 +1,9 @@
 """One attempt at a round: asks sites over one Flower run, and decides when a site counts as offline."""
 
+import logging
 import threading
 import time
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from concurrent.futures import FIRST_EXCEPTION, ThreadPoolExecutor, wait
 from contextlib import suppress
 
@@ -15,15 +16,32 @@ from wardround.protocol.tasks import Task
 from wardround_server.flower.presence import Presence
 from wardround_server.flower.superlink import MESSAGE_LIFE_S, LinkLost, Run
 
-# How long a site that has taken part in this attempt may stay away, to restart for instance.
-GRACE_S = 120
+# How long a site that has taken part in this attempt may be silent. Its work goes on while its VPN is down.
+GRACE_S = 30 * 60
 # The site may first have to finish waiting on a poll.
 _CANCEL_WAIT_S = 30
 _LOOK_UP_S = 0.5
 
+log = logging.getLogger(__name__)
+
 
 class _Offline(Exception):
     pass
+
+
+class Patience:
+    """Whether a round goes on waiting for a node. Giving up fails the round, or changes its result."""
+
+    def __init__(self, presence: Presence, enrolled: Callable[[], Collection[str]], round_began: float) -> None:
+        self.presence, self._enrolled, self._round_began = presence, enrolled, round_began
+        self.took_part: set[str] = set()
+
+    def lasts_for(self, node: str) -> bool:
+        if node not in self._enrolled():
+            return False
+        if node in self.took_part and not self.presence.has_left(node):
+            return self.presence.silent_s(node) < GRACE_S
+        return node in self.presence.awaited(self._round_began)
 
 
 class Attempt:
@@ -32,15 +50,15 @@ class Attempt:
     def __init__(
         self,
         run: Run,
-        presence: Presence,
+        patience: Patience,
         nodes: Mapping[str, str],
         on_progress: Callable[[DomainRef, Progress], None],
         is_cancelled: Callable[[], bool],
         is_lost: Callable[[], bool],
     ) -> None:
-        self._run, self._presence, self._nodes = run, presence, nodes
+        self._run, self._patience, self._presence, self._nodes = run, patience, patience.presence, nodes
         self._on_progress, self._is_cancelled, self._is_lost = on_progress, is_cancelled, is_lost
-        self._took_part: set[str] = set()
+        self._missed: set[str] = set()
         self._reporting = threading.Lock()
         self._ending: Exception | None = None
 
@@ -99,25 +117,33 @@ class Attempt:
         """Sends a message until it is answered."""
         deadline = time.monotonic() + MESSAGE_LIFE_S
         while True:
-            self._require_patience(node, deadline)
+            deadline = self._require_patience(node, deadline)
             if message_id := self._run.send(node, order, content):
                 ticket = self._presence.announce_message(node)
                 while not self._presence.wait_until_settled(node, ticket, _LOOK_UP_S):
-                    self._require_patience(node, deadline)
+                    deadline = self._require_patience(node, deadline)
                 if (answer := self._run.receive(message_id)) is not None:
-                    self._took_part.add(node)
+                    self._patience.took_part.add(node)
                     return wire.decode(answer, ANSWER)
             time.sleep(_LOOK_UP_S)
 
-    def _require_patience(self, node: str, deadline: float) -> None:
+    def _require_patience(self, node: str, deadline: float) -> float:
+        """The deadline is for a node that is online and does not answer, so it starts again after an absence."""
         if self._ending:
             raise self._ending
-        may_return = node in self._took_part and self._presence.silent_s(node) < GRACE_S
-        if time.monotonic() > deadline or (self._presence.is_offline(node) and not may_return):
+        if time.monotonic() > deadline or not self._patience.lasts_for(node):
             raise _Offline
+        if node in self._presence.online():
+            self._missed.discard(node)
+            return deadline
+        if node not in self._missed:
+            self._missed.add(node)
+            site = next(site for site, its_node in self._nodes.items() if its_node == node)
+            log.info("The round is waiting for the site %s to connect.", site, extra={"site": site})
+        return time.monotonic() + MESSAGE_LIFE_S
 
     def _cancel(self, node: str, task_id: bytes) -> None:
         """A site that misses this drops the task when another round needs the site."""
         with suppress(LinkLost):
-            if not self._presence.is_offline(node) and self._run.send(node, "cancel", task_id):
+            if node in self._presence.online() and self._run.send(node, "cancel", task_id):
                 self._presence.wait_until_settled(node, self._presence.announce_message(node), _CANCEL_WAIT_S)

@@ -1,89 +1,140 @@
-"""The only way from the public port to the SuperLink, whose Control API would obey anyone."""
+"""The only way from the public port to the SuperLink, which would obey anyone. It admits enrolled keys alone."""
 
 import asyncio
+import logging
+import math
+import time
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import TypeVar
 
+import anyio
+import httpx
 from fastapi import APIRouter, HTTPException, Request, Response, status
-from fastapi.concurrency import run_in_threadpool
 from starlette.requests import ClientDisconnect
 
 from wardround.protocol.exchange import PART_BYTES
 from wardround_server.flower.link import Link, LinkLost
-from wardround_server.flower.presence import Presence
-from wardround_server.flower.superlink import FLEET_CALLS, caller
+from wardround_server.flower.relay import Relay
+from wardround_server.flower.superlink import FLEET_CALLS, caller, refusal_of, require_own_reply
 
 # A reply's list of parts has to fit in one call, which bounds a reply at about 1 GB.
 MAX_CALL_BYTES = 16 << 10
 MAX_OBJECT_BYTES = PART_BYTES + MAX_CALL_BYTES
 # A node sleeps 3 s after an empty pull, and gives up on a call after 30 s.
 HOLD_S = 20
-_START_WAIT_S = 10
+_BODY_WAIT_S = 300
+_START_WAIT_S = 4
+_THREADS = 32
+_COMPLAIN_EVERY_S = 60
+
+Result = TypeVar("Result")
+log = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class _Call:
+    name: str
+    node: str
+    headers: dict[str, str]
+    body: bytes
 
 
 def fleet_router(link: Link) -> APIRouter:
-    router = APIRouter(include_in_schema=False)
-
-    @router.post("/v1/fleet/{call}")
-    async def fleet(call: str, request: Request) -> Response:
-        if call not in FLEET_CALLS:
-            raise HTTPException(status.HTTP_404_NOT_FOUND)
-        try:
-            body = await _read(request, MAX_OBJECT_BYTES if call == "push-object" else MAX_CALL_BYTES)
-            node = caller(call, body)
-        except (ValueError, ClientDisconnect):
-            raise HTTPException(status.HTTP_400_BAD_REQUEST) from None
-        if call == "pull-messages" and node:
-            return await _pull(link, request, node, body)
-        return await _forward(link, request, call, node, body)
-
+    router, gateway = APIRouter(include_in_schema=False), _Gateway(link)
+    router.add_api_route("/v1/fleet/{call}", gateway.answer, methods=["POST"])
     return router
 
 
-async def _read(request: Request, limit: int) -> bytes:
-    body = bytearray()
-    async for chunk in request.stream():
-        body += chunk
-        if len(body) > limit:
-            raise HTTPException(status.HTTP_413_CONTENT_TOO_LARGE)
+class _Gateway:
+    def __init__(self, link: Link) -> None:
+        self._link, self._presence, self._relay = link, link.presence, Relay(link)
+        # Threads of their own: sites that wait for a SuperLink must not hold up predictions, nor the reverse.
+        self._threads = anyio.CapacityLimiter(_THREADS)
+        self._complained_at = -math.inf
+
+    async def answer(self, call: str, request: Request) -> Response:
+        if call not in FLEET_CALLS:
+            raise HTTPException(status.HTTP_404_NOT_FOUND)
+        # One copy for our check and Flower's, so that a header sent twice cannot show each another key.
+        kept = ("flwr-", "wardround-")
+        headers = {name: value for name, value in request.headers.items() if name.startswith(kept) and value.isascii()}
+        node = caller(headers)
+        if node not in await self._in_thread(self._link.enrolled):
+            return _passed_on(refusal_of(call))
+        received = _Call(call, node, headers, await _read(request, call))
+        try:
+            return _passed_on(await self._deliver(received, request))
+        except LinkLost:
+            raise HTTPException(status.HTTP_503_SERVICE_UNAVAILABLE) from None
+
+    async def _deliver(self, call: _Call, request: Request) -> httpx.Response:
+        if not self._link.is_here:
+            return await self._hand_over(call)
+        return await (self._pull(call, request) if call.name == "pull-messages" else self._forward(call))
+
+    async def _hand_over(self, call: _Call) -> httpx.Response:
+        try:
+            return await self._relay.forward(call.name, call.headers, call.body)
+        except LinkLost as error:
+            if time.monotonic() - self._complained_at > _COMPLAIN_EVERY_S:
+                self._complained_at = time.monotonic()
+                log.warning("%s Sites will try again.", error)
+            raise
+
+    async def _forward(self, call: _Call) -> httpx.Response:
+        answer = await self._in_thread(
+            lambda: self._link.superlink(_START_WAIT_S).forward(call.name, call.headers, call.body)
+        )
+        if answer.is_success:
+            self._presence.heard(call.node)
+            if call.name == "deactivate-node":
+                self._presence.left(call.node)
+        return answer
+
+    async def _pull(self, call: _Call, request: Request) -> httpx.Response:
+        """Holds a pull that the SuperLink accepted and had nothing for, until there is a message."""
+        ticket = self._presence.ticket(call.node)
+        answer = await self._forward(call)
+        if answer.status_code != status.HTTP_200_OK or answer.content:
+            return answer
+        self._presence.settle(call.node, ticket)
+        return await self._forward(call) if await self._message_arrives(request, call.node, ticket) else answer
+
+    async def _message_arrives(self, request: Request, node: str, ticket: int) -> bool:
+        """False also when the node hangs up, so that no message is handed to a dead connection."""
+        loop, news = asyncio.get_running_loop(), asyncio.Event()
+
+        def wake() -> None:
+            loop.call_soon_threadsafe(news.set)
+
+        hang_up, woken = asyncio.ensure_future(request.receive()), asyncio.ensure_future(news.wait())
+        try:
+            with self._presence.holding(node, ticket, wake):
+                await asyncio.wait((hang_up, woken), timeout=HOLD_S, return_when=asyncio.FIRST_COMPLETED)
+            return not hang_up.done() and self._presence.ticket(node) > ticket
+        finally:
+            hang_up.cancel()
+            woken.cancel()
+
+    async def _in_thread(self, work: Callable[[], Result]) -> Result:
+        return await anyio.to_thread.run_sync(work, limiter=self._threads)
+
+
+async def _read(request: Request, call: str) -> bytes:
+    body, limit = bytearray(), MAX_OBJECT_BYTES if call == "push-object" else MAX_CALL_BYTES
+    try:
+        async with asyncio.timeout(_BODY_WAIT_S):
+            async for chunk in request.stream():
+                body += chunk
+                if len(body) > limit:
+                    raise HTTPException(status.HTTP_413_CONTENT_TOO_LARGE)
+        require_own_reply(call, bytes(body))
+    except (ValueError, ClientDisconnect, TimeoutError):
+        raise HTTPException(status.HTTP_400_BAD_REQUEST) from None
     return bytes(body)
 
 
-async def _forward(link: Link, request: Request, call: str, node: str | None, body: bytes) -> Response:
-    try:
-        answer = await run_in_threadpool(lambda: link.superlink(_START_WAIT_S).forward(call, request.headers, body))
-    except LinkLost:
-        raise HTTPException(status.HTTP_503_SERVICE_UNAVAILABLE) from None
-    if answer.is_success and node:
-        link.presence.heard(node)
-        if call == "deactivate-node":
-            link.presence.left(node)
+def _passed_on(answer: httpx.Response) -> Response:
     headers = {name: value for name, value in answer.headers.items() if name.startswith("flwr-")}
     return Response(answer.content, answer.status_code, headers, answer.headers.get("content-type"))
-
-
-async def _pull(link: Link, request: Request, node: str, body: bytes) -> Response:
-    """Holds a pull that the SuperLink accepted and had nothing for, until there is a message."""
-    ticket = link.presence.ticket(node)
-    response = await _forward(link, request, "pull-messages", node, body)
-    if response.status_code != status.HTTP_200_OK or response.body:
-        return response
-    link.presence.settle(node, ticket)
-    if await _message_arrives(link.presence, request, node, ticket):
-        return await _forward(link, request, "pull-messages", node, body)
-    return response
-
-
-async def _message_arrives(presence: Presence, request: Request, node: str, ticket: int) -> bool:
-    """False also when the node hangs up, so that no message is handed to a dead connection."""
-    loop, news = asyncio.get_running_loop(), asyncio.Event()
-
-    def wake() -> None:
-        loop.call_soon_threadsafe(news.set)
-
-    hang_up, woken = asyncio.ensure_future(request.receive()), asyncio.ensure_future(news.wait())
-    try:
-        with presence.holding(node, ticket, wake):
-            await asyncio.wait((hang_up, woken), timeout=HOLD_S, return_when=asyncio.FIRST_COMPLETED)
-        return not hang_up.done() and presence.ticket(node) > ticket
-    finally:
-        hang_up.cancel()
-        woken.cancel()

@@ -3,11 +3,13 @@
 import threading
 import time
 from collections import Counter
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 
 # A live node is heard at least every 25 s, and one that lost its connection tries again within 20 s.
 SILENCE_S = 45
+# Enough for a cut of three minutes, with the node's time-out and pause after it.
+RETURN_S = 240
 
 
 class Presence:
@@ -19,36 +21,52 @@ class Presence:
         self._changed = threading.Condition()
         self._listening_since = time.monotonic()
         self._heard_at: dict[str, float] = {}
-        self._left: set[str] = set()
+        self._left_at: dict[str, float] = {}
+        self._awaited_until: dict[str, float] = {}
         self._sent: Counter[str] = Counter()
         self._settled: Counter[str] = Counter()
         self._held: dict[Callable[[], None], str] = {}
         self._closed = False
 
     def listen_afresh(self) -> None:
-        """Silence while the SuperLink was down says nothing about a node."""
-        self._listening_since = time.monotonic()
+        """Silence while the SuperLink was down says nothing about a node. The new one meets a node at its next call,
+        so the pulls that are held end."""
+        with self._changed:
+            self._listening_since = time.monotonic()
+            for wake in self._held:
+                wake()
+
+    def expect(self, nodes: Iterable[str], within_s: float) -> None:
+        with self._changed:
+            for node in nodes:
+                self._awaited_until[node] = max(self._awaited_until.get(node, 0), time.monotonic() + within_s)
 
     def heard(self, node: str) -> None:
         with self._changed:
             self._heard_at[node] = time.monotonic()
-            self._left.discard(node)
+            self._left_at.pop(node, None)
+            self.expect([node], RETURN_S)
 
     def left(self, node: str) -> None:
         with self._changed:
-            self._left.add(node)
+            self._left_at[node] = time.monotonic()
+
+    def has_left(self, node: str) -> bool:
+        return node in self._left_at
 
     def online(self) -> set[str]:
         with self._changed:
             recently = time.monotonic() - SILENCE_S
-            return {node for node, heard_at in self._heard_at.items() if heard_at > recently} - self._left
+            return {node for node, heard_at in self._heard_at.items() if heard_at > recently} - set(self._left_at)
+
+    def awaited(self, round_began: float) -> set[str]:
+        """The nodes that are online or may soon be. One that signed off before the round is not coming."""
+        with self._changed:
+            gone = {node for node, left_at in self._left_at.items() if left_at < round_began}
+            return {node for node, until in self._awaited_until.items() if until > time.monotonic()} - gone
 
     def silent_s(self, node: str) -> float:
         return time.monotonic() - max(self._heard_at.get(node, 0), self._listening_since)
-
-    def is_offline(self, node: str) -> bool:
-        """Just after a start, a node is neither online nor offline: it may be about to reconnect."""
-        return node in self._left or self.silent_s(node) > SILENCE_S
 
     def ticket(self, node: str) -> int:
         return self._sent[node]

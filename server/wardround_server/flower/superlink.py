@@ -1,5 +1,6 @@
 """Every use of Flower's internal names on the coordinator's side. They hold for flwr 1.42.0 exactly."""
 
+import base64
 import secrets
 import ssl
 import time
@@ -17,22 +18,25 @@ from flwr.common.serde import run_from_proto
 from flwr.proto import control_pb2, fleet_pb2, heartbeat_pb2, message_pb2, runtime_pb2
 from flwr.proto.fab_pb2 import Fab, GetFabRequest
 from flwr.proto.run_pb2 import GetRunRequest
-from flwr.supercore.constant import TaskType
+from flwr.supercore.constant import FLEET_HTTP_PUBLIC_KEY_HEADER, TaskType
 from flwr.supercore.control import ControlHttpClient
+from flwr.supercore.error import ApiErrorCode
 from flwr.supercore.interceptors import RuntimeTokenHttpInterceptor, SuperExecAuthHttpInterceptor
 from flwr.supercore.runtime import RuntimeHttpClient
 from flwr.superlink.grid import HttpGrid
 from google.protobuf.message import DecodeError
 
-from wardround.errors import InputError, MismatchError
+from wardround.errors import MismatchError
 from wardround.files import write_whole
 from wardround.processes import LOOPBACK, Child, flower_environment, free_port, start_child
 from wardround.protocol import exchange
 from wardround_server.flower.loopback_certificate import write_loopback_certificate
+from wardround_server.flower.node_keys import fingerprint, flower_number
 
 READY_LINE = "Uvicorn running on"
 PROTOBUF = "application/protobuf"
 MESSAGE_LIFE_S = 900
+_PROGRAM = "wardround_server.flower.superlink_process:main"
 
 # All that a site may ask. It cannot register a key, and it never reaches the Control or Runtime API.
 FLEET_CALLS: dict[str, Any] = {
@@ -75,22 +79,33 @@ class LinkLost(Exception):
     """The SuperLink or the run is gone. Nothing is wrong with the round: start the attempt again."""
 
 
-def caller(call: str, body: bytes) -> str | None:
-    """The node that a fleet call claims to come from. An activation names only a key, and gives None."""
+def caller(headers: Mapping[str, str]) -> str:
+    """The node that a fleet call claims to come from, or "". The SuperLink checks the claim."""
+    try:
+        return fingerprint(base64.b64decode(headers[FLEET_HTTP_PUBLIC_KEY_HEADER], validate=True))
+    except (KeyError, ValueError):
+        return ""
+
+
+def refusal_of(call: str) -> httpx.Response:
+    """What Flower answers to a key that it does not know, since a SuperNode acts on that."""
+    if call != "activate-node":
+        return httpx.Response(httpx.codes.UNAUTHORIZED, json={"detail": "Invalid SuperNode authentication"})
+    refusal = {"code": ApiErrorCode.FLEET_NODE_ACTIVATION_FAILED, "detail": "Failed to activate SuperNode."}
+    return httpx.Response(httpx.codes.PRECONDITION_FAILED, json=refusal)
+
+
+def require_own_reply(call: str, body: bytes) -> None:
+    """The SuperLink would let a node send orders to other nodes, or reply in their name."""
     try:
         request = FLEET_CALLS[call].FromString(body)
     except DecodeError:
         raise ValueError("not a Flower request") from None
-    if call == "activate-node":
-        return None
-    node = request.node_id if call == "deactivate-node" else request.node.node_id
-    # The SuperLink would let a node send orders to other nodes, or reply in their name.
     if call == "push-messages" and not all(
-        message.metadata.src_node_id == node and message.metadata.reply_to_message_id
+        message.metadata.src_node_id == request.node.node_id and message.metadata.reply_to_message_id
         for message in request.messages_list
     ):
         raise ValueError("not the node's own reply")
-    return str(node)
 
 
 class _Direct:
@@ -140,12 +155,12 @@ class Run:
             self._runtime.SendTaskHeartbeat(runtime_pb2.SendTaskHeartbeatRequest())
 
     def send(self, node: str, order: exchange.Order, content: bytes) -> str:
-        """The message's id, or "" if the SuperLink no longer knows the node."""
+        """The message's id, or "" if the SuperLink has not met the node yet."""
         metadata = Metadata(
             run_id=self.id,
             message_id="",
             src_node_id=SUPERLINK_NODE_ID,
-            dst_node_id=int(node),
+            dst_node_id=flower_number(node),
             reply_to_message_id="",
             group_id="",
             created_at=time.time(),
@@ -172,7 +187,7 @@ class Run:
 
 
 class SuperLink:
-    """One start of a stock `flower-superlink`, on a free loopback port."""
+    """One start of `flower-superlink`, on a free loopback port."""
 
     def __init__(self, folder: Path) -> None:
         self._folder = folder
@@ -198,7 +213,6 @@ class SuperLink:
         options = {
             "host": LOOPBACK,
             "port": self._port,
-            "database": self._folder / "superlink.db",
             "isolation": "process",
             "superexec-auth-secret-file": self._folder / "executor.secret",
             "ssl-ca-certfile": self._folder / "loopback.pem",
@@ -207,7 +221,7 @@ class SuperLink:
         }
         arguments = [f"--{name}={value}" for name, value in options.items()]
         arguments += ["--enable-supernode-auth", "--disable-runtime-dependency-installation"]
-        return start_child("flower-superlink", arguments, flower_environment(self._folder))
+        return start_child(_PROGRAM, arguments, flower_environment(self._folder))
 
     def hang_up(self) -> None:
         """The SuperLink would wait half a minute for an idle TLS connection before it stops."""
@@ -216,44 +230,7 @@ class SuperLink:
     def forward(self, call: str, headers: Mapping[str, str], body: bytes) -> httpx.Response:
         """Pass a site's fleet call on. The SuperLink checks its signature."""
         with _lost_on_error():
-            response = self._post(call, headers, body)
-            if call == "activate-node" and response.status_code == httpx.codes.PRECONDITION_FAILED:
-                self._sign_off(headers, fleet_pb2.ActivateNodeRequest.FromString(body).public_key)
-                response = self._post(call, headers, body)
-        return response
-
-    def _sign_off(self, signed: Mapping[str, str], public_key: bytes) -> None:
-        """A node that was killed counts as active for a minute, which would keep its successor out."""
-        for node in self._control.ListNodes(control_pb2.ListNodesRequest()).nodes_info:
-            if node.public_key == public_key:
-                request = fleet_pb2.DeactivateNodeRequest(node_id=node.node_id)
-                self._post("deactivate-node", signed, request.SerializeToString())
-
-    def _post(self, call: str, headers: Mapping[str, str], body: bytes) -> httpx.Response:
-        kept = {name: value for name, value in headers.items() if name.startswith("flwr-") and value.isascii()}
-        return self._http.post(f"/v1/fleet/{call}", content=body, headers=kept | {"content-type": PROTOBUF})
-
-    def register_node(self, public_key_pem: str) -> str:
-        request = control_pb2.RegisterNodeRequest(public_key=public_key_pem.encode())
-        with _lost_on_error():
-            try:
-                return str(self._control.RegisterNode(request).node_id)
-            except httpx.HTTPStatusError as error:
-                if error.response.is_server_error:
-                    raise
-        raise InputError(
-            "key_invalid",
-            "The site's public key is no ECDSA key in PEM, or has been used before.",
-            "Run `wardround site join` again, which makes a new key.",
-        )
-
-    def unregister_node(self, node: str) -> None:
-        with _lost_on_error():
-            try:
-                self._control.UnregisterNode(control_pb2.UnregisterNodeRequest(node_id=int(node)))
-            except httpx.HTTPStatusError as error:
-                if error.response.status_code != httpx.codes.NOT_FOUND:
-                    raise
+            return self._http.post(f"/v1/fleet/{call}", content=body, headers={**headers, "content-type": PROTOBUF})
 
     def start_run(self, bundle: Mapping[str, bytes] = STUB_BUNDLE) -> Run:
         guard = SuperExecAuthHttpInterceptor(
@@ -261,6 +238,8 @@ class SuperLink:
         )
         wanted = runtime_pb2.AcquireTaskRequest(supported_task_types=[TaskType.SERVER_APP])
         with _lost_on_error():
+            # Otherwise the task acquired here could be that of a run whose start was cut short.
+            self.stop_stale_runs()
             self._control.StartRun(control_pb2.StartRunRequest(fab=Fab(content=build_fab_from_files(bundle)[0])))
             return Run(self._http, _Runtime(self._http, [guard]).AcquireTask(wanted).token)
 

@@ -78,7 +78,7 @@ def _create_engine(url: str) -> Engine:
     try:
         settings = _POSTGRESQL_SETTINGS if url.startswith("postgresql") else {}
         engine = create_engine(
-            url, pool_pre_ping=True, pool_size=_CONNECTIONS, max_overflow=0, hide_parameters=True, connect_args=settings
+            url, pool_pre_ping=True, pool_size=_CONNECTIONS, hide_parameters=True, connect_args=settings
         )
     except (ArgumentError, ImportError, TypeError, ValueError) as error:
         cause = f"WARDROUND_DATABASE_URL cannot be used ({type(error).__name__})."

@@ -1,0 +1,99 @@
+"""Rate limits and overload. Each refusal is made at once, and says when to try again."""
+
+import math
+import time
+from collections import Counter
+from collections.abc import Hashable
+from http import HTTPStatus
+
+from starlette.datastructures import Headers
+from starlette.types import ASGIApp, Message, Receive, Scope, Send
+
+from wardround.errors import WardroundError
+from wardround_server.api.problems import problem_response
+
+RATE_PERIOD_S = 10
+MAX_FAILURES = 60
+FAILURE_PERIOD_S = 60
+MAX_REQUESTS = 256
+# Sites and health checks must get through when clinicians fill the service. The gateway has limits of its own.
+_EXEMPT = ("/v1/fleet/", "/healthz", "/readyz", "/metrics")
+_ENROLMENT = ("POST", "/v1/sites")
+
+
+class Allowance:
+    """So many uses for each key in each period. It forgets all keys when a period ends, which bounds its memory."""
+
+    def __init__(self, uses: int, period_s: float) -> None:
+        self._uses, self._period_s = uses, period_s
+        self._used: Counter[Hashable] = Counter()
+        self._ends_at = -math.inf
+
+    def use(self, key: Hashable) -> int:
+        """0 if this use is allowed, or else the seconds until one will be."""
+        if (now := time.monotonic()) >= self._ends_at:
+            self._used.clear()
+            self._ends_at = now + self._period_s
+        self._used[key] += 1
+        return 0 if self._used[key] <= self._uses else math.ceil(self._ends_at - now)
+
+
+class Limits:
+    """Only the event loop runs this, so it needs no locks. Each process counts for itself."""
+
+    def __init__(self, app: ASGIApp, rate_per_s: int) -> None:
+        self._app, self._rate_per_s = app, rate_per_s
+        self._by_token = Allowance(rate_per_s * RATE_PERIOD_S, RATE_PERIOD_S)
+        self._failures = Allowance(MAX_FAILURES, FAILURE_PERIOD_S)
+        self._in_progress = 0
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        if scope["type"] != "http" or scope["path"].startswith(_EXEMPT):
+            return await self._app(scope, receive, send)
+        token = Headers(scope=scope).get("authorization", "").partition(" ")[2].strip()
+        if token and (wait_s := self._by_token.use(hash(token))):
+            return await self._too_fast(wait_s)(scope, receive, send)
+        if self._in_progress >= MAX_REQUESTS:
+            return await _overloaded()(scope, receive, send)
+        self._in_progress += 1
+        try:
+            return await self._app(scope, receive, self._counting_failures(scope, receive, send, bool(token)))
+        finally:
+            self._in_progress -= 1
+
+    def _counting_failures(self, scope: Scope, receive: Receive, send: Send, has_token: bool) -> Send:
+        """A good token or invitation always works: a whole hospital may share the address of one that fails."""
+        enrolling, is_replaced = (scope["method"], scope["path"]) == _ENROLMENT, False
+        address = (scope.get("client") or [None])[0]
+
+        async def counted(message: Message) -> None:
+            nonlocal is_replaced
+            status = message.get("status", HTTPStatus.OK)
+            has_failed = 400 <= status < 500 if enrolling else has_token and status == HTTPStatus.UNAUTHORIZED
+            if has_failed and (wait_s := self._failures.use(address)):
+                is_replaced = True
+                await _failing(wait_s)(scope, receive, send)
+            elif not is_replaced:
+                await send(message)
+
+        return counted
+
+    def _too_fast(self, wait_s: int) -> ASGIApp:
+        cause = f"The token has made over {self._rate_per_s * RATE_PERIOD_S:,} requests in {RATE_PERIOD_S} seconds."
+        remedy = f"Try again in {wait_s} s, or ask the operator to raise --rate-limit."
+        return _refusal(HTTPStatus.TOO_MANY_REQUESTS, WardroundError("rate_limited", cause, remedy), wait_s)
+
+
+def _failing(wait_s: int) -> ASGIApp:
+    cause = f"This token or invitation was refused, like over {MAX_FAILURES} from this address within a minute."
+    remedy = f"Check it, and look for a program that keeps trying an old one. In {wait_s} s you are told the reason."
+    return _refusal(HTTPStatus.TOO_MANY_REQUESTS, WardroundError("too_many_failures", cause, remedy), wait_s)
+
+
+def _overloaded() -> ASGIApp:
+    cause = f"The coordinator is already working on {MAX_REQUESTS} requests."
+    return _refusal(HTTPStatus.SERVICE_UNAVAILABLE, WardroundError("busy", cause, "Try again in a few seconds."), 2)
+
+
+def _refusal(status: HTTPStatus, error: WardroundError, wait_s: int) -> ASGIApp:
+    return problem_response(status, error, {"Retry-After": str(wait_s)})
