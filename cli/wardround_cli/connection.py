@@ -14,7 +14,7 @@ from wardround_server.state import StateFolder, read_line
 if TYPE_CHECKING:
     from wardround_cli.api import Api
 
-_PAGE = 100
+_PAGE = 200
 _PANEL = "Coordinator (none is needed on its own machine)"
 Url = Annotated[
     str | None,
@@ -51,8 +51,10 @@ def connect(url: str | None, token: str | None, ca_file: Path | None) -> "Api":
             f"No coordinator is named, and none has run in {state.root}.",
             "Start `wardround serve`, name its folder in WARDROUND_STATE, or give --url, --token and --ca-file.",
         )
-    if url.rstrip("/") in (local_url, read_line(state.public_url_file)):
-        ca_file = ca_file or state.ca_file
+    if local_url and url.rstrip("/") in (local_url, read_line(state.public_url_file)):
+        if not ca_file:
+            # The public name may show the operator's own certificate, which ca.pem does not vouch for.
+            url, ca_file = local_url, state.ca_file
         token = read_line(state.admin_token_file) if token is None else token
     if token is None:
         raise InputError(

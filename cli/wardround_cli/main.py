@@ -5,7 +5,21 @@ import sys
 import typer
 
 from wardround.errors import InputError, WardroundError
-from wardround_cli import audit, check, demo, inspect, invite, model, predict, serve, simulate, site, study, token
+from wardround_cli import (
+    audit,
+    backup,
+    check,
+    demo,
+    inspect,
+    invite,
+    model,
+    predict,
+    serve,
+    simulate,
+    site,
+    study,
+    token,
+)
 from wardround_cli import round as rounds
 from wardround_cli.terminal import print_error
 
@@ -16,6 +30,8 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
 )
 for command in demo.demo, simulate.simulate, serve.serve, invite.invite, inspect.inspect, predict.predict:
+    app.command()(command)
+for command in backup.backup, backup.restore:
     app.command()(command)
 site.app.command()(check.check)
 groups = {"study": study, "round": rounds, "model": model, "token": token, "audit": audit, "site": site}

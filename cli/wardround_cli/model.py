@@ -8,13 +8,14 @@ import typer
 
 from wardround.errors import InputError, MismatchError
 from wardround.files import whole_folder
-from wardround_cli.connection import StudyName, connected, route
+from wardround_cli.connection import StudyName, connected, paged, route
+from wardround_cli.round import Watch, follow
 from wardround_cli.terminal import AsJson, print_json, print_rows, say
 
 if TYPE_CHECKING:
     from wardround_cli.api import Api
 
-app = typer.Typer(help="See, publish and download model versions.", no_args_is_help=True)
+app = typer.Typer(help="See, publish, download, rebuild and purge model versions.", no_args_is_help=True)
 Version = Annotated[int | None, typer.Argument(min=1, show_default="the published one")]
 
 
@@ -22,14 +23,15 @@ Version = Annotated[int | None, typer.Argument(min=1, show_default="the publishe
 @connected
 def list_versions(api: "Api", study: StudyName, as_json: AsJson = False) -> None:
     """List a study's versions."""
-    versions = api.get(route("studies", study, "models"))
+    versions = _every(api, study)
     columns = {
         "Version": lambda version: version["version"],
-        "Built on": lambda version: version["parent"],
+        "Built on": lambda version: version.get("parent"),
         "State": _state,
-        "Domains": lambda version: len(version["domains"]),
-        "Labels": lambda version: len(version["study"]["labels"]),
-        "Test accuracy": lambda version: _accuracy(version["domains"]),
+        "Domains": lambda version: len(version["domains"]) if "domains" in version else None,
+        "Labels": lambda version: len(version["study"]["labels"]) if "study" in version else None,
+        "Test accuracy": lambda version: _accuracy(version["domains"]) if "domains" in version else None,
+        "Note": lambda version: version.get("purged_because") or _traces(version),
     }
     print_rows(versions, columns, as_json, "No version yet. Each round that ends well makes one.")
 
@@ -54,8 +56,11 @@ def show(
         "Cases": lambda result: result["cases"],
         "Left out": lambda result: result["left_out"],
         "Test accuracy": lambda result: _accuracy([result]),
+        "Note": lambda result: f"private, epsilon {result['epsilon']:g}" if result["epsilon"] else result["absent"],
     }
     print_rows(found["domains"], columns, False, "It holds no domain.")
+    if found["traces"]:
+        say(f"{_traces(found)} `wardround model rebuild {study}` makes a version without them.")
 
 
 @app.command()
@@ -92,6 +97,42 @@ def download(
     say(f"Saved version {found['version']} of {study} in {folder}")
 
 
+@app.command()
+@connected
+def rebuild(api: "Api", study: StudyName, watch: Watch = True) -> None:
+    """Repeat the model's rounds from nothing, as if no withdrawn site had joined. Its sites must all be online."""
+    round_ = api.post(route("studies", study, "rebuilds"))
+    say(f"Queued round {round_['number']} of {study}, in which {', '.join(round_['domains'])} train again.")
+    if watch:
+        follow(api, study, round_["number"])
+        say(f"To delete the earlier versions with traces: wardround model purge {study}")
+
+
+@app.command()
+@connected
+def purge(
+    api: "Api",
+    study: StudyName,
+    versions: Annotated[
+        list[int] | None,
+        typer.Argument(metavar="[VERSION]...", min=1, show_default="the unpublished ones with traces of a withdrawal"),
+    ] = None,
+) -> None:
+    """Delete versions' files and figures for good. Those that hold a withdrawn domain go without this command."""
+    traced = [] if versions else [version for version in _every(api, study) if version.get("traces")]
+    for number in versions or [version["version"] for version in traced if not version["published"]]:
+        api.post(route("studies", study, "models", number, "purge"))
+        say(f"Version {number} of {study} is purged.")
+    if any(version["published"] for version in traced):
+        say(f"The published version has traces, and stays. To replace it: wardround model rebuild {study}")
+    elif not versions and not traced:
+        say(f"No version of {study} has traces of a withdrawn or replaced release. To purge another, name it.")
+
+
+def _every(api: "Api", study: str) -> list[dict[str, Any]]:
+    return list(paged(api, route("studies", study, "models"), "version"))
+
+
 def _download(api: "Api", study: str, version: dict[str, Any], folder: Path) -> None:
     with whole_folder(folder) as partial:
         for name in ("manifest.json", "model.safetensors"):
@@ -112,12 +153,20 @@ def _fetch(api: "Api", study: str, version: int | None) -> dict[str, Any]:
 
 
 def _state(version: dict[str, Any]) -> str:
+    if "purged_at" in version:
+        return f"purged {version['purged_at'][:10]}"
     if version["verdict"]["accepted"]:
         return "published" if version["published"] else "accepted"
     return "published by override" if version["published"] else "rejected"
 
 
+def _traces(version: dict[str, Any]) -> str | None:
+    return f"It may bear traces of what {', '.join(version['traces'])} sent earlier." if version["traces"] else None
+
+
 def _accuracy(results: list[dict[str, Any]]) -> str:
-    rows = [(label, row) for result in results for label, row in enumerate(result["confusion"] or ())]
-    right, cases = sum(row[label] for label, row in rows), sum(sum(row) for _, row in rows)
-    return f"{right / cases:.1%} of {cases}" if cases else "not measured"
+    from wardround.protocol.results import DomainResult
+    from wardround_cli.report import figures
+
+    found = figures(map(DomainResult.model_validate, results))
+    return f"{found['accuracy']:.1f}% of {found['test_cases']}" if found["test_cases"] else "not measured"

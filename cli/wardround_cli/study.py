@@ -8,12 +8,14 @@ import typer
 
 from wardround.errors import InputError
 from wardround_cli.connection import StudyName, connected, route
-from wardround_cli.terminal import AsJson, print_json, print_rows, say
+from wardround_cli.round import Watch, follow
+from wardround_cli.terminal import AsJson, note, print_json, print_rows, say
 
 if TYPE_CHECKING:
     from wardround_cli.api import Api
 
-app = typer.Typer(help="Create studies, and see their labels and domains.", no_args_is_help=True)
+app = typer.Typer(help="Create studies, see their labels and domains, and take sites out.", no_args_is_help=True)
+_STATES = {"in_model": "in the model"}
 
 
 @app.command()
@@ -83,14 +85,15 @@ def add_labels(
 def domains(api: "Api", study: StudyName, as_json: AsJson = False) -> None:
     """List what sites have offered to a study."""
     offered = api.get(route("studies", study, "domains"))
-    online = {site["name"] for site in api.get(route("sites")) if site["online"]}
+    presence = {site["name"]: _presence(site) for site in api.get(route("sites"))}
     columns = {
         "Domain": lambda domain: domain["id"],
-        "Site": lambda domain: "online" if domain["site"] in online else "offline",
-        "State": lambda domain: domain["state"],
-        "Classes": lambda domain: len(domain["classes"]),
-        "Training cases": lambda domain: sum(domain["classes"].values()),
-        "Left out": lambda domain: domain["left_out"],
+        "Site": lambda domain: presence[domain["site"]],
+        "State": lambda domain: _STATES.get(domain["state"], domain["state"]),
+        "Approval": _approval,
+        "Classes": lambda domain: len(domain["classes"]) or None,
+        "Training cases": lambda domain: sum(domain["classes"].values()) or None,
+        "Left out": lambda domain: domain["left_out"] if domain["classes"] else None,
     }
     print_rows(offered, columns, as_json, "No domain yet. A site offers one with `wardround site add`.")
 
@@ -102,10 +105,48 @@ def sites(api: "Api", as_json: AsJson = False) -> None:
     enrolled = api.get(route("sites"))
     columns = {
         "Site": lambda site: site["name"],
-        "State": lambda site: "revoked" if site["revoked"] else "online" if site["online"] else "offline",
+        "State": _presence,
         "Enrolled": lambda site: site["enrolled_at"][:10],
     }
     print_rows(enrolled, columns, as_json, "No site yet. Invite one with `wardround invite`.")
+
+
+@app.command()
+@connected
+def withdraw(
+    api: "Api",
+    study: StudyName,
+    who: Annotated[str, typer.Argument(metavar="SITE[/DOMAIN]", help="A site, or one of its domains.")],
+    watch: Watch = True,
+) -> None:
+    """Publish a version without a site's contribution, and purge all that hold it. This cannot be undone."""
+    site, slash, domain = who.strip().partition("/")
+    answer = api.post(route("studies", study, "withdrawals"), {"site": site, "domain": domain if slash else None})
+    say(f"Withdrew {', '.join(answer['domains'])}. {answer['note']}")
+    if answer["round"]:
+        if watch:
+            follow(api, study, answer["round"]["number"])
+        note(f"Other sites may have trained against its prototypes. To undo that too: wardround model rebuild {study}")
+
+
+@app.command()
+@connected
+def revoke_site(api: "Api", site: Annotated[str, typer.Argument(help="As `study sites` shows it.")]) -> None:
+    """Shut a site out of every study at once: its key, its token and any unused invitation end."""
+    answer = api.request("DELETE", route("sites", site))
+    say(f"Revoked the site {site}. Only a new invitation lets it back in.")
+    for study in answer["studies"]:
+        note(f"The model of {study} still holds what it taught. To remove it: wardround study withdraw {study} {site}")
+
+
+def _presence(site: dict[str, Any]) -> str:
+    return "revoked" if site["revoked"] else "online" if site["online"] else "offline"
+
+
+def _approval(domain: dict[str, Any]) -> str:
+    if not domain["approved"]:
+        return "none" if domain["withdrawn_at"] else "awaited"
+    return "with refreshes" if domain["refreshes"] else "one round"
 
 
 def _print_labels(labels: list[dict[str, Any]]) -> None:

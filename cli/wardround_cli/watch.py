@@ -6,6 +6,7 @@ from typing import Any
 from wardround_cli.api import Api, Unreachable
 from wardround_cli.bars import Bars
 from wardround_cli.connection import route
+from wardround_cli.terminal import note
 
 _POLL_S = 0.3
 _RESTART_PATIENCE_S = 60
@@ -14,10 +15,12 @@ _RESTART_PATIENCE_S = 60
 def watch_round(api: Api, study: str, number: int) -> dict[str, Any]:
     """Returns the round once it has ended, in whichever state. Outlasts a restart of the coordinator."""
     path = route("studies", study, "rounds", number)
-    round_ = api.get(path)
+    round_, said = api.get(path), None
     with Bars(f"Round {number}") as bars:
         while round_["state"] in ("queued", "running"):
             bars.retitle(f"Round {number}" + (" (queued)" if round_["state"] == "queued" else ""))
+            if round_["note"] not in (None, said):
+                note(said := round_["note"])
             for item in round_["progress"]:
                 bars.advance_domain(item["domain"], item["activity"], item["done"], item["total"])
             time.sleep(_POLL_S)

@@ -6,6 +6,7 @@ at the same moment wait for one import instead of entering it from different end
 
 from wardround.model.backbone import backbone_sha256
 from wardround.model.predictor import Predictor
+from wardround_server.rounds.rebuild import rebuild
 from wardround_server.rounds.steps import run_round
 
-__all__ = ["Predictor", "backbone_sha256", "run_round"]
+__all__ = ["Predictor", "backbone_sha256", "rebuild", "run_round"]

@@ -15,6 +15,10 @@ class NotFound(WardroundError):
     """The request names something that is not there."""
 
 
+class Gone(WardroundError):
+    """The request names something that has been purged."""
+
+
 class Conflict(WardroundError):
     """The request does not fit what is stored now."""
 

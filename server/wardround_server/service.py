@@ -154,7 +154,7 @@ class Coordinator(Service):
         super().__init__(state)
         self.link = link
         self.public_url = public_url
-        self.queue = RoundQueue(self.database, link, state.models, self.predictors)
+        self.queue = RoundQueue(self.database, link, state.models)
         self.is_sequencer = False
         self._seat = FileLock(state.locks / "sequencer", timeout=0, thread_local=False)
         self._changing_role = threading.Lock()

@@ -1,8 +1,8 @@
-import shutil
 from types import SimpleNamespace
 
 import pytest
 
+from tests.operations.databases import copy_state
 from tests.server.harness import STUDY, InProcessLink, coordinator, study_settings, write_domain, write_picture
 from wardround_cli.main import main
 
@@ -35,15 +35,19 @@ def history(own_machine, tmp_path_factory, tiny_backbone):
         assert client.ended(client.start_round("north/main"))["state"] == "succeeded"
         client.ok("POST", f"{STUDY}/labels", {"labels": ["blue"]})
         client.offer("south", tokens["south"], write_domain(root / "south", ["red", "green", "blue"], seed=2))
-    return SimpleNamespace(root=root, state=root / "state", link=link, tokens=tokens)
+
+    def new_link(site_states=link.site_states):
+        (copy := InProcessLink(site_states)).folders = dict(link.folders)
+        return copy
+
+    return SimpleNamespace(root=root, state=root / "state", link=link, new_link=new_link, tokens=tokens)
 
 
 @pytest.fixture
 def restart(history, tmp_path):
     """Each call starts a coordinator on this test's own copy of the history."""
-    shutil.copytree(history.state, tmp_path / "state")
-    link = InProcessLink(history.link.site_states)
-    link.folders, link.nodes = dict(history.link.folders), set(history.link.nodes)
+    copy_state(history.state, tmp_path / "state")
+    link = history.new_link()
     return lambda: coordinator(tmp_path / "state", link)
 
 
@@ -71,3 +75,10 @@ def wardround(monkeypatch, capsys):
         return printed
 
     return run
+
+
+@pytest.fixture
+def hurried(monkeypatch):
+    """The queue's pauses between attempts."""
+    for name in "queue._MAX_PAUSE_S", "queue._POLL_S", "queue._RETRY_S", "turn._PAUSE_S":
+        monkeypatch.setattr(f"wardround_server.rounds.{name}", 0.02)

@@ -1,6 +1,7 @@
 """A coordinator with its real app, database, queue and round code, whose sites run in this process."""
 
 import csv
+import os
 import ssl
 import subprocess
 import sys
@@ -8,23 +9,25 @@ import threading
 import time
 from contextlib import contextmanager
 from functools import partial
-from uuid import uuid4
 
 import httpx
 import numpy as np
 from fastapi.testclient import TestClient
 from PIL import Image
 
+from tests.operations.databases import database_environment, database_url
 from wardround.errors import Cancelled
 from wardround.protocol.enrolment import Invitation
 from wardround.protocol.replies import Failure, Progress
 from wardround.protocol.tasks import StudyState
 from wardround.protocol.versions import Versions
+from wardround_client.site_state import NodeKey
 from wardround_server.api.app import create_app
 from wardround_server.certificates import ensure_certificate
 from wardround_server.flower.link import LinkLost
 from wardround_server.service import Coordinator
 from wardround_server.state import StateFolder, read_line
+from wardround_server.store.tables import Row
 
 COLOURS = {"red": (200, 40, 40), "green": (40, 200, 40), "blue": (40, 40, 200)}
 STUDY = "/v1/studies/colours"
@@ -44,15 +47,17 @@ def write_picture(path, colour, seed):
     return path
 
 
-def write_domain(folder, colours, seed):
+def write_domain(folder, colours, seed, held_out=0):
+    """Of each colour, 2 patients for testing, 12 for training and `held_out` for the gate."""
+    splits = ["test"] * 2 + ["train"] * 12 + ["val"] * held_out
     folder.mkdir(parents=True)
     with (folder / "labels.csv").open("w", newline="") as file:
         sheet = csv.writer(file)
         sheet.writerow(["path", "label", "patient", "split"])
-        for index in range(14 * len(colours)):
+        for index in range(len(splits) * len(colours)):
             colour = colours[index % len(colours)]
             write_picture(folder / f"{index}.png", colour, (seed, index))
-            sheet.writerow([f"{index}.png", colour, f"p{index}", "test" if index < 2 * len(colours) else "train"])
+            sheet.writerow([f"{index}.png", colour, f"p{index}", splits[index // len(colours)]])
     return folder
 
 
@@ -61,7 +66,7 @@ class InProcessLink:
 
     def __init__(self, site_states):
         self.site_states, self.folders = site_states, {}
-        self.nodes, self.offline, self.tasks, self.losses = set(), set(), [], 0
+        self.offline, self.tasks, self.losses = set(), [], 0
         self.go, self.stopped = threading.Event(), threading.Event()
         self.go.set()
 
@@ -74,15 +79,8 @@ class InProcessLink:
     def is_ready(self):
         return not self.stopped.is_set()
 
-    def register_node(self, public_key_pem):
-        self.nodes.add(node := str(2**63 + (uuid4().int >> 66)))
-        return node
-
-    def unregister_node(self, node_id):
-        self.nodes.discard(node_id)
-
     def online_nodes(self):
-        return set(self.nodes)
+        return set()
 
     @contextmanager
     def attempt(self, nodes, on_progress, is_cancelled):
@@ -132,7 +130,11 @@ class Running(TestClient):
 
     def enrolment(self, site, **more):
         invitation = Invitation.from_text(self.ok("POST", "/v1/invitations", {"site": site, **more})["invitation"])
-        return {"secret": invitation.secret, "public_key_pem": "key", "versions": Versions().model_dump()}
+        return {
+            "secret": invitation.secret,
+            "public_key_pem": NodeKey().public_pem,
+            "versions": Versions().model_dump(),
+        }
 
     def enrol(self, site):
         return self.ok("POST", "/v1/sites", self.enrolment(site))["token"]
@@ -174,17 +176,38 @@ class Running(TestClient):
     def predict(self, path):
         return self.post(f"{STUDY}/predictions", files={"file": (path.name, path.read_bytes())})
 
+    def withdraw(self, site):
+        return self.ok("POST", f"{STUDY}/withdrawals", {"site": site})["round"]
+
+    def states(self):
+        return {domain["id"]: domain["state"] for domain in self.ok("GET", f"{STUDY}/domains")}
+
+    def version(self, number):
+        return self.ok("GET", f"{STUDY}/models/{number}")
+
+    def kept(self):
+        """The versions that are not purged, once they are all that the study's folder holds."""
+        listed = self.ok("GET", f"{STUDY}/models")
+        numbers, models = [each["version"] for each in listed if "purged_at" not in each], self.service.state.models
+        wait_for(lambda: {path.name for path in models.glob("*/*")} == set(map(str, numbers)), f"just {numbers}")
+        return numbers
+
     def audited(self, action):
-        return [entry for entry in self.ok("GET", "/v1/audit") if entry["action"] == action]
+        return [entry for entry in self.ok("GET", "/v1/audit?limit=1000") if entry["action"] == action]
 
 
 @contextmanager
 def coordinator(root, link):
     root.mkdir(exist_ok=True)
     ensure_certificate(StateFolder(root), [])
-    service = Coordinator(StateFolder(root), link, "https://localhost:8443")
+    service = Coordinator(StateFolder(root, database_url(root)), link, "https://localhost:8443")
     with service.running(), Running(service) as client:
         yield client
+
+
+def every_row(client):
+    with client.service.database.reading() as session:
+        return repr([tuple(row) for table in Row.metadata.sorted_tables for row in session.execute(table.select())])
 
 
 def bearer(token):
@@ -216,7 +239,8 @@ def served(root, *options):
     state, log = StateFolder(root), root.with_suffix(".log")
     state.local_url_file.unlink(missing_ok=True)
     with log.open("w") as output:
-        process = subprocess.Popen(serve_command(root, "--port", 0, *options), stdout=output, stderr=output)
+        command, environment = serve_command(root, "--port", 0, *options), os.environ | database_environment(root)
+        process = subprocess.Popen(command, stdout=output, stderr=output, env=environment)
     try:
         wait_for(lambda: state.local_url_file.exists() or process.poll() is not None, "the service")
         assert process.poll() is None, log.read_text()

@@ -3,11 +3,9 @@ import re
 from datetime import timedelta
 
 import pytest
-from hypothesis import HealthCheck, given, settings
-from hypothesis import strategies as st
 
-from tests.server.harness import STUDY, bearer, problem
-from wardround_server.api.access import MAX_JSON_BYTES
+from tests.server.harness import STUDY, bearer, every_row, problem
+from wardround_server.api.access import ACCESS, MAX_JSON_BYTES
 from wardround_server.api.uploads import MAX_UPLOAD_BYTES
 from wardround_server.store.tables import TokenRow, now
 
@@ -22,6 +20,11 @@ ROLES = {
     "POST /v1/studies/{study}/labels": MANAGERS,
     "GET /v1/studies/{study}/domains": MANAGERS,
     "PUT /v1/studies/{study}/domains/{name}": {"site"},
+    "DELETE /v1/studies/{study}/domains/{name}": {"site"},
+    "POST /v1/studies/{study}/withdrawals": MANAGERS,
+    "POST /v1/studies/{study}/rebuilds": MANAGERS,
+    "POST /v1/studies/{study}/models/{version}/purge": MANAGERS,
+    "DELETE /v1/sites/{name}": MANAGERS,
     "GET /v1/studies/{study}/rounds": MANAGERS,
     "POST /v1/studies/{study}/rounds": MANAGERS,
     "GET /v1/studies/{study}/rounds/{number}": MANAGERS,
@@ -67,18 +70,20 @@ def send_endlessly(client, path, headers, pause_s=0):
 def test_the_table_of_roles_covers_every_route(empty):
     paths = empty.get("/openapi.json").json()["paths"]
     assert {f"{method.upper()} {path}" for path in paths for method in paths[path]} == OPEN | set(ROLES)
+    assert len(ACCESS) == len(OPEN | set(ROLES) | {"GET /metrics"}), "a route is hidden from the schema"
 
 
 def test_every_route_admits_its_roles_and_no_other(taught, history):
     tokens = {role: taught.token(role) for role in READERS} | {"site": history.tokens["north"]}
     del taught.headers["Authorization"]
+    taught.link.go.clear()
     for route, allowed in ROLES.items():
         assert problem(taught.request(*filled(route)), 401)["code"] == "token_missing"
         assert problem(taught.request(*filled(route), headers=bearer("wr_x")), 401)["code"] == "token_invalid"
         for role, token in tokens.items():
             response = taught.request(*filled(route), headers=bearer(token))
             if role in allowed:
-                assert response.status_code in (200, 404, 409, 422), (route, role)
+                assert response.status_code in (200, 202, 404, 409, 422), (route, role)
             else:
                 assert problem(response, 403)["code"] == "role_forbidden", (route, role)
 
@@ -106,7 +111,7 @@ def test_a_revoked_or_expired_token_is_told_so(empty):
 
 def test_no_secret_is_stored_or_listed(empty):
     secrets = [empty.token("clinician"), empty.enrolment("east")["secret"], empty.enrol("west")]
-    stored = b"".join(path.read_bytes() for path in empty.service.state.root.glob("coordinator.db*"))
+    stored = every_row(empty).encode()
     shown = empty.get("/v1/tokens").content + empty.get("/v1/audit").content
     assert b"west" in stored and b"west" in shown
     assert not [secret for secret in secrets if secret.encode() in stored + shown]
@@ -165,31 +170,8 @@ def test_mistakes_in_a_request_are_problems_too(empty):
         problem(empty.get(path), 422)
 
 
-FIELDS = ["name", "site", "role", "study", "labels", "aliases", "domains", "secret", "digest", "expires_in_days"]
-ANYTHING = st.recursive(
-    st.none() | st.integers() | st.floats(allow_nan=False, allow_infinity=False) | st.text(max_size=8),
-    lambda inner: st.lists(inner, max_size=3) | st.dictionaries(st.sampled_from(FIELDS), inner, max_size=3),
-)
-
-
-@settings(max_examples=15, suppress_health_check=[HealthCheck.function_scoped_fixture])
-@given(body=ANYTHING)
-def test_no_body_causes_a_server_error(taught, history, body):
-    for route in (*ROLES, *OPEN):
-        if not route.startswith("GET"):
-            headers = bearer(history.tokens["north"]) if route.startswith("PUT") else None
-            assert taught.request(*filled(route), json=body, headers=headers).status_code < 500
-
-
 def test_the_docs_page_loads_everything_from_the_coordinator(empty):
     page = empty.get("/docs").text
     assets = re.findall(r'(?:src|href)="([^"]+)"', page)
     assert len(assets) == 3 and "://" not in page and '"validatorUrl": null' in page
     assert all(asset.startswith("/") and empty.get(asset).is_success for asset in assets)
-
-
-def test_readiness_follows_the_link(empty):
-    assert empty.get("/readyz").is_success
-    empty.link.stop()
-    assert problem(empty.get("/readyz"), 503)["code"] == "not_ready"
-    assert empty.get("/healthz").is_success

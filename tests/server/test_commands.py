@@ -1,7 +1,6 @@
 """The commands against a real `wardround serve`, whose study has one version."""
 
 import json
-import shutil
 import socket
 
 import pytest
@@ -9,6 +8,7 @@ from cryptography.hazmat.primitives import serialization
 from cryptography.hazmat.primitives.asymmetric import ec
 from PIL import Image, PngImagePlugin
 
+from tests.operations.databases import copy_state
 from tests.server.harness import STUDY, bearer, served, write_picture
 from wardround.protocol.enrolment import Invitation
 from wardround_cli.api import Api
@@ -18,7 +18,7 @@ from wardround_server.state import StateFolder
 
 @pytest.fixture(scope="module")
 def hub(history, tmp_path_factory):
-    root = shutil.copytree(history.state, tmp_path_factory.mktemp("hub") / "state")
+    copy_state(history.state, root := tmp_path_factory.mktemp("hub") / "state")
     with served(root) as (_, client), pytest.MonkeyPatch.context() as patch:
         patch.setenv("WARDROUND_STATE", str(root))
         client.root = root
@@ -59,16 +59,10 @@ def test_an_invited_site_that_is_offline_fails_its_round(hub, wardround):
     enrolment = {"secret": invitation.secret, "versions": {}}
     assert hub.post("/v1/sites", json=enrolment | {"public_key_pem": "no key"}).status_code == 422
     token = hub.post("/v1/sites", json=enrolment | {"public_key_pem": pem}).json()["token"]
-    offer = {"name": "main", "digest": "0" * 64, "classes": {0: 7, 1: 8}, "left_out": 1}
+    offer = {"name": "main", "approved": True, "digest": "0" * 64, "classes": {0: 7, 1: 8}, "left_out": 1}
     hub.put(f"{STUDY}/domains/main", json=offer, headers=bearer(token))
-    assert wardround("study", "domains", "colours").out.split()[-6:] == [
-        "west/main",
-        "offline",
-        "offered",
-        "2",
-        "15",
-        "1",
-    ]
+    last_line = wardround("study", "domains", "colours").out.splitlines()[-1]
+    assert " ".join(last_line.split()) == "west/main offline approved one round 2 15 1"
     assert "west" in wardround("study", "sites").out
 
     hub.post("/v1/studies", json=hub.get(STUDY).json()["settings"] | {"name": "v1.2"})
@@ -142,3 +136,29 @@ def test_the_local_admin_token_goes_to_no_other_address(hub, wardround, monkeypa
     assert "No token is given" in wardround("study", "list", "--url", other_name, status=2).err
     monkeypatch.setenv("WARDROUND_STATE", str(tmp_path))
     assert "No coordinator is named" in wardround("study", "list", status=2).err
+
+
+def test_the_audit_log_is_listed_and_verified_across_pages(hub, wardround):
+    hub.post("/v1/studies", json=hub.get(STUDY).json()["settings"] | {"name": "wide"})
+    head = wardround("audit", "verify").out.split()[-1]
+    hub.post("/v1/studies/wide/labels", json={"labels": [f"[bold]{number}" for number in range(210)]})
+    entries = json.loads(wardround("audit", "list", "--json").out)
+    assert len(entries) > 210 and entries[-1]["detail"]["name"] == "[bold]209"
+    assert "[bold]209" in wardround("audit", "list", "--after", len(entries) - 1).out.splitlines()[1]
+    assert f"The {len(entries)} entries" in wardround("audit", "verify", "--head", f" {head.upper()}").out
+    assert "cut short" in wardround("audit", "verify", "--head", "a" * 64, status=1).err
+    assert "64" in wardround("audit", "verify", "--head", head[:20], status=2).err
+
+
+def test_a_revoked_site_is_withdrawn_and_leaves_a_tombstone(history, wardround, tmp_path, monkeypatch):
+    copy_state(history.state, root := tmp_path / "state")
+    monkeypatch.setenv("WARDROUND_STATE", str(root))
+    with served(root):
+        assert "study withdraw colours north" in wardround("study", "revoke-site", "north").err
+        assert "revoked" in wardround("model", "rebuild", "colours", status=1).err
+        assert "builds on" in wardround("model", "purge", "colours", 1, status=1).err
+        assert "study domains" in wardround("study", "withdraw", "colours", "north/other", status=2).err
+        assert "no published model" in wardround("study", "withdraw", "colours", "north").out
+        assert "It held north/main" in wardround("model", "list", "colours").out
+        assert "purged" in wardround("model", "download", "colours", 1, status=1).err
+        assert "No version" in wardround("model", "purge", "colours").out

@@ -1,18 +1,25 @@
+import errno
+import itertools
 import shutil
-import sqlite3
+import threading
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import closing
+from typing import get_args
 
 import pytest
+from sqlalchemy import event
+from sqlalchemy.exc import OperationalError
+from sqlalchemy.orm import Session
 
-from tests.server.harness import STUDY, bearer, coordinator, problem, write_domain
+from tests.operations.databases import copy_state
+from tests.server.harness import STUDY, bearer, coordinator, problem, wait_for, write_domain
+from wardround.protocol.domains import DomainRef
+from wardround.protocol.replies import FailureCode, Progress
 from wardround.protocol.results import Verdict
 from wardround_server import computing
-from wardround_server.rounds.queue import MAX_ATTEMPTS
-
-
-def weights(client, version):
-    return client.ok("GET", f"{STUDY}/models/{version}")["weights_sha256"]
+from wardround_server.flower.link import LinkLost
+from wardround_server.rounds.failures import explain
+from wardround_server.rounds.queue import MAX_STALLS, RoundQueue
+from wardround_server.store import rounds, studies
 
 
 @pytest.fixture
@@ -69,10 +76,10 @@ def test_an_offline_site_fails_its_round_and_not_the_next(taught):
 
 
 def test_an_unexpected_error_ends_the_round_without_its_text(taught, monkeypatch):
-    def fill_the_disk(*_):
-        raise OSError(28, "No space left on device", "/srv/private")
+    def fail(*_):
+        raise OSError(errno.EIO, "Input/output error", "/srv/private")
 
-    monkeypatch.setattr(computing, "run_round", fill_the_disk)
+    monkeypatch.setattr(computing, "run_round", fail)
     error = taught.ended(taught.start_round("south/main"))["error"]
     assert error["code"] == "coordinator_error" and "/srv" not in str(error)
 
@@ -112,32 +119,133 @@ def test_a_restart_resumes_a_round_with_what_it_pinned(restart, history, tmp_pat
     with restart() as client:
         ended = client.ended(number)
         assert (ended["state"], ended["attempts"]) == ("succeeded", 1)
-        resumed = weights(client, number)
+        resumed = client.version(number)["weights_sha256"]
     asked = [task for task in client.link.tasks if task.domain.site == "south"]
     assert all((task.study, task.domain.digest) == pinned for task in asked)
 
-    with coordinator(shutil.copytree(history.state, tmp_path / "undisturbed"), client.link) as client:
+    copy_state(history.state, tmp_path / "undisturbed")
+    with coordinator(tmp_path / "undisturbed", client.link) as client:
         client.ended(client.start_round("south/main"))
-        assert weights(client, number) == resumed
+        assert client.version(number)["weights_sha256"] == resumed
 
 
-def test_a_crash_loses_no_round(restart, tmp_path):
-    with restart() as client:
+@pytest.mark.parametrize("has_finished", [False, True])
+def test_a_crash_loses_no_round_and_counts_none_twice(restart, monkeypatch, has_finished):
+    """A killed coordinator records nothing of its attempt, whether or not the version's files are written."""
+    with monkeypatch.context() as patch, restart() as client:
+        patch.setattr(RoundQueue, "_settle", lambda queue, *_: queue.stop())
         running, queued = client.held("south/main"), client.start_round("north/main")
-        crashed = shutil.copytree(tmp_path / "state" / "models", tmp_path / "crashed" / "models").parent
-        with closing(sqlite3.connect(tmp_path / "state" / "coordinator.db")) as live:
-            live.execute("VACUUM INTO ?", [str(crashed / "coordinator.db")])
+        if has_finished:
+            client.link.go.set()
+            wait_for(client.service.queue.join, "the crash")
     client.link.go.set()
-    with coordinator(crashed, client.link) as client:
+    client.link.tasks.clear()
+    with restart() as client:
         ends = [client.ended(number) for number in (running, queued)]
+        assert client.kept() == [1, 2, 3] and len(client.audited("round.end")) == 3
     assert [(end["state"], end["attempts"]) for end in ends] == [("succeeded", 2), ("succeeded", 1)]
+    assert any(task.round == running for task in client.link.tasks) != has_finished
 
 
-@pytest.mark.parametrize(("losses", "code"), [(MAX_ATTEMPTS - 1, None), (MAX_ATTEMPTS, "interrupted_too_often")])
-def test_a_lost_link_is_tried_again_but_not_for_ever(taught, losses, code):
+@pytest.mark.parametrize(("losses", "code"), [(MAX_STALLS - 1, None), (MAX_STALLS, "interrupted_too_often")])
+def test_a_lost_link_is_tried_again_but_not_for_ever(taught, hurried, losses, code):
     taught.link.losses = losses
     ended = taught.ended(taught.start_round("south/main"))
-    assert (ended["attempts"], ended["error"] and ended["error"]["code"]) == (MAX_ATTEMPTS, code)
+    assert (ended["attempts"], ended["error"] and ended["error"]["code"]) == (MAX_STALLS, code)
+
+
+@pytest.mark.parametrize(("gain", "state"), [(1, "succeeded"), (0, "failed")])
+def test_interruptions_count_only_while_a_round_gets_no_further(taught, hurried, monkeypatch, gain, state):
+    monkeypatch.setattr("wardround_server.rounds.queue.MAX_STALLS", 2)
+    ask, reached = taught.link.ask, [1 + gain * attempt for attempt in range(5)]
+
+    def interrupted(tasks):
+        if reached:
+            taught.link.attempted[1](tasks[0].domain, Progress(activity="training", done=reached.pop(0), total=9))
+            raise LinkLost
+        return ask(tasks)
+
+    monkeypatch.setattr(taught.link, "ask", interrupted)
+    assert taught.ended(taught.start_round("south/main"))["state"] == state
+
+
+def test_a_round_waits_out_a_full_disk_and_says_so(taught, hurried, monkeypatch):
+    def full(*_):
+        raise OSError(errno.ENOSPC, "No space left on device")
+
+    with monkeypatch.context() as patch:
+        patch.setattr(computing, "run_round", full)
+        number = taught.start_round("south/main")
+        waiting = taught.round_when(number, lambda round_: round_["attempts"] > MAX_STALLS)
+        assert "disk is full" in waiting["note"]
+    ended = taught.ended(number)
+    assert (ended["state"], ended["note"]) == ("succeeded", None)
+
+
+@pytest.mark.parametrize("moment", ["before_commit", "after_commit"])
+def test_a_database_that_fails_every_other_commit_counts_a_round_once(taught, hurried, moment):
+    fails = itertools.cycle([True, False] if moment == "before_commit" else [False, True])
+
+    def fail(session):
+        if threading.current_thread().name == "rounds" and next(fails):
+            raise OperationalError("COMMIT", None, OSError("database or disk is full"))
+
+    event.listen(Session, moment, fail)
+    try:
+        assert taught.ended(taught.start_round("south/main"))["version"] == 2
+        assert taught.kept() == [1, 2]
+    finally:
+        event.remove(Session, moment, fail)
+    assert [entry["detail"]["version"] for entry in taught.audited("model.publish")] == [1, 2]
+
+
+def test_another_process_needs_only_the_database_to_queue_and_cancel(taught):
+    taught.link.go.clear()
+    with taught.service.database.writing() as session:
+        rounds.enqueue_arrival(session, "elsewhere", studies.get(session, "colours"), ["south/main"], None)
+    taught.round_when(2, lambda round_: round_["progress"])
+    with taught.service.database.writing() as session:
+        rounds.cancel(session, "elsewhere", rounds.get(session, studies.get(session, "colours"), 2))
+    assert "elsewhere cancelled the round for south/main" in taught.ended(2)["error"]["cause"]
+
+
+def test_an_attempt_that_another_has_overtaken_records_nothing(taught, monkeypatch):
+    run_round, attempts = computing.run_round, []
+
+    def overtaken_once(*given):
+        attempts.append(manifest := run_round(*given))
+        if len(attempts) == 1:
+            with taught.service.database.writing() as session:
+                rounds.first_open(session).attempts += 1
+        return manifest
+
+    monkeypatch.setattr(computing, "run_round", overtaken_once)
+    assert taught.ended(taught.start_round("south/main"))["attempts"] == 3
+    assert len(attempts) == 2 and len(taught.audited("model.publish")) == 2
+
+
+def test_a_folder_from_before_a_restore_is_not_taken_for_the_rounds_own(taught):
+    folder = taught.service.study("colours")[1]
+    shutil.copytree(folder, folder.with_name("2"))
+    taught.ended(taught.start_round("south/main"))
+    assert len(taught.version(2)["domains"]) == 2
+
+
+def test_rounds_and_versions_come_in_pages(taught):
+    taught.ended(taught.start_round("south/main"))
+    for path, field in (f"{STUDY}/rounds?limit=1", "number"), (f"{STUDY}/models?limit=1", "version"):
+        pages = []
+        while path:
+            response = taught.get(path)
+            pages.append([item[field] for item in response.json()])
+            path = response.links.get("next", {}).get("url")
+        assert pages == [[1], [2], []]
+
+
+@pytest.mark.parametrize("code", get_args(FailureCode))
+def test_every_failure_names_the_site_and_the_next_step(code):
+    error = explain(DomainRef(site="north", name="main", digest="0" * 64), code)
+    assert error.code == code and "north" in error.cause and error.remedy.count(".") >= 2
 
 
 def test_a_rejected_version_is_published_only_with_an_audited_reason(taught, gate_says_no):

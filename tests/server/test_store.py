@@ -9,6 +9,7 @@ from hypothesis import strategies as st
 from sqlalchemy import text
 from sqlalchemy.exc import IntegrityError
 
+from tests.operations.databases import database_url
 from wardround.errors import MismatchError, WardroundError
 from wardround.protocol.labels import NewLabel
 from wardround.protocol.study import Study
@@ -20,7 +21,7 @@ from wardround_server.store.tables import LabelRow, Row
 
 @pytest.fixture
 def url(tmp_path):
-    return f"sqlite:///{tmp_path / 'coordinator.db'}"
+    return database_url(tmp_path)
 
 
 def test_the_migrations_make_the_tables_that_the_code_declares(url):
@@ -35,10 +36,10 @@ def test_a_database_from_a_newer_release_is_refused(url):
         Database(url)
 
 
-def test_a_file_that_is_no_database_is_named(url, tmp_path):
+def test_a_file_that_is_no_database_is_named(tmp_path):
     (tmp_path / "coordinator.db").write_text("not a database " * 100)
     with pytest.raises(WardroundError, match=r"coordinator\.db.*not a database"):
-        Database(url)
+        Database(f"sqlite:///{tmp_path / 'coordinator.db'}")
 
 
 def test_a_mistyped_url_is_refused_without_its_password():
@@ -55,7 +56,6 @@ def test_a_failed_transaction_leaves_nothing(url):
         session.add(LabelRow(study="absent", id=0, name="orphan", aliases=[]))
     with database.reading() as session:
         assert audit.entries(session, after=0, limit=10) == []
-        assert session.scalar(text("PRAGMA journal_mode")) == "wal"
 
 
 NAMES = st.sampled_from(["a", "A", "b", "B ", "c", "d e", "D  E", "\uff46", "f"])

@@ -18,7 +18,8 @@ class AuditEntry(Frozen):
     actor: str
     action: str
     subject: str
-    detail: dict[str, Any]
+    # Whatever is stored is shown, so that a verifier can name the entry that was tampered with.
+    detail: Any
     hash: str = Field(description="Covers this entry and the hash before it")
 
 

@@ -1,5 +1,6 @@
-"""Model versions: reading, publishing and downloading."""
+"""Model versions: reading, publishing, downloading and purging."""
 
+from datetime import datetime
 from typing import Literal
 
 from fastapi.responses import FileResponse
@@ -16,9 +17,10 @@ from wardround_server.api.access import (
     allow,
     guarded_router,
 )
+from wardround_server.api.paging import Page
 from wardround_server.refusals import Forbidden, Unavailable
-from wardround_server.store import studies, versions
-from wardround_server.store.tables import StudyRow
+from wardround_server.store import leftovers, publication, studies, versions
+from wardround_server.store.tables import StudyRow, VersionRow
 
 router = guarded_router("models")
 
@@ -28,6 +30,16 @@ PublicFile = Literal["manifest.json", "model.safetensors"]
 
 class VersionView(Manifest):
     published: bool
+    traces: list[str] = Field(description="Domains with a release that is gone, but that other sites trained against")
+
+
+class Tombstone(Frozen):
+    """What stays of a purged version."""
+
+    version: int
+    weights_sha256: str
+    purged_at: datetime
+    purged_because: str
 
 
 class Publication(Frozen):
@@ -36,10 +48,11 @@ class Publication(Frozen):
 
 @router.get("/v1/studies/{study}/models")
 @allow("admin", "coordinator", "clinician")
-def list_versions(study: NameInPath, coordinator: TheCoordinator) -> list[VersionView]:
+def list_versions(study: NameInPath, coordinator: TheCoordinator, page: Page) -> list[VersionView | Tombstone]:
     with coordinator.database.reading() as session:
-        row = studies.get(session, study)
-        return [_view(row, manifest) for manifest in versions.every(session, row)]
+        found = versions.page(session, row := studies.get(session, study), page.after, page.limit)
+    page.link_next([version.version for version in found])
+    return [_tombstone(version) if version.purged_at else _view(row, version) for version in found]
 
 
 @router.get("/v1/studies/{study}/models/{version}")
@@ -62,10 +75,21 @@ def publish_version(
     """Predictions and later rounds use this version from now on. An older one makes this a rollback."""
     with coordinator.database.writing() as session:
         row = studies.get(session, study)
-        versions.publish(session, actor, row, version, body.override_reason if body else None)
+        publication.publish(session, actor, row, version, body.override_reason if body else None)
         view = _view(row, versions.get(session, row, version))
-    coordinator.load_ahead(study)
+    leftovers.sweep(coordinator.database, coordinator.state.models)
     return view
+
+
+@router.post("/v1/studies/{study}/models/{version}/purge")
+@allow("admin", "coordinator")
+def purge_version(study: NameInPath, version: NumberInPath, coordinator: TheCoordinator, actor: Actor) -> Tombstone:
+    """Deletes the files and figures of a version that is not published, for good. Safe to repeat."""
+    with coordinator.database.writing() as session:
+        found = versions.find(session, row := studies.get(session, study), version)
+        publication.purge(session, actor, row, found, "A coordinator asked for it.")
+    leftovers.sweep(coordinator.database, coordinator.state.models)
+    return _tombstone(found)
 
 
 @router.get("/v1/studies/{study}/models/{version}/files/{name}", response_class=FileResponse)
@@ -77,6 +101,7 @@ def download_file(
     with coordinator.database.reading() as session:
         row = studies.get(session, study)
         versions.get(session, row, version)
+    publication.require_not_leaving(row, version)
     if caller.role == "clinician" and version != row.published_version:
         cause = f"Version {version} is not the published one."
         raise Forbidden("version_unpublished", cause, "Download the published version, or ask a coordinator.")
@@ -87,5 +112,10 @@ def download_file(
     return FileResponse(path, filename=name)
 
 
-def _view(study: StudyRow, manifest: Manifest) -> VersionView:
-    return VersionView(**dict(manifest), published=manifest.version == study.published_version)
+def _view(study: StudyRow, row: VersionRow) -> VersionView:
+    more = {"published": row.version == study.published_version, "traces": row.traces}
+    return VersionView.model_validate((row.manifest or {}) | more)
+
+
+def _tombstone(row: VersionRow) -> Tombstone:
+    return Tombstone.model_validate(row, from_attributes=True)

@@ -23,6 +23,7 @@ _STATUS = {
     refusals.Stalled: 408,
     refusals.Conflict: 409,
     MismatchError: 409,
+    refusals.Gone: 410,
     refusals.TooLarge: 413,
     InputError: 422,
 }
@@ -56,21 +57,21 @@ def answer_failures_as_problems(app: FastAPI) -> None:
 async def _answer(request: Request, error: Exception) -> Response:
     match error:
         case WardroundError():
-            return _problem(next((s for kind, s in _STATUS.items() if isinstance(error, kind)), 503), error)
+            return problem_response(next((s for kind, s in _STATUS.items() if isinstance(error, kind)), 503), error)
         case HTTPException(__cause__=WardroundError() as cause):
             # FastAPI wraps whatever is raised while it reads a body.
             return await _answer(request, cause)
         case HTTPException():
             code, text = _HTTP_CAUSES.get(error.status_code, (f"http_{error.status_code}", f"{error.detail}."))
-            return _problem(error.status_code, WardroundError(code, text, _SEE_DOCS), error.headers)
+            return problem_response(error.status_code, WardroundError(code, text, _SEE_DOCS), error.headers)
         case RequestValidationError():
-            return _problem(422, _invalid(error))
+            return problem_response(422, _invalid(error))
         case ClientDisconnect():
-            return _problem(400, WardroundError(*_HTTP_CAUSES[400], "Send it again."))
+            return problem_response(400, WardroundError(*_HTTP_CAUSES[400], "Send it again."))
     remedy = "Try again. If it happens again, ask the coordinator's operator to read its log."
     if isinstance(error, OperationalError):
-        return _problem(503, WardroundError("database_unavailable", "The database does not answer.", remedy))
-    return _problem(500, WardroundError("internal_error", "The coordinator hit an unexpected error.", remedy))
+        return problem_response(503, WardroundError("database_unavailable", "The database does not answer.", remedy))
+    return problem_response(500, WardroundError("internal_error", "The coordinator hit an unexpected error.", remedy))
 
 
 def _invalid(error: RequestValidationError) -> WardroundError:
@@ -81,7 +82,7 @@ def _invalid(error: RequestValidationError) -> WardroundError:
     return WardroundError("request_invalid", cause, f"Correct it and send it again. {_SEE_DOCS}")
 
 
-def _problem(status: int, error: WardroundError, headers: Mapping[str, str] | None = None) -> Response:
+def problem_response(status: int, error: WardroundError, headers: Mapping[str, str] | None = None) -> Response:
     problem = Problem(
         title=HTTPStatus(status).phrase,
         status=status,

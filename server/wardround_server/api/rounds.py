@@ -8,7 +8,8 @@ from pydantic import Field, field_validator
 
 from wardround.protocol.base import Frozen, Text
 from wardround_server.api.access import Actor, NameInPath, NumberInPath, TheCoordinator, allow, guarded_router
-from wardround_server.store import rounds, studies
+from wardround_server.api.paging import Page
+from wardround_server.store import plans, rounds, studies
 from wardround_server.store.tables import RoundRow
 
 router = guarded_router("rounds")
@@ -41,9 +42,11 @@ class Why(Frozen):
 class RoundView(Frozen):
     study: str
     number: int
-    domains: list[str]
+    kind: rounds.Kind
+    domains: list[str] = Field(description="Those that arrive, that are withdrawn, or that are learnt again")
     state: rounds.State
     progress: list[DomainProgress]
+    note: str | None = Field(description="Why the round waits, or why it succeeded without a version")
     error: Why | None = Field(description="Why the round was rejected, failed or was cancelled")
     version: int | None
     attempts: int
@@ -65,17 +68,26 @@ def start_round(
 ) -> RoundView:
     """Queues a round. The same `Idempotency-Key` again answers the same round."""
     with coordinator.database.writing() as session:
-        round_ = rounds.enqueue(session, actor, studies.get(session, study), body.domains, idempotency_key)
-    coordinator.queue.wake()
-    response.headers["Location"] = f"/v1/studies/{study}/rounds/{round_.number}"
-    return _view(round_)
+        round_ = rounds.enqueue_arrival(session, actor, studies.get(session, study), body.domains, idempotency_key)
+    return _queued(round_, coordinator, response)
+
+
+@router.post("/v1/studies/{study}/rebuilds", status_code=202)
+@allow("admin", "coordinator")
+def start_rebuild(study: NameInPath, coordinator: TheCoordinator, actor: Actor, response: Response) -> RoundView:
+    """Queues a round that learns the model's domains again from nothing. All of their sites must be online."""
+    with coordinator.database.writing() as session:
+        round_ = plans.enqueue_rebuild(session, actor, studies.get(session, study))
+    return _queued(round_, coordinator, response)
 
 
 @router.get("/v1/studies/{study}/rounds")
 @allow("admin", "coordinator")
-def list_rounds(study: NameInPath, coordinator: TheCoordinator) -> list[RoundView]:
+def list_rounds(study: NameInPath, coordinator: TheCoordinator, page: Page) -> list[RoundView]:
     with coordinator.database.reading() as session:
-        return [_view(round_) for round_ in rounds.every(session, studies.get(session, study))]
+        found = rounds.page(session, studies.get(session, study), page.after, page.limit)
+    page.link_next([round_.number for round_ in found])
+    return [_view(round_) for round_ in found]
 
 
 @router.get("/v1/studies/{study}/rounds/{number}")
@@ -88,10 +100,17 @@ def show_round(study: NameInPath, number: NumberInPath, coordinator: TheCoordina
 @router.post("/v1/studies/{study}/rounds/{number}/cancel")
 @allow("admin", "coordinator")
 def cancel_round(study: NameInPath, number: NumberInPath, coordinator: TheCoordinator, actor: Actor) -> RoundView:
-    """A running round stays `running` until it has stopped, and then makes no version."""
+    """A running round stays `running` until it has stopped, and then makes no version. Not for withdrawals."""
     with coordinator.database.writing() as session:
         round_ = rounds.get(session, studies.get(session, study), number)
         rounds.cancel(session, actor, round_)
+    coordinator.queue.wake()
+    return _view(round_)
+
+
+def _queued(round_: RoundRow, coordinator: TheCoordinator, response: Response) -> RoundView:
+    coordinator.queue.wake()
+    response.headers["Location"] = f"/v1/studies/{round_.study}/rounds/{round_.number}"
     return _view(round_)
 
 

@@ -1,18 +1,15 @@
-"""Invitations, enrolment, and the domains that sites offer."""
+"""Invitations, enrolment and revocation."""
 
 from datetime import datetime
-from typing import Literal
 
 from pydantic import Field
-from sqlalchemy.orm import Session
 
-from wardround.errors import InputError
 from wardround.protocol.base import Frozen, Name
-from wardround.protocol.domains import DomainOffer
 from wardround.protocol.enrolment import Enrolled, Enrolment, Invitation
-from wardround_server.api.access import Actor, Caller, NameInPath, TheCoordinator, allow, guarded_router
-from wardround_server.store import domains, sites, studies, versions
-from wardround_server.store.tables import DomainRow, StudyRow
+from wardround_server.api.access import Actor, NameInPath, TheCoordinator, allow, guarded_router
+from wardround_server.flower.node_keys import node_id_of
+from wardround_server.own_certificate import invitation_trust
+from wardround_server.store import sites, studies, versions
 
 router = guarded_router("sites")
 
@@ -37,13 +34,9 @@ class SiteView(Frozen):
     enrolled_at: datetime
 
 
-class DomainView(DomainOffer):
-    id: str
+class Revocation(Frozen):
     site: str
-    offered_at: datetime
-    state: Literal["offered", "learned", "changed"] = Field(
-        description="The published version holds none of it, holds it, or holds an earlier offer of it"
-    )
+    studies: list[str] = Field(description="Those whose model still holds what the site taught")
 
 
 @router.post("/v1/invitations", status_code=201)
@@ -53,8 +46,8 @@ def invite_site(body: NewInvitation, coordinator: TheCoordinator, actor: Actor) 
     with coordinator.database.writing() as session:
         secret, expires_at = sites.invite(session, actor, body.site, body.expires_in_days)
         replaces_key = sites.is_enrolled(session, body.site)
-    url, ca_pem = coordinator.public_url, coordinator.state.ca_file.read_text()
-    text = Invitation(url=url, site=body.site, secret=secret, ca_pem=ca_pem).to_text()
+    url = coordinator.public_url
+    text = Invitation(url=url, site=body.site, secret=secret, **invitation_trust(coordinator.state)).to_text()
     return InvitationView(invitation=text, site=body.site, url=url, expires_at=expires_at, replaces_key=replaces_key)
 
 
@@ -63,20 +56,12 @@ def invite_site(body: NewInvitation, coordinator: TheCoordinator, actor: Actor) 
 def enrol_site(enrolment: Enrolment, coordinator: TheCoordinator) -> Enrolled:
     """Redeems an invitation. One that is refused for any other reason can be used again."""
     with coordinator.database.reading() as session:
+        # A stranger is turned away without the write lock.
         sites.open_invitation(session, enrolment.secret)
     enrolment.versions.require_same("The site")
-    # Flower may be slow to answer, so it is asked outside the transaction that decides a race.
-    node_id = coordinator.link.register_node(enrolment.public_key_pem)
-    try:
-        with coordinator.database.writing() as session:
-            name = sites.redeem(session, enrolment.secret)
-            earlier_node = sites.shut_out(session, name, name)
-            token = sites.enrol(session, name, node_id)
-    except Exception:
-        coordinator.retire_node(node_id)
-        raise
-    coordinator.retire_node(earlier_node)
-    return Enrolled(site=name, token=token)
+    with coordinator.database.writing() as session:
+        name = sites.redeem(session, enrolment.secret)
+        return Enrolled(site=name, token=sites.enrol(session, name, node_id_of(enrolment.public_key_pem)))
 
 
 @router.get("/v1/sites")
@@ -95,47 +80,15 @@ def list_sites(coordinator: TheCoordinator) -> list[SiteView]:
         ]
 
 
-@router.put("/v1/studies/{study}/domains/{name}")
-@allow("site")
-def offer_domain(
-    study: NameInPath,
-    name: NameInPath,
-    offer: DomainOffer,
-    coordinator: TheCoordinator,
-    site: Caller,
-    actor: Actor,
-) -> DomainView:
-    """Offering a name again replaces its digest. A round that has started keeps the one that it pinned."""
-    if name != offer.name:
-        cause = f"The path names the domain {name}, and the body names {offer.name}."
-        raise InputError("request_invalid", cause, "Use one name in both.")
-    with coordinator.database.writing() as session:
-        row = studies.get(session, study)
-        return _view(domains.put(session, actor, row, site.name, offer), _learned(session, row))
-
-
-@router.get("/v1/studies/{study}/domains")
+@router.delete("/v1/sites/{name}")
 @allow("admin", "coordinator")
-def list_domains(study: NameInPath, coordinator: TheCoordinator) -> list[DomainView]:
-    with coordinator.database.reading() as session:
-        learned = _learned(session, studies.get(session, study))
-        return [_view(domain, learned) for domain in domains.offered(session, study).values()]
-
-
-def _learned(session: Session, study: StudyRow) -> dict[str, str]:
-    """The digest of each domain in the published version."""
-    if study.published_version is None:
-        return {}
-    manifest = versions.get(session, study, study.published_version)
-    return {result.domain.id: result.domain.digest for result in manifest.domains}
-
-
-def _view(domain: DomainRow, learned: dict[str, str]) -> DomainView:
-    ref = domains.ref_of(domain)
-    return DomainView(
-        **domain.offer,
-        id=ref.id,
-        site=ref.site,
-        offered_at=domain.offered_at,
-        state="offered" if ref.id not in learned else "learned" if learned[ref.id] == ref.digest else "changed",
-    )
+def revoke_site(name: NameInPath, coordinator: TheCoordinator, actor: Actor) -> Revocation:
+    """Ends the site's key, its token and any unused invitation. What it has taught stays until it is withdrawn."""
+    with coordinator.database.writing() as session:
+        sites.revoke(session, actor, name)
+        taught = [
+            study.name
+            for study in studies.every(session)
+            if any(domain.startswith(f"{name}/") for domain in versions.held(session, study))
+        ]
+    return Revocation(site=name, studies=taught)

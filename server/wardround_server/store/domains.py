@@ -1,33 +1,102 @@
 """The domains that sites have offered to a study."""
 
+import difflib
+from collections.abc import Iterable, Mapping
+from typing import Literal
+
 from sqlalchemy import select
 from sqlalchemy.orm import Session
 
 from wardround.errors import InputError
 from wardround.protocol.domains import DomainOffer, DomainRef
+from wardround_server.refusals import Conflict
 from wardround_server.store import audit
-from wardround_server.store.tables import DomainRow, StudyRow, now
+from wardround_server.store.tables import DomainRow, SiteRow, StudyRow, now
+
+State = Literal["offered", "approved", "in_model", "changed", "leaving", "withdrawn"]
 
 
 def offered(session: Session, study: str) -> dict[str, DomainRow]:
-    """By `site/name`, the earliest offer first."""
+    """By `site/name`, the earliest offer first. Withdrawn domains are among them."""
     rows = session.scalars(select(DomainRow).filter_by(study=study).order_by(DomainRow.offered_at))
-    return {ref_of(row).id: row for row in rows}
+    return {row.id: row for row in rows}
 
 
-def ref_of(domain: DomainRow) -> DomainRef:
-    return DomainRef(site=domain.site, name=domain.name, digest=domain.offer["digest"])
+def state_of(domain: DomainRow, study: StudyRow, held: Mapping[str, str]) -> State:
+    """`held` gives the digest of each domain in the study's model."""
+    if domain.id in study.leaving:
+        return "leaving"
+    if domain.withdrawn_at:
+        return "withdrawn"
+    if domain.id in held:
+        return "in_model" if held[domain.id] == domain.offer["digest"] else "changed"
+    return "approved" if domain.offer["approved"] else "offered"
 
 
 def put(session: Session, actor: str, study: StudyRow, site: str, offer: DomainOffer) -> DomainRow:
-    """Replaces an earlier offer of the same name."""
+    """Replaces an earlier offer of the same name, a withdrawn one too. The same offer again changes nothing."""
     if unknown := [label for label in offer.classes if label >= len(study.labels)]:
         raise InputError(
             "label_unknown",
             f"The study {study.name} has no label with the id {unknown[0]}.",
             "Run `wardround site add` again, which fetches the study's labels.",
         )
-    content = offer.model_dump(mode="json")
-    domain = session.merge(DomainRow(study=study.name, site=site, name=offer.name, offer=content, offered_at=now()))
-    audit.record(session, actor, "domain.offer", study.name, domain=ref_of(domain).id, digest=offer.digest)
+    content, key = offer.model_dump(mode="json"), {"study": study.name, "site": site, "name": offer.name}
+    if (earlier := session.get(DomainRow, key)) and earlier.offer == content and not earlier.withdrawn_at:
+        return earlier
+    domain = session.merge(DomainRow(**key, offer=content, offered_at=now(), withdrawn_at=None))
+    action = "domain.approve" if offer.approved else "domain.offer"
+    audit.record(session, actor, action, study.name, domain=domain.id, digest=offer.digest, refreshes=offer.refreshes)
     return domain
+
+
+def withdraw(session: Session, actor: str, domain: DomainRow) -> None:
+    """Only its name stays."""
+    if not domain.withdrawn_at:
+        domain.offer, domain.withdrawn_at = DomainOffer(name=domain.name).model_dump(mode="json"), now()
+        audit.record(session, actor, "domain.withdraw", domain.study, domain=domain.id)
+
+
+def ready(session: Session, study: str, ids: Iterable[str]) -> tuple[DomainRef, ...]:
+    """What each domain now offers. Refuses one that cannot take part in a round."""
+    known = offered(session, study)
+    return tuple(_ready(session, _find(known, study, name)) for name in ids)
+
+
+def _find(known: Mapping[str, DomainRow], study: str, name: str) -> DomainRow:
+    if name in known:
+        return known[name]
+    nearest = difflib.get_close_matches(name, known, n=1, cutoff=0.4)
+    raise InputError(
+        "domain_not_offered",
+        f"No domain {name} has been offered to the study {study}."
+        + (f" The nearest is {nearest[0]}." if nearest else ""),
+        f"Name it as `wardround study domains {study}` shows it, or ask the site to run `wardround site add`.",
+    )
+
+
+def _ready(session: Session, domain: DomainRow) -> DomainRef:
+    if domain.withdrawn_at:
+        raise Conflict(
+            "domain_withdrawn",
+            f"The domain {domain.id} was withdrawn on {domain.withdrawn_at:%Y-%m-%d}.",
+            "Only its site can offer it again, with `wardround site add` and `wardround site approve`.",
+        )
+    require_not_revoked(session, domain.study, domain.site)
+    if not domain.offer["approved"]:
+        raise Conflict(
+            "not_approved",
+            f"The site {domain.site} has offered the domain {domain.name}, and has not approved the study's terms.",
+            "Ask it to run `wardround site approve`, then start the round again.",
+        )
+    return DomainRef(site=domain.site, name=domain.name, digest=domain.offer["digest"])
+
+
+def require_not_revoked(session: Session, study: str, site: str) -> None:
+    if session.get_one(SiteRow, site).node_id is None:
+        raise Conflict(
+            "site_revoked",
+            f"The site {site} cannot take part, because it was revoked.",
+            f"Send it a new invitation (`wardround invite {site}`), "
+            f"or take it out of the study (`wardround study withdraw {study} {site}`).",
+        )

@@ -1,18 +1,24 @@
 """Sites, and the invitations by which they enrol."""
 
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from datetime import datetime, timedelta
 
 from sqlalchemy import delete, select
 from sqlalchemy.orm import Session
 
-from wardround_server.refusals import Forbidden
+from wardround.errors import InputError
+from wardround_server.refusals import Forbidden, NotFound
 from wardround_server.store import audit, tokens
 from wardround_server.store.tables import InvitationRow, SiteRow, TokenRow, now
 
 
 def every(session: Session) -> Sequence[SiteRow]:
     return session.scalars(select(SiteRow).order_by(SiteRow.name)).all()
+
+
+def nodes(session: Session, names: Collection[str]) -> dict[str, str]:
+    """The node id of each of these sites that has not been shut out."""
+    return {site.name: site.node_id for site in every(session) if site.node_id and site.name in names}
 
 
 def is_enrolled(session: Session, name: str) -> bool:
@@ -51,17 +57,31 @@ def redeem(session: Session, secret: str) -> str:
 
 
 def enrol(session: Session, name: str, node_id: str) -> str:
-    """Returns the site's token."""
+    """Returns the site's token. Its earlier key and token end."""
+    if session.scalar(select(SiteRow).filter_by(node_id=node_id)):
+        remedy = "Run `wardround site join` again, which makes a new key."
+        raise InputError("key_invalid", "A site already uses this public key.", remedy)
+    shut_out(session, name, name)
     session.merge(SiteRow(name=name, node_id=node_id, enrolled_at=now()))
     audit.record(session, name, "site.enrol", name, node_id=node_id)
     return tokens.issue(session, name, name, "site")[1]
 
 
-def shut_out(session: Session, actor: str, name: str) -> str | None:
-    """Revokes the site's token and forgets its node, whose id is returned. Its domains stay."""
-    if (site := session.get(SiteRow, name)) is None:
-        return None
+def revoke(session: Session, actor: str, name: str) -> None:
+    """As `shut_out`, and no invitation that is still unused lets the site back in."""
+    invitations = session.scalars(select(InvitationRow).filter_by(site=name, used_at=None)).all()
+    if not invitations and not is_enrolled(session, name):
+        cause = f"No site named {name} is enrolled or invited."
+        raise NotFound("site_not_found", cause, "`wardround study sites` shows the names.")
+    for invitation in invitations:
+        session.delete(invitation)
+    audit.record(session, actor, "site.revoke", name)
+    shut_out(session, actor, name)
+
+
+def shut_out(session: Session, actor: str, name: str) -> None:
+    """Revokes the site's token and forgets its key. Its domains stay."""
     for token in session.scalars(select(TokenRow).filter_by(role="site", name=name)).all():
         tokens.revoke(session, actor, token)
-    node_id, site.node_id = site.node_id, None
-    return node_id
+    if site := session.get(SiteRow, name):
+        site.node_id = None

@@ -40,6 +40,11 @@ class Row(DeclarativeBase):
 
 
 class StudyRow(Row):
+    """The next round builds on `base_version`. That is the published one, unless a withdrawal has failed.
+
+    `leaving` names the withdrawn domains that it still holds.
+    """
+
     __tablename__ = "studies"
 
     name: Mapped[str] = mapped_column(primary_key=True)
@@ -47,6 +52,8 @@ class StudyRow(Row):
     backbone_sha256: Mapped[str]
     folder: Mapped[str]
     published_version: Mapped[int | None]
+    base_version: Mapped[int | None]
+    leaving: Mapped[list[Any]] = mapped_column(default=list)
     created_at: Mapped[datetime] = mapped_column(default=now)
     labels: Mapped[list["LabelRow"]] = relationship(order_by="LabelRow.id")
 
@@ -62,7 +69,7 @@ class LabelRow(Row):
 
 
 class SiteRow(Row):
-    """`node_id` is Flower's uint64, as text. A site that has been shut out has none."""
+    """`node_id` is the hash of the site's public key. A site that has been shut out has none."""
 
     __tablename__ = "sites"
 
@@ -88,10 +95,18 @@ class DomainRow(Row):
     name: Mapped[str] = mapped_column(primary_key=True)
     offer: Mapped[dict[str, Any]]
     offered_at: Mapped[datetime]
+    withdrawn_at: Mapped[datetime | None]
+
+    @property
+    def id(self) -> str:
+        return f"{self.site}/{self.name}"
 
 
 class RoundRow(Row):
-    """`id` orders the queue. `plan` is what the round pinned when it first started."""
+    """`id` orders the queue. `plan` is what the round pinned when it first started.
+
+    `furthest` is how far any attempt has come, and `stalls` counts the attempts since one came further.
+    """
 
     __tablename__ = "rounds"
     __table_args__ = (UniqueConstraint("study", "number"), UniqueConstraint("study", "idempotency_key"))
@@ -99,11 +114,15 @@ class RoundRow(Row):
     id: Mapped[int] = mapped_column(primary_key=True)
     study: Mapped[str] = mapped_column(ForeignKey("studies.name"))
     number: Mapped[int]
+    kind: Mapped[str]
     domains: Mapped[list[Any]]
     idempotency_key: Mapped[str | None]
     state: Mapped[str] = mapped_column(default="queued", index=True)
-    plan: Mapped[dict[str, Any] | None]
+    plan: Mapped[dict[str, Any] | None] = mapped_column(deferred=True)
     attempts: Mapped[int] = mapped_column(default=0)
+    stalls: Mapped[int] = mapped_column(default=0)
+    furthest: Mapped[list[Any]] = mapped_column(default=list)
+    note: Mapped[str | None]
     progress: Mapped[list[Any]] = mapped_column(default=list)
     cancelled_by: Mapped[str | None]
     error: Mapped[dict[str, Any] | None]
@@ -114,12 +133,19 @@ class RoundRow(Row):
 
 
 class VersionRow(Row):
+    """`releases` gives each domain's digest. A purged version has no `manifest`."""
+
     __tablename__ = "model_versions"
 
     study: Mapped[str] = mapped_column(ForeignKey("studies.name"), primary_key=True)
     version: Mapped[int] = mapped_column(primary_key=True, autoincrement=False)
-    manifest: Mapped[dict[str, Any]]
+    manifest: Mapped[dict[str, Any] | None]
+    weights_sha256: Mapped[str]
+    releases: Mapped[dict[str, Any]]
+    traces: Mapped[list[Any]]
     created_at: Mapped[datetime] = mapped_column(default=now)
+    purged_at: Mapped[datetime | None]
+    purged_because: Mapped[str | None]
 
 
 class TokenRow(Row):

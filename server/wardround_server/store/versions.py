@@ -1,25 +1,30 @@
-"""Model versions, which never change, and which one of them is published."""
+"""Model versions, which never change until they are purged."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from pathlib import Path
 
 from sqlalchemy import select
-from sqlalchemy.orm import Session
+from sqlalchemy.orm import Session, defer
 
 from wardround.protocol.results import Manifest
-from wardround_server.refusals import Conflict, NotFound
-from wardround_server.store import audit
+from wardround_server.refusals import Gone, NotFound
 from wardround_server.store.tables import StudyRow, VersionRow
 
 
-def every(session: Session, study: StudyRow) -> Sequence[Manifest]:
-    query = select(VersionRow.manifest).filter_by(study=study.name).order_by(VersionRow.version)
-    return [Manifest.model_validate(manifest) for manifest in session.scalars(query)]
+def page(session: Session, study: StudyRow, after: int, limit: int) -> Sequence[VersionRow]:
+    query = select(VersionRow).filter_by(study=study.name).where(VersionRow.version > after)
+    return session.scalars(query.order_by(VersionRow.version).limit(limit)).all()
 
 
-def get(session: Session, study: StudyRow, version: int) -> Manifest:
+def kept(session: Session, study: StudyRow) -> Sequence[VersionRow]:
+    query = select(VersionRow).filter_by(study=study.name, purged_at=None).order_by(VersionRow.version)
+    return session.scalars(query.options(defer(VersionRow.manifest))).all()
+
+
+def find(session: Session, study: StudyRow, version: int) -> VersionRow:
+    """The version, or its tombstone."""
     if row := session.get(VersionRow, (study.name, version)):
-        return Manifest.model_validate(row.manifest)
+        return row
     raise NotFound(
         "version_not_found",
         f"The study {study.name} has no model version {version}.",
@@ -27,33 +32,33 @@ def get(session: Session, study: StudyRow, version: int) -> Manifest:
     )
 
 
+def get(session: Session, study: StudyRow, version: int) -> VersionRow:
+    if (row := find(session, study, version)).purged_at:
+        raise Gone(
+            "version_purged",
+            f"Version {version} of {study.name} was purged on {row.purged_at:%Y-%m-%d}. {row.purged_because}",
+            f"`wardround model list {study.name}` shows the versions that remain.",
+        )
+    return row
+
+
+def held(session: Session, study: StudyRow) -> dict[str, str]:
+    """The digest of each domain in the version that the next round builds on."""
+    return {} if study.base_version is None else find(session, study, study.base_version).releases
+
+
 def folder_of(models: Path, study: StudyRow, version: int) -> Path:
     return models / study.folder / str(version)
 
 
-def add(session: Session, study: StudyRow, manifest: Manifest) -> None:
-    session.add(VersionRow(study=study.name, version=manifest.version, manifest=manifest.model_dump(mode="json")))
-
-
-def publish(session: Session, actor: str, study: StudyRow, version: int, override_reason: str | None = None) -> None:
-    """Later rounds build on the published version, so publishing an older one is a rollback."""
-    verdict, previous = get(session, study, version).verdict, study.published_version
-    if version == previous:
-        return
-    if not verdict.accepted and override_reason is None:
-        raise Conflict(
-            "version_rejected",
-            f"Version {version} of {study.name} was rejected: {verdict.reason}",
-            "To publish it all the same, give a reason with --override (`override_reason` in the API).",
+def add(session: Session, study: StudyRow, manifest: Manifest, traces: Iterable[str]) -> None:
+    session.add(
+        VersionRow(
+            study=study.name,
+            version=manifest.version,
+            manifest=manifest.model_dump(mode="json"),
+            weights_sha256=manifest.weights_sha256,
+            releases={result.domain.id: result.domain.digest for result in manifest.domains},
+            traces=sorted(traces),
         )
-    study.published_version = version
-    action = "model.rollback" if previous is not None and version < previous else "model.publish"
-    audit.record(
-        session,
-        actor,
-        action,
-        study.name,
-        version=version,
-        previous=previous,
-        override_reason=override_reason,
     )

@@ -1,0 +1,83 @@
+"""What a round pins when it first starts, so that every attempt computes the same model."""
+
+from sqlalchemy.orm import Session
+
+from wardround.protocol.base import Frozen
+from wardround.protocol.domains import DomainRef
+from wardround.protocol.tasks import StudyState
+from wardround_server.refusals import Conflict
+from wardround_server.store import domains, rounds, studies, versions
+from wardround_server.store.tables import RoundRow, StudyRow
+
+History = tuple[tuple[DomainRef, ...], ...]
+
+
+class Plan(Frozen):
+    """`history` is the arrivals, round by round, that would make the new version from nothing.
+
+    `traces` names domains with a release that the version no longer holds, and that others trained against.
+    """
+
+    study: StudyState
+    parent: int | None
+    history: History
+    arrivals: tuple[DomainRef, ...] = ()
+    leaving: tuple[str, ...] = ()
+    traces: tuple[str, ...] = ()
+
+    @property
+    def sites(self) -> set[str]:
+        return {domain.site for arrivals in self.history for domain in arrivals}
+
+
+def make(session: Session, study: StudyRow, round_: RoundRow) -> Plan:
+    """Refuses a round whose domains can no longer take part."""
+    state, parent = studies.state_of(study), study.base_version
+    if round_.kind == "rebuild":
+        return Plan(study=state, parent=parent, history=_history_to_repeat(session, study))
+    arrivals = domains.ready(session, study.name, round_.domains) if round_.kind == "arrival" else ()
+    held, arriving = versions.held(session, study), {domain.id: domain.digest for domain in arrivals}
+    gone = {*study.leaving, *(name for name in held.keys() & arriving if held[name] != arriving[name])}
+    traces = [] if parent is None else versions.find(session, study, parent).traces
+    return Plan(
+        study=state,
+        parent=parent,
+        history=_history(session, study, without=gone) + ((arrivals,) if arrivals else ()),
+        arrivals=arrivals,
+        leaving=tuple(name for name in study.leaving if name not in arriving),
+        traces=tuple(sorted(gone.union(traces))),
+    )
+
+
+def enqueue_rebuild(session: Session, actor: str, study: StudyRow) -> RoundRow:
+    """One that has not ended is given again."""
+    for earlier in rounds.open_in(session, study, "rebuild"):
+        return earlier
+    return rounds.enqueue(session, actor, study, "rebuild", ids_in(_history_to_repeat(session, study)))
+
+
+def ids_in(history: History) -> list[str]:
+    return list(dict.fromkeys(domain.id for arrivals in history for domain in arrivals))
+
+
+def _history(session: Session, study: StudyRow, without: set[str]) -> History:
+    if study.base_version is None:
+        return ()
+    staying = versions.held(session, study).keys() - without
+    history = Plan.model_validate(rounds.get(session, study, study.base_version).plan).history
+    return tuple(filter(None, (tuple(each for each in arrivals if each.id in staying) for arrivals in history)))
+
+
+def _history_to_repeat(session: Session, study: StudyRow) -> History:
+    if not (history := _history(session, study, without=set(study.leaving))):
+        cause = f"The study {study.name} has no model to rebuild."
+        raise Conflict("no_published_model", cause, "Start a round with `wardround round start`.")
+    held = versions.held(session, study)
+    for domain in domains.ready(session, study.name, ids_in(history)):
+        if domain.digest != held[domain.id]:
+            raise Conflict(
+                "domain_changed",
+                f"The site {domain.site} has changed the domain {domain.name} since the model learnt from it.",
+                f"Run `wardround round start {study.name} {domain.id}` first, then rebuild.",
+            )
+    return history

@@ -1,0 +1,99 @@
+"""Which version is published, and which may not be kept. `leftovers.sweep` then deletes what was purged here."""
+
+from collections.abc import Collection
+
+from sqlalchemy.orm import Session
+
+from wardround.protocol.results import Manifest
+from wardround_server.refusals import Conflict
+from wardround_server.store import audit, domains, rounds, versions
+from wardround_server.store.tables import StudyRow, VersionRow, now
+
+
+def publish(session: Session, actor: str, study: StudyRow, version: int, override_reason: str | None = None) -> None:
+    """Later rounds build on the published version, so publishing an older one is a rollback."""
+    verdict = Manifest.model_validate(versions.get(session, study, version).manifest).verdict
+    previous = study.published_version
+    require_not_leaving(study, version)
+    if version == previous:
+        return
+    if not verdict.accepted and override_reason is None:
+        raise Conflict(
+            "version_rejected",
+            f"Version {version} of {study.name} was rejected: {verdict.reason}",
+            "To publish it all the same, give a reason with --override (`override_reason` in the API).",
+        )
+    is_rollback = actor != audit.SYSTEM and version < (previous or 0)
+    detail = {"version": version, "previous": previous, "override_reason": override_reason}
+    audit.record(session, actor, "model.rollback" if is_rollback else "model.publish", study.name, **detail)
+    _move_on(session, study, version)
+    _purge_replaced(session, study)
+
+
+def require_not_leaving(study: StudyRow, version: int) -> None:
+    if study.leaving and version == study.base_version:
+        raise Conflict(
+            "version_withdrawn",
+            f"Version {version} of {study.name} holds {', '.join(study.leaving)}, which has been withdrawn.",
+            f"Use the version that the withdrawal makes: `wardround round list {study.name}` shows its round.",
+        )
+
+
+def suspend(session: Session, study: StudyRow) -> None:
+    """Predictions stop. The next round still builds on the version."""
+    if study.published_version is not None:
+        audit.record(session, audit.SYSTEM, "model.unpublish", study.name, version=study.published_version)
+        study.published_version = None
+
+
+def abandon(session: Session, study: StudyRow) -> None:
+    """No model can be made without the leaving domains, so the next round starts from nothing."""
+    suspend(session, study)
+    _move_on(session, study, None)
+
+
+def _move_on(session: Session, study: StudyRow, version: int | None) -> None:
+    before, leaving = study.base_version, study.leaving
+    study.published_version, study.base_version, study.leaving = version, version, []
+    if leaving and before is not None:
+        purge(session, audit.SYSTEM, study, versions.find(session, study, before), _withdrawn(leaving))
+
+
+def purge_withdrawn(session: Session, study: StudyRow, ids: Collection[str]) -> None:
+    """All that hold one of `ids`, but for the version from which a new one has yet to be made."""
+    for row in versions.kept(session, study):
+        if row.version != study.base_version and (gone := row.releases.keys() & ids):
+            purge(session, audit.SYSTEM, study, row, _withdrawn(gone))
+
+
+def _withdrawn(ids: Collection[str]) -> str:
+    return f"It held {', '.join(sorted(ids))}, which was withdrawn."
+
+
+def _purge_replaced(session: Session, study: StudyRow) -> None:
+    """Two releases of one domain, subtracted, would show the patients by whom they differ."""
+    held, offered = versions.held(session, study), domains.offered(session, study.name)
+    # A release that is still on offer is a later one than the published, not an earlier.
+    current = {name: (digest, offered[name].offer["digest"]) for name, digest in held.items()}
+    for row in versions.kept(session, study):
+        if gone := [name for name, digest in row.releases.items() if name in held and digest not in current[name]]:
+            purge(session, audit.SYSTEM, study, row, f"It held an earlier release of {', '.join(gone)}.")
+
+
+def purge(session: Session, actor: str, study: StudyRow, row: VersionRow, because: str) -> None:
+    """Leaves a tombstone, with the hashes of the weights and of the releases, and no figure."""
+    if row.version == study.base_version:
+        raise Conflict(
+            "version_in_use",
+            f"Version {row.version} is the one that {study.name} builds on.",
+            "Publish another version first, or withdraw its domains.",
+        )
+    if row.purged_at:
+        return
+    row.manifest, row.purged_at, row.purged_because = None, now(), because
+    if (made_by := rounds.get(session, study, row.version)).error:
+        # The gate's reasons quote sites' figures.
+        gone = {"cause": f"Version {row.version} was not published, and is purged.", "remedy": "Start a new round."}
+        made_by.error = made_by.error | gone
+    rounds.start_over(session, study, row.version)
+    audit.record(session, actor, "model.purge", study.name, version=row.version, because=because)
