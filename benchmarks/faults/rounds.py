@@ -1,0 +1,150 @@
+"""Runs one domain's round, and strikes it with its faults."""
+
+import threading
+import time
+from collections.abc import Callable, Sequence
+from contextlib import suppress
+from pathlib import Path
+from queue import Empty
+from typing import Any
+
+import psutil
+import safetensors.numpy
+
+from benchmarks.faults.consortium import Consortium, NotSurvived, Service
+from benchmarks.faults.network import Message
+from benchmarks.faults.plan import Fault
+
+CUT_S = 120
+FULL_DISK_S = 20
+# A site gives up on a call after 30 s, so it has sent the message again before the first copy arrives.
+LATE_S = 40
+_STALLED_S = 120
+_LOOK_S = 0.05
+
+
+class Round:
+    def __init__(self, consortium: Consortium, study: str, site: str, domain: str) -> None:
+        self._consortium, self._study, self._site, self._domain = consortium, study, site, domain
+        self._viewed_at = self._excused_until = 0.0
+        self.resumed_at: list[int] = []
+        self.view: dict[str, Any] = {}
+        self.refused: list[dict[str, Any]] = []
+        self._start()
+
+    def suffer(self, faults: Sequence[Fault], on_strike: Callable[[Fault], None]) -> None:
+        for fault in faults:
+            # Storing a version takes only some hundredths of a second.
+            look_s = 0.005 if fault.phase == "store" else _LOOK_S
+            message = self.carry_until(lambda step, due=fault: self._is_due(due, step) or self.has_ended(), look_s)
+            if self.has_ended():
+                raise NotSurvived(f"The round ended before the fault '{fault}': {self.view}")
+            on_strike(fault)
+            self._strike(fault, message or Message(fault.phase))
+        self.finish()
+
+    def finish(self) -> None:
+        if message := self.carry_until(lambda _: self.has_ended()):
+            message.passes.set()
+
+    def cancel(self) -> None:
+        self._consortium.ask("POST", f"{self._path}/cancel")
+
+    def has_ended(self) -> bool:
+        return bool(self.view["ended_at"])
+
+    def carry_until(self, is_due: Callable[[str | None], bool], look_s: float = _LOOK_S) -> Message | None:
+        """Lets messages pass. The one at which `is_due` holds, if it holds at one, is returned still waiting."""
+        moved_at = time.monotonic()
+        while True:
+            message = None
+            with suppress(Empty):
+                message, moved_at = self._consortium.network.messages.get(timeout=look_s), time.monotonic()
+            if is_due(message and message.step):
+                return message
+            if message:
+                message.passes.set()
+            elif time.monotonic() > self._viewed_at + 1:
+                self._look()
+                if time.monotonic() > max(moved_at, self._excused_until) + _STALLED_S:
+                    raise NotSurvived(f"No message has passed for {_STALLED_S} s: {self.view}")
+
+    def carry_for(self, seconds: float) -> None:
+        until = time.monotonic() + seconds
+        if message := self.carry_until(lambda _: time.monotonic() > until):
+            message.passes.set()
+
+    @property
+    def _path(self) -> str:
+        return f"/v1/studies/{self._study}/rounds/{self.view['number']}"
+
+    def _start(self) -> None:
+        body, path = {"domains": [f"{self._site}/{self._domain}"]}, f"/v1/studies/{self._study}/rounds"
+        self._consortium.wait_for_sites()
+        self.view = self._consortium.ask("POST", path, json=body)
+
+    def _look(self) -> None:
+        self._consortium.require_alive()
+        self.view = self._consortium.ask("GET", self._path) or self.view
+        self._viewed_at = time.monotonic()
+
+    def _is_due(self, fault: Fault, step: str | None) -> bool:
+        if fault.phase == "train":
+            return self._checkpoint() is not None
+        if fault.phase == "store":
+            # The version's files are in place, and the database is about to learn of them.
+            return any(self._consortium.state.models.glob(f"*/{self.view['number']}"))
+        return step == fault.message
+
+    def _strike(self, fault: Fault, message: Message) -> None:
+        services, network = self._consortium.services, self._consortium.network
+        others = [name for name in self._consortium.sites if name != self._site]
+        site, coordinator = services[self._site if fault.at_arrival else others[0]], services["coordinator"]
+        match fault.kind:
+            case "kill worker":
+                site.kill()
+            case "kill SuperNode":
+                site.kill_child()
+            case "kill SuperLink":
+                coordinator.kill_child()
+            case "kill coordinator":
+                coordinator.kill()
+            case "network cut":
+                network.cut(CUT_S)
+                self._excused_until = time.monotonic() + CUT_S
+            case "repeated messages":
+                network.repeat()
+            case "late message":
+                return threading.Timer(LATE_S, message.passes.set).start()
+            case "full disk at site":
+                return self._fill_disk(site, message)
+            case "full disk at coordinator":
+                return self._fill_disk(coordinator, message)
+        message.passes.set()
+        if (fault.kind, fault.phase) == ("kill worker", "train"):
+            self._require_resumption(site)
+        return None
+
+    def _fill_disk(self, service: Service, message: Message) -> None:
+        """A site ends the round by saying that its disk is full. An operator then frees it, and starts again."""
+        service.limit_files(0)
+        message.passes.set()
+        self.carry_for(FULL_DISK_S)
+        if service is self._consortium.services[self._site]:
+            self.finish()
+        service.limit_files(psutil.RLIM_INFINITY)
+        if self.has_ended() and (self.view["error"] or {}).get("code") == "disk_full":
+            self.refused.append(self.view)
+            self._start()
+
+    def _checkpoint(self) -> Path | None:
+        return next((self._consortium.root / self._site).glob(f"embeddings/*/{self._domain}/**/*.checkpoint"), None)
+
+    def _require_resumption(self, site: Service) -> None:
+        saved = int(safetensors.numpy.load_file(self._checkpoint())["done"])
+        words = f"resumes at step {saved} "
+        if message := self.carry_until(lambda step: site.has_said(words) or step == "factors" or self.has_ended()):
+            self._consortium.network.messages.put(message)
+        if not site.has_said(words):
+            raise NotSurvived(f"Training did not resume from its last checkpoint, at step {saved}.")
+        self.resumed_at.append(saved)
