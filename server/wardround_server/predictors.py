@@ -55,9 +55,6 @@ class Predictors:
             self._warm_up(folder)
         self._warmed_up = set(published)
 
-    def load_ahead(self, folder: Path) -> None:
-        threading.Thread(target=self._warm_up, args=(folder,), name="load-model", daemon=True).start()
-
     def _warm_up(self, folder: Path) -> None:
         with suppress(Unavailable):
             if self.get(folder).manifest.study.settings.kind == "volume":

@@ -203,10 +203,6 @@ class Coordinator(Service):
         self.queue.stop()
         self.link.stop()
 
-    def load_ahead(self, study: str) -> None:
-        if folder := self._published_folder(study):
-            self.predictors.load_ahead(folder)
-
     def still_starting(self) -> str | None:
         """A SuperLink that starts later, after a crash or a takeover, is no reason to turn predictions away."""
         self._has_started = self._has_started or not self.is_sequencer or self.link.is_ready()

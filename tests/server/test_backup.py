@@ -9,12 +9,13 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from tests.operations.databases import database_url
-from tests.server.harness import InProcessLink, Running, coordinator, every_row
+from tests.server.harness import InProcessLink, Running, coordinator
 from wardround.errors import InputError, MismatchError, WardroundError
 from wardround_server import backup
 from wardround_server.backup import back_up, restore
 from wardround_server.service import Coordinator
 from wardround_server.state import StateFolder
+from wardround_server.store.tables import Row
 
 
 def state_at(root):
@@ -23,6 +24,11 @@ def state_at(root):
 
 def files_in(root):
     return {path.relative_to(root): path.read_bytes() for path in root.rglob("*") if path.is_file()}
+
+
+def rows_of(client):
+    with client.service.database.reading() as session:
+        return [session.execute(each.select().order_by(*each.primary_key)).all() for each in Row.metadata.sorted_tables]
 
 
 def rewritten(source, target, change):
@@ -66,7 +72,7 @@ def test_every_row_comes_back_in_either_kind_of_database(taught, saved, tmp_path
     restore(tmp_path / "again.zip", last := state_at(tmp_path / "last"))
     for state in through_sqlite, last:
         client = Running(Coordinator(state, InProcessLink(tmp_path), "https://localhost"))
-        assert sorted(every_row(client)) == sorted(every_row(taught))
+        assert rows_of(client) == rows_of(taught)
         assert client.ok("GET", "/v1/audit") == taught.ok("GET", "/v1/audit")
 
 

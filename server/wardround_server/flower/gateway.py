@@ -6,6 +6,7 @@ import math
 import time
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 from typing import TypeVar
 
 import anyio
@@ -74,13 +75,17 @@ class _Gateway:
         return await (self._pull(call, request) if call.name == "pull-messages" else self._forward(call))
 
     async def _hand_over(self, call: _Call) -> httpx.Response:
+        """The other process may hold the call, which must not keep this one from stopping."""
+        waiting = anyio.CancelScope()
+        wake = partial(asyncio.get_running_loop().call_soon_threadsafe, waiting.cancel)
         try:
-            return await self._relay.forward(call.name, call.headers, call.body)
+            with waiting, self._presence.holding(call.node, self._presence.ticket(call.node), wake):
+                return await self._relay.forward(call.name, call.headers, call.body)
         except LinkLost as error:
             if time.monotonic() - self._complained_at > _COMPLAIN_EVERY_S:
                 self._complained_at = time.monotonic()
                 log.warning("%s Sites will try again.", error)
-            raise
+        raise LinkLost
 
     async def _forward(self, call: _Call) -> httpx.Response:
         answer = await self._in_thread(
@@ -103,11 +108,8 @@ class _Gateway:
 
     async def _message_arrives(self, request: Request, node: str, ticket: int) -> bool:
         """False also when the node hangs up, so that no message is handed to a dead connection."""
-        loop, news = asyncio.get_running_loop(), asyncio.Event()
-
-        def wake() -> None:
-            loop.call_soon_threadsafe(news.set)
-
+        news = asyncio.Event()
+        wake = partial(asyncio.get_running_loop().call_soon_threadsafe, news.set)
         hang_up, woken = asyncio.ensure_future(request.receive()), asyncio.ensure_future(news.wait())
         try:
             with self._presence.holding(node, ticket, wake):

@@ -25,7 +25,7 @@ class Presence:
         self._awaited_until: dict[str, float] = {}
         self._sent: Counter[str] = Counter()
         self._settled: Counter[str] = Counter()
-        self._held: dict[Callable[[], None], str] = {}
+        self._held: dict[Callable[[], object], str] = {}
         self._closed = False
 
     def listen_afresh(self) -> None:
@@ -89,7 +89,7 @@ class Presence:
             return self._changed.wait_for(lambda: self._settled[node] >= ticket, timeout_s)
 
     @contextmanager
-    def holding(self, node: str, ticket: int, wake: Callable[[], None]) -> Iterator[None]:
+    def holding(self, node: str, ticket: int, wake: Callable[[], object]) -> Iterator[None]:
         """Calls `wake`, from any thread, once there is a message after `ticket` or the coordinator closes."""
         with self._changed:
             self._held[wake] = node
