@@ -56,7 +56,7 @@ def read_domain(
     """Reads the folder into the site's cache, and says what is used and what is left out."""
     with Bars("Data") as bars:
         report = partial(bars.advance_domain, name, "reading")
-        domain = open_domain(folder.resolve(), study, labels, site.cache, report, policy.patients_per_class)
+        domain = open_domain(folder.resolve(), study, labels, site.cache, report, policy.exact_minimum)
     say(f"{name}: {len(domain.cases):,} cases are used, and {domain.left_out:,} left out.")
     for problem in domain.problems[:_PROBLEMS_SHOWN]:
         note(f"  {problem.located} {problem.remedy}")

@@ -1,7 +1,7 @@
 """`wardround site approve` and `wardround site withdraw`."""
 
 from enum import StrEnum
-from typing import TYPE_CHECKING, Annotated
+from typing import TYPE_CHECKING, Annotated, NamedTuple
 
 import typer
 
@@ -20,6 +20,7 @@ from wardround_cli.site_options import (
 from wardround_cli.terminal import print_error, say
 
 if TYPE_CHECKING:
+    from wardround_client.consent import Proposal
     from wardround_client.policy import Policy
     from wardround_client.site_state import Offered, SiteState
 
@@ -31,6 +32,12 @@ class Preset(StrEnum):
     strict = "strict"
 
 
+class _Answers(NamedTuple):
+    yes: bool
+    subtraction: bool
+    epsilon: float
+
+
 def approve(
     study: OneStudy = None,
     name: OneDomain = None,
@@ -38,6 +45,9 @@ def approve(
     accept_subtraction: Annotated[
         bool, typer.Option("--accept-subtraction", help="Allow cases that differ from earlier ones by few patients.")
     ] = False,
+    accept_epsilon: Annotated[
+        float, typer.Option(metavar="TOTAL", show_default=False, help="Allow a further private release of patients.")
+    ] = 0,
     policy: Annotated[Preset | None, typer.Option(help="5 or 20 patients per class.", rich_help_panel=_POLICY)] = None,
     refreshes: Annotated[
         bool | None, typer.Option(help="Whether to answer in later rounds too.", rich_help_panel=_POLICY)
@@ -53,7 +63,7 @@ def approve(
     ] = None,
     epsilon: Annotated[
         str | None,
-        typer.Option(metavar="NUMBER|off", help="Differential privacy for each patient.", rich_help_panel=_POLICY),
+        typer.Option(metavar="NUMBER|off", help="Differential privacy, 0.1 to 50.", rich_help_panel=_POLICY),
     ] = None,
     state: State = DEFAULT_STATE,
 ) -> None:
@@ -74,7 +84,7 @@ def approve(
     errors = []
     for offered, chosen in zip(offers, policies, strict=True):
         try:
-            _approve_one(site, offered, chosen, yes, accept_subtraction)
+            _approve_one(site, offered, chosen, _Answers(yes, accept_subtraction, accept_epsilon))
         except WardroundError as error:
             errors.append(error)
             print_error(error)
@@ -112,7 +122,7 @@ def _changed(policy: "Policy", changes: dict[str, object]) -> "Policy":
         raise InputError("policy_invalid", cause, "`wardround site approve --help` lists the options.") from None
 
 
-def _approve_one(site: "SiteState", offered: "Offered", policy: "Policy", yes: bool, accept_subtraction: bool) -> None:
+def _approve_one(site: "SiteState", offered: "Offered", policy: "Policy", answers: _Answers) -> None:
     from wardround_cli import site_calls
     from wardround_cli.site_terms import print_terms
     from wardround_client.consent import propose
@@ -124,16 +134,25 @@ def _approve_one(site: "SiteState", offered: "Offered", policy: "Policy", yes: b
     if proposal.is_in_force:
         site_calls.send_offer(site, offered.study, proposal.terms.offer(name))
         return say(f"{name} is already approved for {offered.study} on these terms.")
-    if proposal.is_held and not accept_subtraction:
-        raise InputError(
-            "held_for_subtraction",
-            f"{name} is held, because subtraction would expose {proposal.exposed} patient(s).",
-            f"To accept that, repeat this with --study {offered.study} --name {name} --accept-subtraction.",
-        )
-    if not agrees("Approve these terms?", yes):
+    _require_risks_accepted(proposal, answers)
+    if not agrees("Approve these terms?", answers.yes):
         raise WardroundError("declined", f"These terms for {name} were not approved.", "Nothing has changed.")
+    # A round may have made a release while the question stood open.
+    _require_risks_accepted(proposal := propose(site, offered, study, domain, policy), answers)
     site_calls.approve(site, proposal)
     return say(f"Approved {name} for {offered.study}. `wardround site withdraw` takes it back.")
+
+
+def _require_risks_accepted(proposal: "Proposal", answers: _Answers) -> None:
+    """--yes alone covers neither, since a script would give it without reading."""
+    name, total = proposal.offered.name, proposal.total_epsilon
+    repeat = f"To accept that, repeat this with --study {proposal.offered.study} --name {name}"
+    if proposal.is_held and not answers.subtraction:
+        cause = f"{name} is held, because subtraction would expose {proposal.exposed} patient(s)."
+        raise InputError("held_for_subtraction", cause, f"{repeat} --accept-subtraction.")
+    if proposal.draws_again and not answers.epsilon >= total:
+        cause = f"{name} is held, because it would raise its patients' epsilon to {total:g}."
+        raise InputError("held_for_epsilon", cause, f"{repeat} --accept-epsilon {total}.")
 
 
 def _tell_coordinator(site: "SiteState") -> None:

@@ -7,6 +7,7 @@ from wardround_cli.terminal import plain, say
 from wardround_client.consent import Proposal
 from wardround_client.policy import COLUMNS_PER_LABEL, FEW_PATIENTS
 from wardround_client.site_state import Membership
+from wardround_client.subtraction import Release
 from wardround_client.terms import Terms
 
 _INDENT = 14
@@ -29,6 +30,12 @@ def print_terms(proposal: Proposal, membership: Membership) -> None:
     }
     if proposal.is_held:
         sections["HELD"] = _subtraction(proposal)
+    if private := [each for each in proposal.others if each.epsilon]:
+        sections["Epsilon"] = f"Some of these patients are in a private release already ({_names(private)}). " + (
+            f"With this one, their epsilon adds up to {proposal.total_epsilon:g}."
+            if proposal.draws_again
+            else "This one has no noise, and ends their guarantee."
+        )
     width = min(shutil.get_terminal_size((110, 0)).columns, 110)
     for heading, text in sections.items():
         lines = textwrap.wrap(plain(text), max(width - _INDENT, 30), break_long_words=False, break_on_hyphens=False)
@@ -62,8 +69,8 @@ def _labels(terms: Terms) -> str:
 def _sent(terms: Terms) -> str:
     if terms.policy.epsilon:
         return (
-            "A keyed hash of the cases, and statistics of each class with noise added. `wardround site log` lists "
-            "every message."
+            "A keyed hash of the cases and then, once, each class's number of patients and mean features, with noise "
+            "added. `wardround site log` lists every message."
         )
     return (
         "A keyed hash of the cases, and their number by class. In a round: each class's mean features, a few columns "
@@ -73,6 +80,8 @@ def _sent(terms: Terms) -> str:
 
 
 def _refreshes(terms: Terms) -> str:
+    if terms.policy.epsilon:
+        return "None. Whenever the domain is asked again, it repeats the same noised answer."
     if terms.policy.refreshes:
         return "Included: in later rounds this machine renews its statistics without asking, until you withdraw."
     return "Not included: the domain answers one round. Its statistics then age, and a rebuild needs a new approval."
@@ -80,18 +89,32 @@ def _refreshes(terms: Terms) -> str:
 
 def _policy(proposal: Proposal) -> str:
     policy, terms = proposal.terms.policy, proposal.terms
-    privacy = f"Differential privacy at epsilon {policy.epsilon:g}." if policy.epsilon else "No differential privacy."
+    sizes = f"A class needs {policy.patients_per_class} patients, and the domain {policy.patients_per_domain}."
+    if policy.epsilon:
+        return (
+            f"{sizes} Differential privacy at epsilon {policy.epsilon:g}, for each patient; the noisy counts decide "
+            "which classes are large enough. The model learns far less from such a domain: see docs/security.md. "
+            "The coordinator cannot change any of this."
+        )
     return (
-        f"A class needs {policy.patients_per_class} patients, and the domain {policy.patients_per_domain}. A question "
-        f"is at most {COLUMNS_PER_LABEL * terms.max_labels} columns wide. These cases may release {policy.budget:,} "
-        f"columns in all, and have released {proposal.spent:,}; a round now takes up to {terms.columns_per_round}. "
-        f"{privacy} The coordinator cannot change any of this."
+        f"{sizes} A question is at most {COLUMNS_PER_LABEL * terms.max_labels} columns wide. These cases may release "
+        f"{policy.budget:,} columns in all, and have released {proposal.spent:,}; a round now takes up to "
+        f"{terms.columns_per_round}. No differential privacy. The coordinator cannot change any of this."
     )
+
+
+def _not_hidden_by_noise(proposal: Proposal) -> str:
+    limits = ["That this hospital takes part, and how long it computes. Epsilon bounds what is said of a patient."]
+    if not proposal.has_patient_ids:
+        limits.append("Some cases have no patient id: for those it protects each image, not each patient.")
+    if exact := [each for each in proposal.others if not each.epsilon]:
+        limits.append(f"Patients who are in a release without noise ({_names(exact)}) have no such guarantee.")
+    return " ".join(limits)
 
 
 def _not_hidden(proposal: Proposal) -> str:
     if proposal.terms.policy.epsilon:
-        return "That this hospital takes part. Epsilon bounds what the statistics say of a patient; it is not zero."
+        return _not_hidden_by_noise(proposal)
     few = {label: count for label, count in proposal.patients.items() if count <= FEW_PATIENTS}
     here = f"Here that is: {_listed(few)}." if few else "No class here is that small."
     if any(count < FEW_PATIENTS for count in few.values()):
@@ -105,13 +128,17 @@ def _not_hidden(proposal: Proposal) -> str:
 
 
 def _subtraction(proposal: Proposal) -> str:
-    names = ", ".join(sorted({f"{each.name} in {each.study}" for each in proposal.kin}))
+    names = _names([each for each in proposal.kin if each in proposal.others])
     return (
         f"These cases differ from an earlier release ({names}) by as few as {proposal.exposed} patient(s) in a class "
         "or split. A coordinator that kept the earlier statistics can subtract them, and so learn those patients' "
         "own features and labels. Sent under the same name, they replace the earlier release, which the coordinator "
         "then purges; this site cannot check that. To avoid the risk, withdraw the domain and do not send it again."
     )
+
+
+def _names(releases: list[Release]) -> str:
+    return ", ".join(sorted({f"{each.name} in {each.study}" for each in releases}))
 
 
 def _listed(patients: dict[str, int]) -> str:

@@ -6,7 +6,6 @@ from typing import assert_never
 
 import torch
 
-from wardround.errors import MismatchError
 from wardround.files import write_whole
 from wardround.learning import calibration, metrics, statistics
 from wardround.learning.statistics import Sample
@@ -49,13 +48,11 @@ class Answers:
         return replies.Means(counts=counts.numpy(), means=means.numpy(), left_out=self.embeddings.domain.left_out)
 
     def _directions(self, request: tasks.Solve) -> replies.Directions:
-        self._require_at_most(len(request.targets), per_label=1)
         sample = self._sample(request.adapter, "train")
         directions = statistics.directions(sample, torch.tensor(request.targets), torch.tensor(request.between))
         return replies.Directions(directions=None if directions is None else directions.numpy())
 
     def _scatter(self, request: tasks.Project) -> replies.Scatter:
-        self._require_at_most(request.basis.shape[1], per_label=3)
         scatter, variance = statistics.scatter(self._sample(request.adapter, "train"), torch.tensor(request.basis))
         return replies.Scatter(scatter=None if scatter is None else scatter.numpy(), mean_variance=variance)
 
@@ -93,12 +90,6 @@ class Answers:
         predicted = Head.from_message(request.classifier.prototypes).classify(sample.embeddings)
         confusion = metrics.count_confusion(sample.labels, predicted, len(self.embeddings.study.labels))
         return replies.Scores(confusion=confusion.numpy())
-
-    def _require_at_most(self, columns: int, per_label: int) -> None:
-        """One wide enough question would give away the whole covariance."""
-        if columns > per_label * len(self.embeddings.study.labels):
-            cause = f"The coordinator asked for {columns} columns of the covariance, more than the method needs."
-            raise MismatchError("message_invalid", cause, "Nothing was sent. Ask the coordinator why.")
 
     def _held_out(self, adapter: str, head: Head) -> Sample:
         """The `val` cases of classes that `head` knows, or none if they are too few patients to report on."""

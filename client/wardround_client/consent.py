@@ -18,7 +18,10 @@ from wardround_client.terms import Terms
 
 @dataclass(frozen=True)
 class Proposal:
-    """`patients` counts those who train, by label name. `kin` are the releases that share cases with this one."""
+    """`patients` counts those who train, by label name. `kin` are the releases that share cases with this one.
+
+    `others` are the other releases of any of its patients that have left, or still may.
+    """
 
     offered: Offered
     terms: Terms
@@ -28,6 +31,17 @@ class Proposal:
     spent: int
     exposed: int | None
     finished_round: int | None
+    others: list[Release]
+    has_patient_ids: bool
+
+    @property
+    def total_epsilon(self) -> float:
+        """An upper bound, over all private releases of these patients."""
+        return round(sum(each.epsilon or 0 for each in (self.release, *self.others)), 6)
+
+    @property
+    def draws_again(self) -> bool:
+        return bool(self.release.epsilon) and any(each.epsilon for each in self.others)
 
     @property
     def is_held(self) -> bool:
@@ -47,7 +61,9 @@ class Proposal:
 
 def propose(site: SiteState, offered: Offered, study: StudyState, domain: Domain, policy: Policy) -> Proposal:
     """Changes nothing. `domain` was read under `policy`."""
-    key, splits = site.digest_key(), split_cases(domain.cases, policy.patients_per_class)
+    key, splits = site.digest_key(), split_cases(domain.cases, domain.patients_per_class)
+    if policy.epsilon:
+        splits = {"train": splits["train"] + splits["val"]}
     figures = domain.offer(offered.name)
     terms = Terms(
         study=study,
@@ -62,14 +78,24 @@ def propose(site: SiteState, offered: Offered, study: StudyState, domain: Domain
         patients[case.label].add(case.patient)
     _require_policy(offered, terms, len(set().union(*patients.values())))
     release = _release(key, offered, terms, domain, splits)
-    in_force = {each.terms.digest for each in site.offers() if each.terms}
+    # This domain's present approval ends with the new one, so it counts only if it has sent something, or stays.
+    in_force = {
+        each.terms.digest
+        for each in site.offers()
+        if each.terms and (each != offered or each.terms.digest == terms.digest)
+    }
     with site.ledger() as ledger:
-        kin = [each for each in ledger.releases() if each.shares_cases_with(release)]
-        earlier = [each for each in kin if each.digest in in_force or ledger.spent([each.digest])]
+        related = [each for each in ledger.releases() if each.shares_patients_with(release)]
+        sent = [each for each in related if each.digest in in_force or ledger.spent([each.digest])]
+        kin = [each for each in related if each.shares_cases_with(release)]
         spent = ledger.spent([each.digest for each in kin])
         finished = ledger.finished_round(offered.study, offered.name)
     counts = {label.name: len(patients[label.id]) for label in study.labels if label.id in patients}
-    return Proposal(offered, terms, release, counts, kin, spent, fewest_exposed(release, earlier), finished)
+    # Noise hides a difference as well as it hides a patient.
+    exposed = None if policy.epsilon else fewest_exposed(release, [each for each in sent if not each.epsilon])
+    others = [each for each in sent if each.digest != release.digest]
+    has_ids = all(problem.kind != "no_patient" for problem in domain.problems)
+    return Proposal(offered, terms, release, counts, kin, spent, exposed, finished, others, has_ids)
 
 
 def approve(site: SiteState, proposal: Proposal) -> None:
@@ -108,7 +134,7 @@ def _release(key: bytes, offered: Offered, terms: Terms, domain: Domain, splits:
     ]
     settings = terms.study.settings
     preprocessing = f"{preprocessing_key(settings)} {len(settings.inputs)}"
-    return Release(terms.digest, offered.study, offered.name, preprocessing, members)
+    return Release(terms.digest, offered.study, offered.name, preprocessing, members, terms.policy.epsilon)
 
 
 def _keyed(key: bytes, value: object) -> str:

@@ -4,10 +4,13 @@ import hashlib
 from collections.abc import Callable
 from dataclasses import dataclass
 
+import numpy as np
+from pydantic import TypeAdapter
+
 from wardround.errors import InputError, MismatchError, WardroundError
 from wardround.protocol import wire
 from wardround.protocol.exchange import Answer, Status
-from wardround.protocol.replies import Directions, Failure, Progress, Reply, Scores
+from wardround.protocol.replies import Directions, Failure, Means, Progress, Reply, Scores
 from wardround.protocol.tasks import Task
 from wardround_client.departures import departure
 from wardround_client.failures import failure
@@ -18,6 +21,7 @@ from wardround_client.terms import Terms
 
 Work = Callable[[Task, Callable[[Progress], None], Policy], Reply]
 
+_MEANS = TypeAdapter(Means)
 _APPROVE = "To allow it, run `wardround site approve`."
 
 
@@ -39,6 +43,8 @@ class Guard:
             terms = self._terms(task)
             with self._state.ledger() as ledger:
                 _admit(ledger, task, terms)
+                if drawn := _drawn(ledger, task, terms):
+                    return drawn
         except Exception as error:
             return failure(task.domain.id, error)
         study, name = _address(task)
@@ -88,7 +94,7 @@ class Guard:
         ledger.charge(terms.digest, question.key, 1 if withheld else question.columns)
         if isinstance(answer, Scores):
             ledger.finish_round(*_address(task), task.round)
-        return answer
+        return _only_draw(ledger, task, terms, answer) if terms.policy.epsilon else answer
 
     def _terms(self, task: Task) -> Terms:
         task.versions.require_same("The coordinator")
@@ -108,6 +114,8 @@ class Guard:
 def _admit(ledger: Ledger, task: Task, terms: Terms) -> _Question:
     policy, columns = terms.policy, terms.columns(task.request, len(task.study.labels))
     key = hashlib.sha256(wire.encode(terms.study.settings) + wire.encode(task.request)).hexdigest()
+    if policy.epsilon:
+        key = "the one private release"
     is_repeat = ledger.has_answered(terms.digest, key)
     finished = ledger.finished_round(*_address(task))
     # The coordinator numbers the rounds, so a finished one may be repeated but not continued.
@@ -120,6 +128,29 @@ def _admit(ledger: Ledger, task: Task, terms: Terms) -> _Question:
         cause = f"The domain has spent {spent} of its budget of {policy.budget} columns, and this needs {columns}."
         raise WardroundError("budget_spent", cause, "To release more, run `wardround site approve --budget N`.")
     return _Question(key, columns)
+
+
+def _only_draw(ledger: Ledger, task: Task, terms: Terms, answer: Answer) -> Answer:
+    """Noise that was drawn twice could be averaged away, so the first draw stands for good."""
+    if isinstance(answer, Means) and answer.noise:
+        ledger.keep_first_draw(terms.digest, wire.encode(answer))
+    if not (drawn := _drawn(ledger, task, terms)):
+        raise WardroundError("policy_refused", "An answer had no noise, so it was not sent.", "Report this as a bug.")
+    if drawn.counts.any():
+        return drawn
+    cause = f"At epsilon {terms.policy.epsilon:g} no class is large enough to stand out from the noise."
+    return failure(task.domain.id, InputError("data_unusable", cause, "That epsilon is spent. It needs more patients."))
+
+
+def _drawn(ledger: Ledger, task: Task, terms: Terms) -> Means | None:
+    """With rows of zeros for the labels that were added since."""
+    if not (stored := ledger.draw(terms.digest)):
+        return None
+    first = wire.decode(stored, _MEANS)
+    added = (0, max(0, len(task.study.labels) - len(first.counts)))
+    return first.model_copy(
+        update={"counts": np.pad(first.counts, added), "means": np.pad(first.means, (added, (0, 0)))}
+    )
 
 
 def _log(ledger: Ledger, task: Task | None, answer: Answer) -> None:

@@ -15,9 +15,10 @@ from wardround_client.subtraction import Member, Release
 LEDGER_FORMAT = 1
 _TABLES = (
     "log (id INTEGER PRIMARY KEY, line TEXT UNIQUE, entry TEXT NOT NULL)",
-    "releases (digest TEXT PRIMARY KEY, study TEXT, name TEXT, preprocessing TEXT, members TEXT)",
+    "releases (digest TEXT PRIMARY KEY, study TEXT, name TEXT, preprocessing TEXT, members TEXT, epsilon REAL)",
     "kin (digest TEXT, other TEXT, PRIMARY KEY (digest, other))",
     "answers (digest TEXT, question TEXT, columns INTEGER NOT NULL, PRIMARY KEY (digest, question))",
+    "draws (digest TEXT PRIMARY KEY, means BLOB NOT NULL)",
     "finished (study TEXT, name TEXT, round INTEGER, PRIMARY KEY (study, name))",
 )
 
@@ -71,12 +72,12 @@ class Ledger:
         return [Departure.model_validate_json(entry) for (entry,) in self._run("SELECT entry FROM log ORDER BY id")]
 
     def releases(self) -> Iterator[Release]:
-        for digest, study, name, preprocessing, members in self._run("SELECT * FROM releases").fetchall():
-            yield Release(digest, study, name, preprocessing, [Member(*each) for each in json.loads(members)])
+        for digest, study, name, preprocessing, members, epsilon in self._run("SELECT * FROM releases").fetchall():
+            yield Release(digest, study, name, preprocessing, [Member(*each) for each in json.loads(members)], epsilon)
 
     def add_release(self, release: Release, kin: Iterable[str]) -> None:
         fields = [release.digest, release.study, release.name, release.preprocessing, json.dumps(release.members)]
-        self._run("INSERT OR IGNORE INTO releases VALUES (?, ?, ?, ?, ?)", fields)
+        self._run("INSERT OR IGNORE INTO releases VALUES (?, ?, ?, ?, ?, ?)", [*fields, release.epsilon])
         for other in {release.digest, *kin}:
             self._run("INSERT OR IGNORE INTO kin VALUES (:a, :b), (:b, :a)", {"a": release.digest, "b": other})
 
@@ -94,6 +95,14 @@ class Ledger:
     def charge(self, digest: str, question: str, columns: int) -> None:
         """A question is paid for once."""
         self._run("INSERT OR IGNORE INTO answers VALUES (?, ?, ?)", [digest, question, columns])
+
+    def draw(self, digest: str) -> bytes | None:
+        """The noised means that a private release has sent."""
+        found = self._run("SELECT means FROM draws WHERE digest = ?", [digest]).fetchone()
+        return found[0] if found else None
+
+    def keep_first_draw(self, digest: str, means: bytes) -> None:
+        self._run("INSERT OR IGNORE INTO draws VALUES (?, ?)", [digest, means])
 
     def finished_round(self, study: str, name: str) -> int | None:
         """The first round that the domain saw to its end since it was last approved."""

@@ -22,7 +22,15 @@ class Policy(Frozen):
     basis_width: int = Field(default=96, ge=2 * COLUMNS_PER_LABEL, le=WIDEST_BASIS)
     budget: int = Field(default=1000, ge=1, description="Columns that a domain may release, in all its life")
     refreshes: bool = Field(default=True, description="Whether a domain answers in later rounds too")
-    epsilon: float | None = Field(default=None, gt=0, description="Differential privacy for each patient")
+    epsilon: float | None = Field(default=None, ge=0.1, le=50, description="Differential privacy for each patient")
+
+    @property
+    def exact_minimum(self) -> int:
+        """Classes under this size are left out as the folder is read.
+
+        Under differential privacy noisy counts choose instead, or one patient could decide on a whole class.
+        """
+        return 0 if self.epsilon else self.patients_per_class
 
     def changed(self, **fields: object) -> Self:
         return self.model_validate(self.model_dump() | fields)

@@ -23,10 +23,14 @@ class Release:
     name: str
     preprocessing: str
     members: Sequence[Member]
+    epsilon: float | None = None
 
     def shares_cases_with(self, other: "Release") -> bool:
         by_image = self.preprocessing == other.preprocessing
         return not _keys(self, by_image).isdisjoint(_keys(other, by_image))
+
+    def shares_patients_with(self, other: "Release") -> bool:
+        return any(not _keys(self, by_image).isdisjoint(_keys(other, by_image)) for by_image in (True, False))
 
 
 def fewest_exposed(new: Release, earlier: Sequence[Release]) -> int | None:

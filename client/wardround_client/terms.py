@@ -55,6 +55,11 @@ class Terms(Frozen):
 
     def columns(self, request: Request, labels: int) -> int:
         """The most that an answer to `request` takes from the budget, in a study of so many `labels`."""
+        if self.policy.epsilon:
+            if isinstance(request, Embed):
+                return 1
+            cause = f"Under differential privacy a domain sends only its means, and the step {request.step} is asked."
+            raise WardroundError("policy_refused", cause, "Nothing was sent. Ask the coordinator why.")
         match request:
             case Embed():
                 return len(self.classes)

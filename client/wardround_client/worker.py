@@ -8,7 +8,7 @@ from wardround.imaging.prepare import preprocessing_key
 from wardround.model.backbone import load_backbone
 from wardround.protocol.domains import DomainRef
 from wardround.protocol.replies import Progress, Reply
-from wardround.protocol.tasks import StudyState, Task
+from wardround.protocol.tasks import Embed, StudyState, Task
 from wardround_client.answers import Answers
 from wardround_client.dataset.domain import Domain, open_domain
 from wardround_client.embeddings import Embeddings, OnProgress
@@ -37,10 +37,11 @@ class Worker:
     def answer(self, task: Task, on_progress: OnProgress, policy: Policy = DEFAULT_POLICY) -> Reply:
         """As `perform`, but raising errors whole, for a caller that is itself at the site."""
         task.versions.require_same("The coordinator")
-        if policy.epsilon:
-            cause = "The site's policy asks for differential privacy, which this release cannot give."
-            raise InputError("policy_refused", cause, "Nothing was sent.")
         embeddings = self.embeddings(task.study, task.domain, task.round, on_progress, policy)
+        if policy.epsilon and isinstance(task.request, Embed):
+            from wardround_client.private_release import draw
+
+            return draw(embeddings, task.request.weights, policy.epsilon, policy.patients_per_class, on_progress)
         return Answers(embeddings, on_progress).to(task.request)
 
     def embeddings(
@@ -68,7 +69,7 @@ class Worker:
             study.labels,
             self._cache,
             lambda done, total: on_progress(Progress(activity="reading", done=done, total=total)),
-            policy.patients_per_class,
+            policy.exact_minimum,
         )
         if domain.digest != ref.digest:
             cause = f"The cases in {folder} have changed since they were offered."

@@ -12,15 +12,15 @@ from tests.flower.fleet import PATIENCE_S, eventually, is_gone
 COMMAND = [sys.executable, "-m", "wardround_cli"]
 
 
-def environment():
+def environment(more=None):
     # One thread everywhere, so that sums are taken in one order and results can be compared exactly.
     inherited = {name: value for name, value in os.environ.items() if not name.startswith("WARDROUND_")}
-    return inherited | {"OMP_NUM_THREADS": "1"}
+    return inherited | {"OMP_NUM_THREADS": "1"} | (more or {})
 
 
-def wardround(*arguments, status=0):
+def wardround(*arguments, status=0, env=None):
     done = subprocess.run(
-        [*COMMAND, *map(str, arguments)], capture_output=True, text=True, env=environment(), timeout=5 * PATIENCE_S
+        [*COMMAND, *map(str, arguments)], capture_output=True, text=True, env=environment(env), timeout=5 * PATIENCE_S
     )
     assert done.returncode == status, done.stdout + done.stderr
     assert "Traceback" not in done.stderr
@@ -28,14 +28,14 @@ def wardround(*arguments, status=0):
 
 
 class Background:
-    def __init__(self, log, *arguments):
+    def __init__(self, log, *arguments, env=None):
         self.log = log
         with log.open("wb") as output:
             self.process = subprocess.Popen(
                 [*COMMAND, *map(str, arguments)],
                 stdout=output,
                 stderr=subprocess.STDOUT,
-                env=environment(),
+                env=environment(env),
                 start_new_session=True,
             )
 

@@ -2,30 +2,41 @@ import json
 from pathlib import Path
 
 import numpy as np
+import pydicom
 import pytest
 from PIL import Image
+from pydicom.uid import ExplicitVRLittleEndian, SecondaryCaptureImageStorage
 
 from tests.end_to_end.commands import Background, wardround
 
 COLOURS = {"red": (190, 70, 70), "green": (70, 190, 70), "blue": (70, 70, 190)}
 
 
+def write_dicom(path, pixels, patient):
+    file = pydicom.Dataset()
+    file.set_pixel_data(pixels, "RGB", 8)
+    file.SOPClassUID, file.Modality = SecondaryCaptureImageStorage, "XC"
+    file.PatientID, file.PatientName, file.InstitutionName = patient, "SECRET-NAME", "SECRET-HOSPITAL"
+    file.file_meta.TransferSyntaxUID = ExplicitVRLittleEndian
+    file.save_as(path, enforce_file_format=True)
+
+
 def write_site(folder, labels, rng):
     folder.mkdir(parents=True)
     rows = ["front,side,label,patient,split"]
     for label in labels:
-        for index, split in enumerate(["train"] * 10 + ["val"] * 3 + ["test"] * 3):
-            files = [f"SECRET-FILE-{label}-{index}-{view}.png" for view in ("front", "side")]
-            for file in files:
-                pixels = rng.normal(COLOURS[label], 30, (32, 32, 3)).clip(0, 255).astype(np.uint8)
-                Image.fromarray(pixels).save(folder / file)
-            rows.append(",".join([*files, label, f"SECRET-PATIENT-{folder.name}-{label}-{index}", split]))
+        for index, split in enumerate(["train"] * 8 + ["val"] * 5 + ["test"] * 3):
+            files = [f"SECRET-FILE-{label}-{index}-{view}" for view in ("front.png", "side.dcm")]
+            front, side = rng.normal(COLOURS[label], 30, (2, 32, 32, 3)).clip(0, 255).astype(np.uint8)
+            Image.fromarray(front).save(folder / files[0])
+            write_dicom(folder / files[1], side, patient := f"SECRET-PATIENT-{folder.name}-{label}-{index}")
+            rows.append(",".join([*files, label, patient, split]))
     (folder / "labels.csv").write_text("\n".join(rows))
 
 
 @pytest.fixture(scope="session")
 def data(tmp_path_factory, tiny_backbone):
-    """Two sites; the second brings a new class. Every path and patient id holds the word SECRET."""
+    """Two sites; the second brings a new class. Every path, patient id and DICOM header holds the word SECRET."""
     folder, rng = tmp_path_factory.mktemp("SECRET-FOLDER"), np.random.default_rng(0)
     write_site(folder / "north", ["green", "red"], rng)
     write_site(folder / "south", ["blue", "green", "red"], rng)
@@ -45,8 +56,8 @@ def simulated_model(data, tmp_path_factory):
 def background(tmp_path_factory):
     folder, started = tmp_path_factory.mktemp("logs"), []
 
-    def start(*arguments):
-        started.append(Background(folder / f"{len(started)}-{arguments[0]}.log", *arguments))
+    def start(*arguments, env=None):
+        started.append(Background(folder / f"{len(started)}-{arguments[0]}.log", *arguments, env=env))
         return started[-1]
 
     yield start

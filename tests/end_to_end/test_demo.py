@@ -37,6 +37,7 @@ def first_run(data, background, tmp_path_factory):
 def test_the_demo_makes_the_model_that_the_simulation_makes(first_run, simulated_model):
     [published] = [version for version in first_run.versions if version["published"]]
     assert published["weights_sha256"] == read_manifest(simulated_model).weights_sha256
+    assert "approves the study's terms for its own sites" in first_run.demo.output
     assert set(first_run.access["tokens"]) == {"admin", "coordinator", "clinician"}
     assert stat.S_IMODE((first_run.state / "demo.json").stat().st_mode) == 0o600
 

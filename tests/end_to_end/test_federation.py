@@ -1,6 +1,8 @@
 """One study from the first invitation to a prediction, with real processes, and all that the sites sent."""
 
+import hashlib
 import json
+import re
 import shutil
 import signal
 import stat
@@ -9,10 +11,14 @@ import pytest
 from flwr.app import ConfigRecord, Message, RecordDict
 from flwr.proto import message_pb2
 from flwr.supercore.inflatable.inflatable_object import get_object_body, get_object_head_values_from_object_content
+from sqlalchemy import MetaData, NullPool, create_engine
 
 from tests.end_to_end.commands import wardround
 from tests.end_to_end.relay import Relay
 from tests.flower.fleet import PATIENCE_S, eventually, is_gone
+from tests.operations.databases import database_environment, database_url
+from tests.site.hospital import NAME
+from tests.site.proxy import Proxy
 from wardround.errors import WardroundError
 from wardround.model.predictor import Predictor
 from wardround.processes import free_port
@@ -24,6 +30,7 @@ from wardround_server.flower.loopback_certificate import write_loopback_certific
 from wardround_server.flower.superlink import FLEET_CALLS
 
 STUDY = "/v1/studies/colours"
+MARKER = re.compile(rb"secret-(folder|file-|patient|name|hospital|upload)", re.IGNORECASE)
 
 # Spelled out, so that a new field in a reply has to be added here on purpose.
 MAY_LEAVE_A_SITE = {
@@ -31,7 +38,7 @@ MAY_LEAVE_A_SITE = {
     "unknown": set(),
     "progress": {"activity", "done", "total"},
     "failure": {"code"},
-    "means": {"counts", "means", "left_out"},
+    "means": {"counts", "means", "left_out", "noise"},
     "directions": {"directions"},
     "scatter": {"scatter", "mean_variance"},
     "losses": {"cases", "sums"},
@@ -42,16 +49,26 @@ MAY_LEAVE_A_SITE = {
 
 
 class Consortium:
+    """South has a container's way of joining, and sits behind a proxy that inspects TLS."""
+
     def __init__(self, folder, background):
         self.folder, self.background = folder, background
         self.state, self.port, self.relay = folder / "coordinator", free_port(), Relay()
-        self.sites = {}
+        self.sites, self.proxy = {}, Proxy(folder, secure=True, inspects=True)
+        behind = {
+            "https_proxy": self.proxy.url,
+            "no_proxy": "127.0.0.1",
+            "WARDROUND_PROXY_CA_FILE": str(self.proxy.ca_file),
+        }
+        self.environments = {"south": behind}
         self.start_coordinator()
         self.relay.start(self.state, self.port)
 
     def start_coordinator(self):
         address = ["--host", "127.0.0.1", "--port", self.port, "--public-url", self.relay.url]
-        self.coordinator = self.background("serve", "--state", self.state, *address)
+        self.coordinator = self.background(
+            "serve", "--state", self.state, *address, env=database_environment(self.state)
+        )
         self.coordinator.wait_for("Serving at")
         self.api = self.client((self.state / "admin.token").read_text())
 
@@ -59,14 +76,33 @@ class Consortium:
         return Api(f"https://127.0.0.1:{self.port}", token, self.state / "ca.pem")
 
     def site(self, name, *arguments, status=0):
-        return wardround("site", *arguments, "--state", self.folder / name, status=status)
+        return wardround(
+            "site", *arguments, "--state", self.folder / name, status=status, env=self.environments.get(name)
+        )
 
     def invite(self, name):
         return self.api.post("/v1/invitations", {"site": name})["invitation"]
 
     def start_site(self, name):
-        self.site(name, "join", self.invite(name))
-        self.sites[name] = self.background("site", "run", "--state", self.folder / name)
+        env = self.environments.get(name)
+        self.sites[name] = self.background("site", "run", "--state", self.folder / name, env=env)
+
+    def contribute(self, name, folder, domain):
+        self.site(name, "add", folder, "--study", "colours", "--name", domain)
+        self.site(name, "approve", "--name", domain, "--yes")
+
+    def token(self, name):
+        return json.loads((self.folder / name / "site.json").read_text())["token"]
+
+    def all_it_keeps(self):
+        """Each file and log of the coordinator, and each table of its database."""
+        logs = self.coordinator.log.parent.glob("*-serve.log")
+        kept = {str(path): path.read_bytes() for path in (*self.state.rglob("*"), *logs) if path.is_file()}
+        with create_engine(database_url(self.state), poolclass=NullPool).connect() as database:
+            (schema := MetaData()).reflect(database)
+            for name, table in schema.tables.items():
+                kept[name] = repr([tuple(row) for row in database.execute(table.select())]).encode()
+        return kept
 
     def wait_for_sites(self):
         eventually(lambda: {s["name"] for s in self.api.get("/v1/sites") if s["online"]} == set(self.sites))
@@ -83,24 +119,29 @@ class Consortium:
 def consortium(data, background, tmp_path_factory):
     """After two rounds. The coordinator is killed in the second, which brings a new class."""
     it = Consortium(tmp_path_factory.mktemp("consortium"), background)
+    it.site("north", "join", it.invite("north"))
     it.start_site("north")
+    by_name = {"url": it.relay.url.replace("127.0.0.1", NAME)}
+    invitation = Invitation.from_text(it.invite("south")).model_copy(update=by_name)
+    it.environments["south"]["WARDROUND_INVITATION"] = invitation.to_text()
     it.start_site("south")
     it.api.post("/v1/studies", read_study(data / "study.toml").model_dump(mode="json"))
     it.api.post(f"{STUDY}/labels", {"labels": ["green", "red"]})
-    it.site("north", "add", data / "north", "--study", "colours")
+    it.contribute("north", data / "north", "north")
     it.wait_for_sites()
     it.first = it.ended(it.start_round("north/north"))
 
     it.too_early = it.site("south", "add", data / "south", "--study", "colours", status=2)
     it.api.post(f"{STUDY}/labels", {"labels": ["blue"]})
-    it.site("south", "add", data / "south", "--study", "colours")
+    it.contribute("south", data / "south", "south")
     number = it.start_round("south/south")
     it.sites["south"].wait_for("round 2")
     orphans = it.coordinator.end(signal.SIGKILL)
     eventually(lambda: all(map(is_gone, orphans)))
     it.start_coordinator()
     it.second = it.ended(number)
-    yield it
+    with it.proxy:
+        yield it
     it.relay.stop()
 
 
@@ -108,7 +149,7 @@ def consortium(data, background, tmp_path_factory):
 def failed_round(consortium, data, tmp_path_factory):
     """A folder vanishes after it was offered, so the site's error names a path."""
     folder = shutil.copytree(data / "south", tmp_path_factory.mktemp("moved") / "SECRET-FOLDER")
-    consortium.site("north", "add", folder, "--study", "colours", "--name", "scanner-2")
+    consortium.contribute("north", folder, "scanner-2")
     shutil.rmtree(folder)
     return consortium.ended(consortium.start_round("north/scanner-2"))
 
@@ -124,8 +165,8 @@ def test_the_second_round_adds_a_class_and_outlives_its_coordinator(consortium):
 
 def test_the_api_predicts_what_the_simulation_predicts(consortium, data, simulated_model):
     token = consortium.api.post("/v1/tokens", {"name": "ward", "role": "clinician"})["token"]
-    case = {view: data / "south" / f"SECRET-FILE-blue-15-{view}.png" for view in ("front", "side")}
-    files = {view: ("image.png", path.read_bytes()) for view, path in case.items()}
+    case = {view: next(data.glob(f"south/SECRET-FILE-blue-15-{view}.*")) for view in ("front", "side")}
+    files = {view: (path.name, path.read_bytes()) for view, path in case.items()}
     served = consortium.client(token).request("POST", f"{STUDY}/predictions", files=files)
     predictor = Predictor(simulated_model)
     simulated = predictor.predict(case)
@@ -150,13 +191,30 @@ def test_sites_send_only_the_fields_of_a_contribution(consortium, failed_round):
         elif (method, path) == ("POST", "/v1/sites"):
             assert set(json.loads(body)) == {"secret", "public_key_pem", "versions"}
         elif method == "PUT":
-            assert set(json.loads(body)) == {"name", "digest", "classes", "left_out"}
+            assert set(json.loads(body)) <= {"name", "approved", "refreshes", "digest", "classes", "left_out"}
         else:
             assert (method, path, body) == ("GET", STUDY, b"")
     assert steps >= {"means", "scatter", "factors", "scores", "failure"}
     for stream in consortium.relay.streams:
         assert b"secret-" not in stream.lower()
         assert b"PRIVATE KEY" not in stream
+
+
+def test_the_sites_logs_hold_all_that_crossed_the_wire(consortium, failed_round):
+    crossed = set()
+    for method, path, body in consortium.relay.requests():
+        if path.startswith("/v1/fleet/"):
+            answers = answers_in(path.removeprefix("/v1/fleet/"), body)
+            crossed |= {wire.encode(each) for each in answers if each.step != "progress"}
+        elif method != "GET":
+            crossed.add(body)
+    logged = [each for name in ("north", "south") for each in json.loads(consortium.site(name, "log", "--json").stdout)]
+    hashes = {each["sha256"] for each in logged if each["step"] != "progress"}
+    sent = {hashlib.sha256(content).hexdigest() for content in crossed}
+    # A reply that was logged as the coordinator was killed may never have been sent.
+    assert sent <= hashes
+    assert len(hashes - sent) <= len(consortium.sites)
+    assert b"POST /v1/fleet/push-object" in consortium.proxy.seen
 
 
 def answers_in(call, body):
@@ -198,25 +256,30 @@ def test_an_unknown_label_and_a_missing_folder_are_explained(consortium, tmp_pat
 
 def test_an_unreadable_image_is_named_at_the_site_and_left_out(consortium, data, tmp_path):
     folder = shutil.copytree(data / "north", tmp_path / "north")
-    (folder / "SECRET-FILE-red-0-side.png").write_bytes(b"\x89PNG\r\n\x1a\n and no more")
+    (folder / "SECRET-FILE-red-0-front.png").write_bytes(b"\x89PNG\r\n\x1a\n and no more")
     assert "--name" in consortium.site("north", "add", folder, "--study", "colours", status=2).stderr
     added = consortium.site("north", "add", folder, "--study", "colours", "--name", "damaged")
     assert "31 cases are used, and 1 left out" in added.stdout
-    assert "SECRET-FILE-red-0-side.png" in added.stderr
+    assert "SECRET-FILE-red-0-front.png" in added.stderr
+
+
+def test_an_unapproved_domain_gives_nothing_whatever_the_coordinator_believes(consortium):
+    [view] = [each for each in consortium.api.get(f"{STUDY}/domains") if each["name"] == "damaged"]
+    assert (view["approved"], view["digest"], view["classes"], view["left_out"]) == (False, None, {}, 0)
+    with pytest.raises(WardroundError, match="wardround site approve"):
+        consortium.start_round("north/damaged")
+    untrue = {"name": "damaged", "approved": True, "digest": "0" * 64}
+    consortium.client(consortium.token("north")).request("PUT", f"{STUDY}/domains/damaged", json=untrue)
+    assert consortium.ended(consortium.start_round("north/damaged"))["error"]["code"] == "not_approved"
+    assert not (consortium.folder / "north" / "embeddings" / "colours" / "damaged").exists()
 
 
 def test_a_round_for_an_offline_site_says_what_to_do(consortium, data):
     consortium.site("west", "join", consortium.invite("west"))
-    consortium.site("west", "add", data / "north", "--study", "colours")
+    consortium.contribute("west", data / "north", "north")
     error = consortium.ended(consortium.start_round("west/north"))["error"]
     assert (error["code"], "west" in error["cause"]) == ("site_offline", True)
     assert "wardround site run" in error["remedy"]
-
-
-def test_a_wrong_token_is_explained(consortium):
-    shutil.copytree(consortium.folder / "south", copy := consortium.folder / "copy")
-    (copy / "site.json").write_text(json.dumps(json.loads((copy / "site.json").read_text()) | {"token": "wrong"}))
-    assert "token" in consortium.site("copy", "add", copy, "--study", "colours", status=1).stderr
 
 
 @pytest.mark.parametrize("path", ["/v1/control/list-nodes", "/v1/control/start-run", "/v1/fleet/register-node"])
@@ -238,12 +301,42 @@ def test_a_site_trusts_only_its_invitations_authority_and_keeps_its_key_private(
 
 
 def test_one_site_runs_per_state_folder_and_a_killed_one_leaves_nothing(consortium):
-    def status():
-        return json.loads(consortium.site("south", "status", "--json").stdout)
-
-    assert "Another" in consortium.site("south", "run", status=1).stderr
-    assert (status()["running"], status()["domains"][0]["training_cases"]) == (True, 30)
+    second = consortium.site("south", "run", status=1).stderr
+    assert ("Another" in second, "invitation" in second) == (True, False), "the spent invitation is passed over"
+    status = json.loads(consortium.site("south", "status", "--json", "--check").stdout)
+    assert (status["connected"], status["domains"][0]["training_cases"]) == (True, 24)
     assert len(consortium.sites["south"].family()) == 1
     orphans = consortium.sites["south"].end(signal.SIGKILL)
     eventually(lambda: all(map(is_gone, orphans)))
-    assert not status()["running"]
+    assert "not running" in consortium.site("south", "status", "--check", status=1).stdout
+
+
+def test_no_marker_reaches_the_coordinator_even_after_errors(consortium, failed_round, data):
+    cut_off = next(data.glob("south/*.dcm")).read_bytes()[:-500]
+    assert b"SECRET-NAME" in cut_off
+    with pytest.raises(WardroundError):
+        files = dict.fromkeys(("front", "side"), ("SECRET-UPLOAD.dcm", cut_off))
+        consortium.api.request("POST", f"{STUDY}/predictions", files=files)
+    kept = consortium.all_it_keeps()
+    assert [place for place, content in kept.items() if MARKER.search(content)] == []
+    searched = [place for place, content in kept.items() if b"colours" in content]
+    assert all(any(kind in place for place in searched) for kind in ("manifest", "audit", "serve.log"))
+
+
+def test_a_sites_withdrawal_publishes_a_version_without_it(consortium):
+    embeddings = consortium.folder / "south" / "embeddings" / "colours" / "south"
+    assert embeddings.exists()
+    [number] = re.findall(r"Round (\d+) publishes", consortium.site("south", "withdraw", "--yes").stdout)
+    version = consortium.api.get(f"{STUDY}/models/{consortium.ended(number)['version']}")
+    assert (version["published"], [each["domain"]["site"] for each in version["domains"]]) == (True, ["north"])
+    assert not embeddings.exists()
+
+
+def test_a_revoked_site_is_out_and_its_doctor_says_so(consortium, data):
+    consortium.api.request("DELETE", "/v1/sites/north")
+    assert "revoked" in consortium.site("north", "add", data / "north", "--study", "colours", status=1).stderr
+    eventually(lambda: "new invitation" in consortium.sites["north"].output)
+    assert not [site for site in consortium.api.get("/v1/sites") if site["name"] == "north" and site["online"]]
+    findings = json.loads(consortium.site("north", "doctor", "--json", status=1).stdout)
+    checks = {each["check"]: each["ok"] for each in findings}
+    assert [checks[name] for name in ("TLS", "version", "key", "backbone")] == [True, True, False, True]

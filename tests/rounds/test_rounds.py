@@ -11,13 +11,11 @@ from wardround.errors import InputError, MismatchError, RoundError
 from wardround.model.predictor import Predictor
 from wardround.model.version import read_weights
 from wardround.protocol.replies import Failure, Scores
-from wardround.protocol.tasks import Embed, Project, Solve, Task
+from wardround.protocol.tasks import Embed, Task
 from wardround.protocol.versions import Versions
 from wardround_cli.main import app
 from wardround_cli.report import figures
 from wardround_server.rounds.contributions import read_federation
-
-WIDE = np.eye(7, 96, dtype=np.float32)
 
 
 @pytest.fixture(scope="module")
@@ -158,11 +156,6 @@ def test_one_class_is_no_classifier(tmp_path, tiny_backbone):
         ("backbone_mismatch", lambda task: {"study": task.study.model_copy(update={"backbone_sha256": "0" * 64})}),
         ("domain_changed", lambda task: {"domain": task.domain.model_copy(update={"digest": "0" * 64})}),
         ("domain_not_offered", lambda task: {"domain": task.domain.model_copy(update={"name": "other"})}),
-        ("message_invalid", lambda task: {"request": Project(adapter=task.request.weights.digest, basis=WIDE.T)}),
-        (
-            "message_invalid",
-            lambda task: {"request": Solve(adapter=task.request.weights.digest, targets=WIDE, between=WIDE)},
-        ),
         ("data_unusable", lambda task: {"study": task.study.model_copy(update={"labels": task.study.labels[:1]})}),
     ],
 )

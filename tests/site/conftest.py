@@ -2,7 +2,7 @@ import os
 
 import pytest
 
-from tests.site.hospital import Coordinator, Hospital
+from tests.site.hospital import Coordinator, Hospital, study_state
 
 
 @pytest.fixture(autouse=True)
@@ -42,3 +42,16 @@ def offered(joined):
 def approved(offered):
     offered.approve()
     return offered
+
+
+@pytest.fixture
+def working(joined, tiny_backbone):
+    """It has offered its folder, and has a real worker."""
+    from wardround.model.backbone import backbone_sha256
+    from wardround_client.worker import Worker
+
+    backbone = str(tiny_backbone)
+    joined.coordinator.studies["spots"] = study_state(backbone=backbone, backbone_sha256=backbone_sha256(backbone))
+    joined.work = Worker(joined.state.root, joined.state.find_folder).perform
+    joined.add()
+    return joined

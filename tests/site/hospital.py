@@ -38,6 +38,12 @@ def embed(number=0):
     return Embed(weights=Adapter(a=np.full(1, number), b=np.zeros(1)))
 
 
+def real_embed(number=0.0):
+    """For the tiny backbone."""
+    random = np.random.default_rng(0)
+    return Embed(weights=Adapter(a=random.normal(size=(4, 2, 1, 32)), b=number * random.normal(size=(4, 4, 32, 1))))
+
+
 def solve(*shape):
     return Solve(adapter="0" * 64, targets=np.ones((*shape, FEATURES)), between=np.ones((1, FEATURES)))
 
@@ -169,10 +175,13 @@ class Hospital:
         """A new one each time, as after a restart."""
         return Guard(self.state, lambda task, *rest: self.worked.append(task) or self.work(task, *rest))
 
+    def answer(self, request, **address):
+        task = self.task(request, **address)
+        return self.guard().release(task, self.guard().perform(task, lambda progress: None))
+
     def ask(self, request, **address):
         """The step or the failure's code that would reach the coordinator."""
-        task = self.task(request, **address)
-        answer = self.guard().release(task, self.guard().perform(task, lambda progress: None))
+        answer = self.answer(request, **address)
         return getattr(answer, "code", answer.step)
 
     def spent(self, name="site"):

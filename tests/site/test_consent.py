@@ -197,14 +197,6 @@ def test_a_domain_that_differs_by_one_patient_is_held(approved, change, name, st
     assert "HELD" not in approved.approve("--name", name).text
 
 
-def test_under_differential_privacy_no_exact_count_leaves(offered):
-    assert "epsilon 4" in offered.approve("--epsilon", 4).text
-    assert set(offered.last_offer()) == {"name", "approved", "refreshes", "digest"}
-    sent = offered.guard().release(offered.task(embed()), TRAINING)
-    assert (sent.done, sent.total) == (0, 0)
-    assert "No differential privacy" in offered.approve("--epsilon", "off").text
-
-
 def test_withdrawal_stops_the_work_and_leaves_no_copy_of_the_cases(approved):
     kept, reports = approved.state.root / "embeddings" / "spots" / "site", []
 

@@ -3,14 +3,9 @@ import resource
 import sqlite3
 from contextlib import closing, contextmanager
 
-import numpy as np
-
-from tests.site.hospital import embed, scripted, study_state
-from wardround.model.backbone import backbone_sha256
+from tests.site.hospital import embed, real_embed, scripted
 from wardround.protocol import wire
 from wardround.protocol.replies import Failure, Progress
-from wardround.protocol.tasks import Adapter, Embed
-from wardround_client.worker import Worker
 
 
 def sha256(content):
@@ -77,18 +72,13 @@ def test_what_cannot_be_logged_is_not_sent_and_costs_nothing(approved):
     assert (approved.ask(embed()), approved.spent()) == ("means", 2)
 
 
-def test_a_full_disk_stops_real_work_with_its_own_code_and_damages_nothing(joined, tiny_backbone):
-    study = study_state(backbone=str(tiny_backbone), backbone_sha256=backbone_sha256(str(tiny_backbone)))
-    joined.coordinator.studies["spots"] = study
-    joined.add()
-    joined.approve()
-    joined.work = Worker(joined.state.root, joined.state.find_folder).perform
-    question = Embed(weights=Adapter(a=np.zeros((4, 2, 1, 32)), b=np.zeros((4, 4, 32, 1))))
+def test_a_full_disk_stops_real_work_with_its_own_code_and_damages_nothing(working):
+    working.approve()
     with no_room():
-        failed = joined.guard().perform(joined.task(question), lambda progress: None)
+        failed = working.guard().perform(working.task(real_embed()), lambda progress: None)
     assert failed == Failure(code="disk_full")
-    assert not list(joined.state.root.rglob(".partial*"))
-    assert joined.ask(question) == "means"
+    assert not list(working.state.root.rglob(".partial*"))
+    assert working.ask(real_embed()) == "means"
 
 
 def test_a_site_can_withdraw_on_a_full_disk(approved):

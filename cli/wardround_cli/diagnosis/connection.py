@@ -137,9 +137,9 @@ def _explain_proxy(error: Exception, url: httpx.URL, proxy: str) -> Finding:
 
 
 def _cause(error: BaseException | None, kind: type[Cause]) -> Cause | None:
-    while error and not isinstance(error, kind):
-        error = error.__cause__ or error.__context__
-    return error
+    if error is None or isinstance(error, kind):
+        return error
+    return _cause(error.__cause__ or error.__context__, kind)
 
 
 def _reason(error: Exception) -> str:

@@ -44,6 +44,8 @@ _NEWS = {
     # Flower's answer to a 401 is to stop itself.
     "SuperNode terminated gracefully": _REFUSED,
 }
+# Flower says nothing when its retries end in an error, as they do for a reply to a run that a restart has ended.
+_ANSWERED = re.compile(r"Failed to send message .* (Server|Client) error '")
 _ROUTINE = re.compile(r"$|INFO|WARNING|.*Exit Code|Failed to initialize|The SuperNode could not|For more information")
 _COLOUR = re.compile(r"\x1b\[\d+m")
 
@@ -109,6 +111,7 @@ class SuperNode:
             return
         # Acting on this line spares an idle site any polling, and never meets a message half stored.
         if line == _MESSAGE_STORED:
+            self._note(_CONNECTED)
             self._execute()
         elif run := _RUN.match(line):
             self._run_id = int(run[1])
@@ -116,9 +119,10 @@ class SuperNode:
             # Without its heartbeat the node would run on, and count as offline for good.
             raise WardroundError("heartbeat_failed", "The coordinator refused a heartbeat.", "Reconnecting.")
         elif news := next((news for words, news in _NEWS.items() if words in line), None):
-            if news != self._news:
-                log.log(logging.INFO if news == _CONNECTED else logging.WARNING, news)
             self._note(news)
+        elif _ANSWERED.search(line):
+            self._note(_CONNECTED)
+            log.info("The coordinator did not take a reply. If it still needs it, it will ask again.")
         elif not _ROUTINE.match(line):
             log.warning("Flower: %s", line)
 
@@ -126,7 +130,11 @@ class SuperNode:
         self._note("")
 
     def _note(self, news: str) -> None:
+        if news == self._news:
+            return
         self._news = news
+        if news:
+            log.log(logging.INFO if news == _CONNECTED else logging.WARNING, news)
         with suppress(OSError):  # A full disk is no reason to drop the connection.
             if news == _CONNECTED:
                 self._state.connected_file.touch()

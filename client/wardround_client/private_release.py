@@ -1,0 +1,28 @@
+"""The one release of a domain under differential privacy."""
+
+import numpy as np
+import torch
+
+from wardround.learning.privacy import private_means
+from wardround.learning.statistics import Sample
+from wardround.model.encoder import Encoder
+from wardround.protocol.replies import Means
+from wardround.protocol.tasks import Adapter
+from wardround_client.embeddings import Embeddings, OnProgress
+
+
+def draw(embeddings: Embeddings, sent: Adapter, epsilon: float, min_patients: int, on_progress: OnProgress) -> Means:
+    """Each call draws fresh noise, so the guard lets only the first result leave.
+
+    Of the adapter that was `sent` only the shape is used: it may have been trained on these very patients.
+    """
+    frozen = Adapter(a=np.zeros_like(sent.a), b=np.zeros_like(sent.b))
+    embeddings.keep_adapter(frozen)
+    train, val = (embeddings.sample(frozen.digest, split, on_progress) for split in ("train", "val"))
+    everyone = Sample(
+        torch.cat([train.embeddings, val.embeddings]),
+        torch.cat([train.labels, val.labels]),
+        torch.cat([train.patients, val.patients]),
+    )
+    study = embeddings.study
+    return private_means(everyone, len(study.labels), len(study.settings.inputs) * Encoder.PARTS, epsilon, min_patients)
