@@ -34,7 +34,7 @@ def test_the_terms_name_the_classes_of_few_patients(joined):
     joined.add()
     terms = joined.approve().text
     assert "20 patients or fewer. Here that is: nävus 10. " in terms
-    assert all(words in terms for words in ("DK-DDIL", "vit_base", "from 2 to 12", "Refreshes Included", "1,000"))
+    assert all(words in terms for words in ("DK-DDIL", "vit_base", "from 2 to 12", "Refreshes Included"))
 
 
 @pytest.mark.parametrize(

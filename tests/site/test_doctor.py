@@ -7,11 +7,13 @@ import pytest
 import torch
 import trustme
 
+from tests.flower.fleet import eventually
 from tests.site.hospital import NAME, serving_context, study_state
 from tests.site.proxy import Proxy
 from wardround.model.backbone import backbone_sha256
 from wardround.protocol.versions import Versions
 from wardround_cli.diagnosis import machine
+from wardround_client.running import running
 
 
 @pytest.fixture(autouse=True)
@@ -152,3 +154,10 @@ def test_an_operators_certificate_is_trusted_only_as_the_invitation_says(newcome
     monkeypatch.setattr("certifi.contents", lambda: theirs)
     newcomer.run("join", coordinator.invitation(), status=1)
     newcomer.run("join", coordinator.invitation(public_authorities=True))
+
+
+def test_a_running_site_says_when_the_certificate_is_not_trusted(joined, coordinator, caplog):
+    coordinator.tls = serving_context(trustme.CA(), "127.0.0.1")
+    with running(joined.state):
+        eventually(lambda: "certificate is not trusted" in caplog.text)
+        assert "running, but not connected" in joined.run("status", "--check", status=1).text

@@ -39,7 +39,9 @@ _NEWS = {
     "SuperNode ID": _CONNECTED,
     "Connection successful": _CONNECTED,
     "Connection attempt failed": _UNREACHABLE,
-    "SSL/TLS handshake error": _UNTRUSTED,
+    "CERTIFICATE_VERIFY_FAILED": _UNTRUSTED,
+    # Flower says this of a handshake that timed out too.
+    "SSL/TLS handshake error": _UNREACHABLE,
     "Failed to activate SuperNode": _REMOVED,
     # Flower's answer to a 401 is to stop itself.
     "SuperNode terminated gracefully": _REFUSED,
