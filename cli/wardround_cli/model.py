@@ -165,8 +165,9 @@ def _traces(version: dict[str, Any]) -> str | None:
 
 
 def _accuracy(results: list[dict[str, Any]]) -> str:
-    from wardround.protocol.results import DomainResult
-    from wardround_cli.report import figures
+    import numpy as np
 
-    found = figures(map(DomainResult.model_validate, results))
-    return f"{found['accuracy']:.1f}% of {found['test_cases']}" if found["test_cases"] else "not measured"
+    from wardround.learning.accuracy import accuracy
+
+    confusion = np.sum([result["confusion"] for result in results if result["confusion"]], axis=0)
+    return f"{accuracy(confusion):.1f}% of {confusion.sum()}" if confusion.any() else "not measured"
