@@ -37,6 +37,8 @@ def back_up(state: StateFolder, target: Path) -> int:
     """Works while the service runs, and holds nothing of it up. Returns the number of model versions."""
     if target.exists():
         raise InputError("backup_exists", f"{target} exists, and is left as it is.", "Name a new file.")
+    if not target.parent.is_dir():
+        raise InputError("file_unusable", f"There is no folder {target.parent}.", "Make it, or mount its disk.")
     with _explained(f"Cannot write {target}"), closing(_open_existing(state)) as database:
         for _ in range(_TRIES):
             try:

@@ -1,6 +1,6 @@
 """The folders in which cases lie while they are classified. Several processes share their parent."""
 
-import secrets
+import itertools
 import shutil
 import tempfile
 from contextlib import suppress
@@ -10,32 +10,35 @@ from filelock import FileLock, Timeout
 
 from wardround_server.state import StateFolder
 
-_LOCK_PREFIX = "uploads-"
-
 
 class UploadSpace:
-    """A folder's name starts with that of its process, which holds a lock of that name for as long as it lives."""
+    """Each process holds the lock of one number for as long as it lives, and its folders' names start with that."""
 
     def __init__(self, state: StateFolder) -> None:
-        self._state, self._owner = state, secrets.token_hex(8)
+        self._state = state
         state.uploads.mkdir(mode=0o700, exist_ok=True)
-        self._held = self._lock(self._owner)
-        self._held.acquire(timeout=-1)
+        for owner in map(str, itertools.count()):
+            with suppress(Timeout):
+                self._owner, self._held = owner, self._lock(owner)
+                self._held.acquire()
+                break
+        self._delete(self._owner)
 
     def new_folder(self) -> Path:
         return Path(tempfile.mkdtemp(dir=self._state.uploads, prefix=f"{self._owner}-"))
 
     def sweep(self) -> None:
         """Whatever a crash left here is a patient's image."""
-        for folder in self._state.uploads.iterdir():
-            lock = self._lock(folder.name.partition("-")[0])
-            with suppress(Timeout), lock:
-                shutil.rmtree(folder, ignore_errors=True)
-                Path(lock.lock_file).unlink(missing_ok=True)
+        for owner in {folder.name.partition("-")[0] for folder in self._state.uploads.iterdir()}:
+            with suppress(Timeout), self._lock(owner):
+                self._delete(owner)
 
     def close(self) -> None:
-        Path(self._held.lock_file).unlink(missing_ok=True)
         self._held.release()
 
+    def _delete(self, owner: str) -> None:
+        for folder in self._state.uploads.glob(f"{owner}-*"):
+            shutil.rmtree(folder, ignore_errors=True)
+
     def _lock(self, owner: str) -> FileLock:
-        return FileLock(self._state.locks / f"{_LOCK_PREFIX}{owner}", timeout=0, thread_local=False)
+        return FileLock(self._state.locks / f"uploads-{owner}", timeout=0, thread_local=False)

@@ -13,6 +13,7 @@ import subprocess
 import sys
 import threading
 import time
+import traceback
 from collections.abc import Callable, Iterable, Mapping
 from contextlib import suppress
 from importlib.metadata import entry_points
@@ -164,8 +165,19 @@ def _end_with_parent() -> None:
     os._exit(1)
 
 
-if __name__ == "__main__":
+def _run_as_child(program: str) -> None:
+    """A SuperNode that has given up on its connection returns, and would live on in a thread, doing nothing."""
     threading.Thread(target=_end_with_parent, daemon=True).start()
+    status = 0
+    try:
+        pkgutil.resolve_name(program if ":" in program else entry_points(group="console_scripts")[program].value)()
+    except Exception:
+        traceback.print_exc()
+        status = 1
+    sys.stdout.flush()
+    os._exit(status)
+
+
+if __name__ == "__main__":
     del sys.argv[0]
-    target = sys.argv[0] if ":" in sys.argv[0] else entry_points(group="console_scripts")[sys.argv[0]].value
-    sys.exit(pkgutil.resolve_name(target)())
+    _run_as_child(sys.argv[0])

@@ -1,6 +1,7 @@
 import base64
 import threading
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack
 from datetime import UTC, datetime
 
 import httpx
@@ -173,12 +174,14 @@ def test_a_cut_that_loses_a_message_or_half_a_reply_costs_no_work(fleet, monkeyp
                 return answer
             is_cut.set(), has_struck.set()
             # A node gives up on this one, as it does on a connection that breaks during its TLS handshake.
-            return httpx.Response(503 if call == "pull-messages" else 500)
+            return httpx.Response(500)
         return forward(name, headers, body)
 
     monkeypatch.setattr(superlink, "forward", over_a_bad_line)
     monkeypatch.setattr(presence, "SILENCE_S", 0)
-    with fleet.attempt() as sites, ThreadPoolExecutor(1) as pool:
+    given_up = threading.Event()
+    with fleet.attempt(is_cancelled=given_up.is_set) as sites, ThreadPoolExecutor(1) as pool, ExitStack() as ending:
+        ending.callback(given_up.set)
         asked = pool.submit(sites.ask, [task()])
         assert has_struck.wait(PATIENCE_S)
         work.released.set()

@@ -8,8 +8,8 @@ from wardround_server.flower import presence as presence_module
 from wardround_server.flower.attempt import Patience
 from wardround_server.flower.presence import SILENCE_S, Presence
 
-# Heard 25 s before the cut, and after it a call that times out and the node's longest pause.
-AROUND_A_CUT_S = 25 + 30 + 20
+# Heard 25 s before the cut, and after it a call that times out, the longest pause, and a restart of the node.
+AROUND_A_CUT_S = 25 + 30 + 20 + 15
 
 
 @pytest.fixture

@@ -105,6 +105,7 @@ def test_no_backup_is_made_of_a_coordinator_that_has_lost_a_version_or_its_datab
 def test_the_commands_overwrite_nothing(history, tmp_path, wardround, monkeypatch):
     file, target = tmp_path / "backup.zip", tmp_path / "restored"
     assert "No coordinator has run" in wardround("backup", file, status=2).err
+    assert "no folder" in wardround("backup", tmp_path / "unmounted" / "backup.zip", status=2).err
     monkeypatch.setenv("WARDROUND_DATABASE_URL", database_url(history.state))
     assert "model versions: 1" in wardround("backup", file, "--state", history.state).out
     content = file.read_bytes()

@@ -82,7 +82,7 @@ def test_an_address_that_keeps_failing_gets_429_and_its_good_callers_get_through
 def test_overload_is_refused_without_waiting_and_health_checks_get_through(empty, monkeypatch):
     entered, go = threading.Semaphore(0), threading.Event()
     monkeypatch.setattr(empty.service, "studies", lambda: (entered.release(), go.wait(120), [])[2])
-    monkeypatch.setattr(limits, "MAX_REQUESTS", 2)
+    monkeypatch.setitem(limits.MAX_IN_PROGRESS, "other requests", 2)
     with ThreadPoolExecutor(2) as pool:
         held = [pool.submit(empty.get, "/v1/studies") for _ in range(2)]
         assert entered.acquire(timeout=120) and entered.acquire(timeout=120)

@@ -10,7 +10,7 @@ import pytest
 from tests.operations.neighbours import another_process
 from tests.server.harness import STUDY, Running, problem, study_settings, wait_for
 from wardround.model.predictor import Predictor
-from wardround_server.api import predictions, uploads
+from wardround_server.api import limits, uploads
 from wardround_server.service import OneModel
 from wardround_server.state import StateFolder
 
@@ -92,8 +92,9 @@ def test_a_damaged_model_is_named_in_the_log_and_not_to_the_caller(restart, tmp_
 
 
 def test_what_a_crash_left_is_deleted_and_what_another_process_uses_is_not(restart, tmp_path):
-    (tmp_path / "state" / "wardround-uploads" / "crashed-1").mkdir()
-    (tmp_path / "state" / "wardround-uploads" / "crashed-1" / "file").write_bytes(b"pixels")
+    for name in "0-left", "7-left":
+        (left := tmp_path / "state" / "wardround-uploads" / name).mkdir()
+        (left / "file").write_bytes(b"pixels")
     (half_written := next((tmp_path / "state" / "models").iterdir()) / ".partial-1").mkdir()
     with restart() as client:
         assert not left_behind(client) and not half_written.exists()
@@ -113,7 +114,7 @@ def test_an_unexpected_error_is_logged_without_its_text(taught, red_picture, mon
 def test_sixteen_compute_at_once_and_the_rest_wait_or_are_refused(taught, red_picture, monkeypatch):
     predict, entered, go = Predictor.predict, [], threading.Event()
     monkeypatch.setattr(Predictor, "predict", lambda *given: (entered.append(1), go.wait(120), predict(*given))[2])
-    monkeypatch.setattr(predictions, "MAX_IN_PROGRESS", 18)
+    monkeypatch.setitem(limits.MAX_IN_PROGRESS, "predictions", 18)
     computing = taught.app.state.workload.computing
     with ThreadPoolExecutor(18) as pool:
         answers = [pool.submit(taught.predict, red_picture) for _ in range(18)]

@@ -42,9 +42,7 @@ def test_a_coordinator_starts_keeps_its_identity_and_stops_whole(tmp_path):
             client.get("/healthz", headers={"X-Padding": "x" * (1 << 20)}).raise_for_status()
         stop(process, signal.SIGINT)
     assert root.stat().st_mode & 0o777 == 0o700
-    assert {
-        (root / name).stat().st_mode & 0o777 for name in ("admin.token", "ca.key", "server.key", "coordinator.db")
-    } == {0o600}
+    assert {path.name for path in root.rglob("*") if path.stat().st_mode & 0o077} == {"ca.pem"}
     log = root.with_suffix(".log").read_text()
     assert not [text for text in ("/v1/", "traceback", admin.split()[1]) if text in log]
     entries = [json.loads(line) for line in log.splitlines()]

@@ -15,7 +15,7 @@ from wardround_server.api.problems import problem_response
 RATE_PERIOD_S = 10
 MAX_FAILURES = 60
 FAILURE_PERIOD_S = 60
-MAX_REQUESTS = 256
+MAX_IN_PROGRESS = {"predictions": 64, "other requests": 128}
 # Sites and health checks must get through when clinicians fill the service. The gateway has limits of its own.
 _EXEMPT = ("/v1/fleet/", "/healthz", "/readyz", "/metrics")
 _ENROLMENT = ("POST", "/v1/sites")
@@ -45,7 +45,7 @@ class Limits:
         self._app, self._rate_per_s = app, rate_per_s
         self._by_token = Allowance(rate_per_s * RATE_PERIOD_S, RATE_PERIOD_S)
         self._failures = Allowance(MAX_FAILURES, FAILURE_PERIOD_S)
-        self._in_progress = 0
+        self._in_progress: Counter[str] = Counter()
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         if scope["type"] != "http" or scope["path"].startswith(_EXEMPT):
@@ -53,13 +53,15 @@ class Limits:
         token = Headers(scope=scope).get("authorization", "").partition(" ")[2].strip()
         if token and (wait_s := self._by_token.use(hash(token))):
             return await self._too_fast(wait_s)(scope, receive, send)
-        if self._in_progress >= MAX_REQUESTS:
-            return await _overloaded()(scope, receive, send)
-        self._in_progress += 1
+        # Before the token is looked up, since under overload that would wait for a thread.
+        kind = "predictions" if scope["path"].endswith("/predictions") else "other requests"
+        if self._in_progress[kind] >= MAX_IN_PROGRESS[kind]:
+            return await _overloaded(kind)(scope, receive, send)
+        self._in_progress[kind] += 1
         try:
             return await self._app(scope, receive, self._counting_failures(scope, receive, send, bool(token)))
         finally:
-            self._in_progress -= 1
+            self._in_progress[kind] -= 1
 
     def _counting_failures(self, scope: Scope, receive: Receive, send: Send, has_token: bool) -> Send:
         """A good token or invitation always works: a whole hospital may share the address of one that fails."""
@@ -90,8 +92,8 @@ def _failing(wait_s: int) -> ASGIApp:
     return _refusal(HTTPStatus.TOO_MANY_REQUESTS, WardroundError("too_many_failures", cause, remedy), wait_s)
 
 
-def _overloaded() -> ASGIApp:
-    cause = f"The coordinator is already working on {MAX_REQUESTS} requests."
+def _overloaded(kind: str) -> ASGIApp:
+    cause = f"The coordinator is already working on {MAX_IN_PROGRESS[kind]} {kind}."
     return _refusal(HTTPStatus.SERVICE_UNAVAILABLE, WardroundError("busy", cause, "Try again in a few seconds."), 2)
 
 

@@ -8,8 +8,16 @@ from http import HTTPMethod
 from typing import get_args
 
 from fastapi import Request, Response
-from prometheus_client import CONTENT_TYPE_LATEST, CollectorRegistry, Counter, Gauge, Histogram, ProcessCollector
-from prometheus_client import generate_latest as render
+from prometheus_client import (
+    CONTENT_TYPE_LATEST,
+    CollectorRegistry,
+    Counter,
+    Gauge,
+    Histogram,
+    ProcessCollector,
+    disable_created_metrics,
+    generate_latest,
+)
 from prometheus_client.core import GaugeMetricFamily
 from prometheus_client.registry import Collector
 from sqlalchemy import func, select
@@ -29,11 +37,12 @@ router = guarded_router("health")
 @router.get("/metrics", include_in_schema=False)
 @allow()
 def show_metrics(request: Request) -> Response:
-    return Response(render(request.app.state.metrics.registry), media_type=CONTENT_TYPE_LATEST)
+    return Response(generate_latest(request.app.state.metrics.registry), media_type=CONTENT_TYPE_LATEST)
 
 
 class Metrics:
     def __init__(self, service: Service, certificate_expiry: Mapping[str, datetime]) -> None:
+        disable_created_metrics()
         self.registry = registry = CollectorRegistry()
         self.requests = Counter("wardround_requests", "Answers", ["method", "route", "status"], registry=registry)
         self.seconds = Histogram(

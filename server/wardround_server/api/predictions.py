@@ -20,7 +20,6 @@ from wardround_server.service import Service, no_published_model
 from wardround_server.upload_space import UploadSpace
 
 MAX_COMPUTING = 16
-MAX_IN_PROGRESS = 64
 # The database and the models may be on the same disk.
 MAX_HELD_BYTES = 4 << 30
 
@@ -41,8 +40,6 @@ class Workload:
 
     @asynccontextmanager
     async def private_folder(self) -> AsyncIterator[Path]:
-        if len(self.held_bytes) >= MAX_IN_PROGRESS:
-            raise _busy(f"{MAX_IN_PROGRESS} predictions")
         self.held_bytes[folder := self._space.new_folder()] = 0
         try:
             yield folder
@@ -54,7 +51,8 @@ class Workload:
     def hold(self, folder: Path, more_bytes: int) -> None:
         self.held_bytes[folder] += more_bytes
         if sum(self.held_bytes.values()) > MAX_HELD_BYTES:
-            raise _busy(f"{MAX_HELD_BYTES >> 30} GiB of uploads")
+            cause = f"The coordinator is already working on {MAX_HELD_BYTES >> 30} GiB of uploads."
+            raise Unavailable("busy", cause, "Try again in a few seconds.")
 
 
 @router.post(
@@ -100,7 +98,3 @@ def _disk_errors_explained() -> Iterator[None]:
         log.error("Cannot hold an upload in the state folder: %s.", error.strerror)
         cause = f"The coordinator cannot hold the upload: {error.strerror}."
         raise Unavailable("storage_unavailable", cause, "Ask its operator to check its disk.") from None
-
-
-def _busy(work: str) -> Unavailable:
-    return Unavailable("busy", f"The coordinator is already working on {work}.", "Try again in a few seconds.")

@@ -8,7 +8,7 @@ from contextlib import contextmanager
 
 # A live node is heard at least every 25 s, and one that lost its connection tries again within 20 s.
 SILENCE_S = 45
-# Enough for a cut of three minutes, with the node's time-out and pause after it.
+# Enough for a cut of two minutes, with the node's time-outs, pause and restart after it.
 RETURN_S = 240
 
 
