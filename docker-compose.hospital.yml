@@ -8,6 +8,7 @@ services:
     environment:
       WARDROUND_INVITATION: ${WARDROUND_INVITATION:-}
       HTTPS_PROXY: ${HTTPS_PROXY:-}
+      WARDROUND_PROXY_CA_FILE: ${WARDROUND_PROXY_CA_FILE:+/proxy-ca.pem}
     # A group that may read the folder, since the container's own user is unknown to this machine.
     group_add: ["${WARDROUND_DATA_GROUP:-10001}"]
     volumes:
@@ -15,6 +16,11 @@ services:
       - type: bind
         source: ${WARDROUND_DATA:?name the labelled folder in .env}
         target: /data
+        read_only: true
+        bind: {create_host_path: false}
+      - type: bind
+        source: ${WARDROUND_PROXY_CA_FILE:-/dev/null}
+        target: /proxy-ca.pem
         read_only: true
         bind: {create_host_path: false}
 

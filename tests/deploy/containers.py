@@ -87,11 +87,14 @@ class Container:
 
     def wait_until(self, condition):
         """`condition` is one of those that `depends_on` takes."""
-        deadline = time.monotonic() + 2 * PATIENCE_S
+        deadline, checked = time.monotonic() + 2 * PATIENCE_S, None
         while self.process.poll() is None and time.monotonic() < deadline:
-            if condition == "service_healthy" and self.is_healthy():
+            # A check costs a process, so it runs when the log has news, and every 10 s.
+            news = self.log.stat().st_size, time.monotonic() // 10
+            if condition == "service_healthy" and news != checked and self.is_healthy():
                 return
-            time.sleep(2 if condition == "service_healthy" else 0.1)
+            checked = news
+            time.sleep(1)
         if (condition, self.process.poll()) != ("service_completed_successfully", 0):
             logs = (f"{log.name}:\n{log.read_text()}" for log in self._host.root.glob("*.log"))
             pytest.fail("\n".join([f"{self.log.stem} never reached {condition}.", *logs]))
@@ -119,8 +122,10 @@ class Host:
         self.containers = {}
 
     def volume(self, source):
-        (folder := self.root / "volumes" / source).mkdir(parents=True, exist_ok=True)
-        return folder
+        """A bind mount's source is an absolute path already."""
+        if not (path := self.root / "volumes" / source).exists():
+            path.mkdir(parents=True)
+        return path
 
     def up(self, services, name):
         """Starts `name`, after all that it depends on."""
