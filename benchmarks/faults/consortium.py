@@ -53,10 +53,10 @@ class Service:
 
     def limit_files(self, size: int) -> None:
         """With a size of 0 every write to a file fails, as on a full disk."""
-        process, limit = psutil.Process(self.child.pid), (size, psutil.RLIM_INFINITY)
-        process.rlimit(psutil.RLIMIT_FSIZE, limit)
-        for child in process.children():
-            with suppress(psutil.NoSuchProcess):
+        with suppress(psutil.NoSuchProcess):
+            process, limit = psutil.Process(self.child.pid), (size, psutil.RLIM_INFINITY)
+            process.rlimit(psutil.RLIMIT_FSIZE, limit)
+            for child in process.children():
                 child.rlimit(psutil.RLIMIT_FSIZE, limit)
 
     def _keep_log(self, child: Child, lines: list[str]) -> None:

@@ -59,6 +59,11 @@ class Network(ThreadingHTTPServer):
         """As when a VPN drops: nothing is refused, and nothing arrives."""
         self._cut_until = time.monotonic() + seconds
 
+    def lose_if_cut(self) -> None:
+        if (left_s := self._cut_until - time.monotonic()) > 0:
+            time.sleep(left_s)
+            raise ConnectionResetError
+
     def repeat(self) -> None:
         """Delivers the latest calls of sites' answers once more, most of them to steps that are over."""
         for call in list(self._replies):
@@ -83,9 +88,7 @@ class Network(ThreadingHTTPServer):
         if step := _STEP.search(content):
             self.messages.put(message := Message(step[1].decode()))
             message.passes.wait()
-        if (left_s := self._cut_until - time.monotonic()) > 0:
-            time.sleep(left_s)
-            raise ConnectionResetError
+        self.lose_if_cut()
 
 
 class _Connection(BaseHTTPRequestHandler):
@@ -94,6 +97,7 @@ class _Connection(BaseHTTPRequestHandler):
     server: Network
 
     def setup(self) -> None:
+        self.server.lose_if_cut()
         self.request = self.server.tls.wrap_socket(self.request, server_side=True)
         super().setup()
 

@@ -16,7 +16,7 @@ from benchmarks.faults.network import Message
 from benchmarks.faults.plan import Fault
 
 CUT_S = 120
-FULL_DISK_S = 20
+FULL_DISK_S = 40
 # A site gives up on a call after 30 s, so it has sent the message again before the first copy arrives.
 LATE_S = 40
 _STALLED_S = 120
@@ -119,23 +119,23 @@ class Round:
             case "full disk at site":
                 return self._fill_disk(site, message)
             case "full disk at coordinator":
-                return self._fill_disk(coordinator, message)
+                coordinator.limit_files(0)
+                threading.Timer(FULL_DISK_S, coordinator.limit_files, [psutil.RLIM_INFINITY]).start()
         message.passes.set()
         if (fault.kind, fault.phase) == ("kill worker", "train"):
             self._require_resumption(site)
         return None
 
-    def _fill_disk(self, service: Service, message: Message) -> None:
-        """A site ends the round by saying that its disk is full. An operator then frees it, and starts again."""
-        service.limit_files(0)
+    def _fill_disk(self, site: Service, message: Message) -> None:
+        """A site ends the round by saying that its disk is full. An operator then makes room, and starts it again."""
+        site.limit_files(0)
         message.passes.set()
-        self.carry_for(FULL_DISK_S)
-        if service is self._consortium.services[self._site]:
-            self.finish()
-        service.limit_files(psutil.RLIM_INFINITY)
-        if self.has_ended() and (self.view["error"] or {}).get("code") == "disk_full":
-            self.refused.append(self.view)
-            self._start()
+        self.finish()
+        site.limit_files(psutil.RLIM_INFINITY)
+        if (self.view["error"] or {}).get("code") != "disk_full":
+            raise NotSurvived(f"The round did not end by naming the site's full disk: {self.view}")
+        self.refused.append(self.view)
+        self._start()
 
     def _checkpoint(self) -> Path | None:
         return next((self._consortium.root / self._site).glob(f"embeddings/*/{self._domain}/**/*.checkpoint"), None)
