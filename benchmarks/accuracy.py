@@ -37,7 +37,7 @@ def measure(data: DataFolder, state: Path, variants: Collection[str] = (), skip:
         observer.exchanges.clear()
     if "baselines" not in skip:
         methods |= dict(_baselines(observer, frozen=next(iter(observer.adapters.values()))))
-    methods |= {name: VARIANTS[name](Variants(data, state, simulation)) for name in variants}
+    methods |= {name: Variants(data, state, simulation).predictions(name) for name in variants}
     return {
         "labels": [label.name for label in observer.labels],
         "methods": _compare(truth_of(simulation.arrivals), methods),

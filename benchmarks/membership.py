@@ -22,7 +22,7 @@ from wardround_cli.simulation import Arrival
 CONTROL = "exact covariance (never released)"
 SMALL_CLASS = 20
 FALSE_ALARMS = 0.01
-_MAX_CASES_FOR_B = 150
+_MAX_CASES_FOR_B = 100
 
 
 @dataclass(frozen=True)

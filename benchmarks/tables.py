@@ -9,13 +9,13 @@ def tables(results: dict) -> str:
     headings = ["Method", "Accuracy", "Balanced accuracy", "Average accuracy", "AUC", "Forgetting", "Calibration error"]
     recalls = ([name, *(f"{recall:.0f}" for recall in each["recalls"])] for name, each in methods.items())
     parts = [
-        _table(headings, ([name, *_method(each)] for name, each in methods.items())),
-        _table(["Recall", *results["labels"]], recalls),
-        _table(["Site", "Mean rank"], ([name, _number(rank, 1)] for name, rank in results["ranks"].items())),
+        table(headings, ([name, *_method(each)] for name, each in methods.items())),
+        table(["Recall", *results["labels"]], recalls),
+        table(["Site", "Mean rank"], ([name, _number(rank, 1)] for name, rank in results["ranks"].items())),
     ]
     if membership := results["membership"]:
         rows = ([name, *(_number(value, 2) for value in aucs.values())] for name, aucs in membership["auc"].items())
-        parts.append(_table(["Membership AUC", *next(iter(membership["auc"].values()))], rows))
+        parts.append(table(["Membership AUC", *next(iter(membership["auc"].values()))], rows))
         parts.append(f"Members found at 1% false alarms, over all sites: {membership['found_percent']:.1f}%")
     return "\n\n".join(parts)
 
@@ -34,7 +34,7 @@ def _number(value: float | None, digits: int) -> str:
     return "-" if value is None else f"{value:.{digits}f}"
 
 
-def _table(headings: Sequence[str], rows: Iterable[Sequence[str]]) -> str:
+def table(headings: Sequence[str], rows: Iterable[Sequence[str]]) -> str:
     return "\n".join(f"| {' | '.join(cells)} |" for cells in (headings, ["---"] * len(headings), *rows))
 
 

@@ -8,6 +8,7 @@ from pathlib import Path
 from tempfile import TemporaryDirectory
 
 import numpy as np
+import safetensors.numpy
 
 from benchmarks.figures import Predictions
 from benchmarks.observer import Observer
@@ -41,6 +42,14 @@ class Variants:
     data: DataFolder
     state: Path
     simulation: Simulation
+
+    def predictions(self, name: str) -> Predictions:
+        """They are kept with the simulation, so a benchmark that was stopped goes on with the next variant."""
+        path = self.simulation.folder / "variants" / name
+        if not path.exists():
+            write_whole(path, safetensors.numpy.save({str(n): each for n, each in enumerate(VARIANTS[name](self))}))
+        rounds = safetensors.numpy.load_file(path)
+        return [rounds[str(n)] for n in range(len(rounds))]
 
     def with_recipe(self, **settings: float) -> Predictions:
         return self.with_settings(recipe=self.data.study.recipe.model_copy(update=settings))

@@ -50,7 +50,11 @@ class Answers:
     def _directions(self, request: tasks.Solve) -> replies.Directions:
         sample = self._sample(request.adapter, "train")
         directions = statistics.directions(sample, torch.tensor(request.targets), torch.tensor(request.between))
-        return replies.Directions(directions=None if directions is None else directions.numpy())
+        if directions is None:
+            return replies.Directions(directions=None)
+        # The digest of the cases never leaves the site.
+        secret, question = bytes.fromhex(self.embeddings.domain.digest), hashlib.sha256(wire.encode(request)).digest()
+        return replies.Directions(directions=statistics.blurred(directions, secret, question).numpy())
 
     def _scatter(self, request: tasks.Project) -> replies.Scatter:
         scatter, variance = statistics.scatter(self._sample(request.adapter, "train"), torch.tensor(request.basis))
@@ -70,7 +74,7 @@ class Answers:
             training = Training(
                 embeddings.backbone,
                 Inheritance(a, merged_b, Head.from_message(request.classifier.prototypes)),
-                embeddings.training_set(),
+                embeddings.training_set(request.classifier.adapter, self.on_progress),
                 settings.recipe,
                 seed=settings.seed + int(embeddings.domain.digest[:8], 16),
             )

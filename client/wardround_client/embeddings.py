@@ -60,12 +60,13 @@ class Embeddings:
         adapter = wire.decode((self.folder(digest) / "adapter").read_bytes(), _ADAPTER)
         return torch.tensor(adapter.a).float(), torch.tensor(adapter.b).float()
 
-    def training_set(self) -> TrainingSet:
+    def training_set(self, adapter: str, on_progress: OnProgress) -> TrainingSet:
         indices = self.splits["train"]
         return TrainingSet(
             read=lambda batch: torch.from_numpy(self.domain.pixels([indices[place] for place in batch])),
             labels=self._labels[indices],
             may_mirror=self.study.settings.may_mirror,
+            embeddings=self.sample(adapter, "train", on_progress).embeddings,
         )
 
     def sample(self, adapter: str, split: str, on_progress: OnProgress) -> Sample:

@@ -37,7 +37,7 @@ def test_a_score_that_only_knows_the_class_finds_no_member():
 def folder(tmp_path_factory, tiny_backbone):
     """Blue and grey look alike, so no method can be right on more than about four cases in five."""
     folder = tmp_path_factory.mktemp("benchmark")
-    write_site(folder / "data" / "a", {"red": 20, "green": 20})
+    write_site(folder / "data" / "a", {"red": 45, "green": 45})
     write_site(folder / "data" / "b", {"green": 15, "blue": 15, "grey": 15}, looks={"grey": "blue"})
     write_study(folder / "data", tiny_backbone)
     return folder

@@ -83,6 +83,17 @@ def test_metres_become_millimetres(tmp_path):
     assert np.allclose(read_volume(tmp_path / "scan.nii").spacing_mm, (2, 2, 3))
 
 
+def test_a_slice_has_blue_only_within_the_mask(tmp_path):
+    voxels = np.full((40, 40, 40), 100, np.int16)
+    marks, voxels[20, 20, 20] = np.zeros_like(voxels), 500
+    marks[15:25, 15:25, 15:25] = 7
+    scan, mask = (write_nifti(tmp_path / f"{name}.nii", each, np.eye(4)) for name, each in enumerate((voxels, marks)))
+    for red, green, blue in pixels(changed(MASKED, size_px=32), scan, mask)[0]:
+        assert np.array_equal(red, green)
+        assert np.array_equal(blue[11:21, 11:21], red[11:21, 11:21])
+        assert (np.count_nonzero(blue), np.count_nonzero(red)) == (100, 32 * 32)
+
+
 def test_nans_become_background_in_scan_and_mask(tmp_path):
     voxels, affine = phantom()
     cases = []

@@ -64,11 +64,12 @@ def test_the_factors_that_travel_rebuild_b(seed, min_rank):
     adapter = DynamicRank(2, 5, max_rank=6, min_rank=min_rank)
     for weight in (adapter.u, adapter.v, adapter.scores):
         weight.data.normal_()
+    adapter.u.data /= 100
     mask, u_columns, v_rows = active_factors(adapter)
     assert mask.sum(dim=-1).min() >= min_rank
     assert u_columns.dtype == torch.float16
     assert len(u_columns) == len(v_rows) == mask.sum()
-    torch.testing.assert_close(expand_factors(mask, u_columns, v_rows), adapter(), atol=0.05, rtol=0.002)
+    torch.testing.assert_close(expand_factors(mask, u_columns, v_rows), adapter(), atol=5e-4, rtol=0.002)
 
 
 @pytest.mark.parametrize(("progress", "alpha"), [(0, 0.1), (1 / 3, 0.325), (0.5, 0.55), (1, 1)])

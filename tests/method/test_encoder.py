@@ -1,5 +1,7 @@
 """Our encoder against transformers', from the same stored weights."""
 
+import math
+
 import pytest
 import safetensors.torch
 import torch
@@ -21,7 +23,11 @@ def pictures(size_px):
 
 
 def joined(output):
-    parts = output.last_hidden_state[:, 0], *(output.hidden_states[block][:, 1:].mean(dim=1) for block in (2, 3))
+    middle, late = (output.hidden_states[block][:, 1:] for block in (2, 3))
+    side = math.isqrt(middle.shape[1])
+    bell = torch.signal.windows.gaussian(side, std=0.17 * side)
+    weights = torch.outer(bell, bell).flatten()
+    parts = output.last_hidden_state[:, 0], middle.mean(dim=1), weights @ middle, weights @ late
     return torch.cat([F.normalize(part, dim=1) for part in parts], dim=1)
 
 
@@ -84,10 +90,10 @@ def test_a_folded_adapter_equals_its_branch_and_leaves_the_backbone_alone(tiny_b
 
 
 def test_views_are_averaged_and_inputs_joined():
-    first = [[1.0, 0, 1, 0, 0, 1], [0, 1, 1, 0, 0, 1]]
-    second = [[0.0, 1, 0, 1, 0, 1]] * 2
+    first = [[1.0, 0, 1, 0, 0, 1, 1, 0], [0, 1, 1, 0, 0, 1, 1, 0]]
+    second = [[0.0, 1, 0, 1, 0, 1, 0, 1]] * 2
     half = 0.5**0.5
-    expected = torch.tensor([[half, half, 1, 0, 0, 1, 0, 1, 0, 1, 0, 1]])
+    expected = torch.tensor([[half, half, 1, 0, 0, 1, 1, 0, 0, 1, 0, 1, 0, 1, 0, 1]])
     torch.testing.assert_close(join_views(torch.tensor([[first, second]])), expected)
 
 

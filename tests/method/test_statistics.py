@@ -78,7 +78,7 @@ def test_a_scatter_leaves_only_in_a_basis_that_is_narrow_for_the_site():
 def test_pooling_gives_weighted_means_and_the_scatter_between_sites():
     counts = torch.tensor([[30, 0], [10, 40]])
     means = torch.tensor([[[1.0, 0], [0, 0]], [[5, 0], [0, 2]]])
-    pooled = pool_means(counts, means, squared_length=30)
+    pooled = pool_means(counts, means, 30, torch.zeros(len(counts)))
     assert pooled.counts.tolist() == [40, 40]
     assert pooled.means.tolist() == [[2, 0], [0, 2]]
     # (30 * 1^2 + 10 * 3^2) / 80 along the first axis.
@@ -89,7 +89,7 @@ def test_pooling_gives_weighted_means_and_the_scatter_between_sites():
 @given(st.integers(0, 100))
 def test_seven_classes_give_an_orthonormal_basis_of_18_that_holds_the_directions(seed):
     torch.manual_seed(seed)
-    pooled = pool_means(torch.randint(5, 50, (3, 7)), torch.randn(3, 7, 40), squared_length=60)
+    pooled = pool_means(torch.randint(5, 50, (3, 7)), torch.randn(3, 7, 40), 60, torch.zeros(3))
     directions = pooled.targets @ torch.randn(40, 40)
     basis = build_basis(pooled, directions)
     torch.testing.assert_close(basis.T @ basis, torch.eye(18), atol=1e-5, rtol=0)

@@ -12,6 +12,8 @@ from wardround.protocol.tasks import Adapter, Project, Request, StudyState
 
 MAX_CASES = 1_000_000
 _ROUNDING = 1.01
+# A private mean holds the noise of its sum and of the centre, and a clipped offset from that centre.
+_NOISE_ALLOWANCE = 6
 # A cosine spans 2, and a log frequency less than this.
 _MAX_LOSS = 2 * SCALES.numpy() + 2 * np.log(MAX_CASES)
 
@@ -46,8 +48,11 @@ class Checks:
     def _means(self, reply: replies.Means) -> bool:
         if not (_are_counts(reply.counts, self._labels) and _is(reply.means, np.float32, self._labels, self._features)):
             return False
-        longest = np.square(reply.means, dtype=np.float64).sum(axis=1).max()
-        return bool(reply.counts.any() and longest <= _ROUNDING * self.parts)
+        longest = np.full(self._labels, _ROUNDING * np.sqrt(self.parts))
+        if reply.noise:
+            longest += _NOISE_ALLOWANCE * reply.noise.deviation * np.sqrt(self._features) / reply.counts.clip(min=1)
+            longest += np.sqrt(self.parts)
+        return bool(reply.counts.any() and (np.linalg.norm(reply.means.astype(np.float64), axis=1) <= longest).all())
 
     def _scatter(self, reply: replies.Scatter, width: int) -> bool:
         if reply.scatter is None:

@@ -31,8 +31,9 @@ def screen(roster: Roster, statistics: Candidate) -> Verdict | None:
     separations = {
         domain: Separation.of(torch.tensor(each.means.counts), torch.tensor(each.means.means), roster.parts)
         for domain, each in statistics.contributions.items()
+        if domain not in roster.private
     }
-    for domain in roster.arrivals:
+    for domain in filter(roster.answers, roster.arrivals):
         own, others = separations[domain], [each for other, each in separations.items() if other != domain]
         if own.looks_random(others):
             reason = (

@@ -4,6 +4,7 @@ import shutil
 from collections.abc import Sequence
 from pathlib import Path
 
+from wardround.errors import RoundError
 from wardround.files import whole_folder, write_whole
 from wardround.model.version import MANIFEST_FILE, read_manifest
 from wardround.protocol.domains import DomainRef
@@ -21,14 +22,22 @@ def rebuild(
     if folder.exists():
         return read_manifest(folder)
     stages, published, notes = folder.with_name(f"{folder.name}.rebuild"), None, []
-    for index, arrivals in enumerate(history):
-        stage = stages / str(index)
-        manifest = run_round(study, number, arrivals, sites, published, stage)
+    arrivals: list[DomainRef] = []
+    for index, arriving in enumerate(history):
+        stage, arrivals = stages / str(index), [*arrivals, *arriving]
+        try:
+            manifest = run_round(study, number, arrivals, sites, published, stage)
+        except RoundError as error:
+            # The domain that brought the second class has left, so these wait for the next.
+            if error.code == "too_few_classes" and index + 1 < len(history):
+                continue
+            raise
         _require_everyone(manifest)
         if manifest.verdict.accepted:
             published = stage
         else:
             notes.append(f"Left out: {', '.join(each.id for each in arrivals)}. {manifest.verdict.reason}")
+        arrivals = []
     manifest = read_manifest(published or stage)
     reason = " ".join([f"Rebuilt from nothing, in {len(history)} round(s).", *notes])
     verdict = manifest.verdict.model_copy(update={"reason": reason, "comparison": None})

@@ -20,6 +20,9 @@ from wardround_server.rounds.roster import Roster
 
 Contributions = Mapping[DomainRef, Contribution]
 
+# Cases vary about this much more along a basis than along an average axis. It serves when every domain is private.
+_SPREAD_ALONG_BASIS = 20
+
 
 @dataclass(frozen=True)
 class Candidate:
@@ -34,6 +37,7 @@ class Candidate:
 
 def refresh(roster: Roster, adapter: Adapter, known: Contributions, known_space: Space | None) -> Candidate:
     """What is `known` of a domain stands in while it is absent. `known_space` was made under `adapter`."""
+    roster.private.update(domain for domain, each in known.items() if each.means.noise)
     contributions = {**known, **_renew_means(roster, adapter, known)}
     pooled = _pool(roster, contributions)
     solve = Solve(adapter=adapter.digest, targets=pooled.targets.numpy(), between=pooled.between.numpy())
@@ -71,7 +75,8 @@ def _pool(roster: Roster, contributions: Contributions) -> Pooled:
             "Start the round together with a domain that has another class.",
         )
     means = [_grown(each.means.means, labels) for each in contributions.values()]
-    return pool_means(torch.stack(counts), torch.stack(means), squared_length=roster.parts)
+    deviations = [each.means.noise.deviation if each.means.noise else 0.0 for each in contributions.values()]
+    return pool_means(torch.stack(counts), torch.stack(means), roster.parts, torch.tensor(deviations))
 
 
 def _summed_directions(contributions: Contributions, pooled: Pooled) -> Tensor:
@@ -85,17 +90,19 @@ def _summed_directions(contributions: Contributions, pooled: Pooled) -> Tensor:
 def _pool_scatters(
     answers: Mapping[DomainRef, Scatter], contributions: Contributions, pooled: Pooled, basis: np.ndarray
 ) -> Space:
+    identity = np.eye(basis.shape[1])
     full = {domain: reply.scatter for domain, reply in answers.items() if reply.scatter is not None}
     scatters = full or {
-        domain: each.mean_variance * np.eye(basis.shape[1])
+        domain: each.mean_variance * identity
         for domain, each in contributions.items()
         if each.mean_variance is not None
     }
     cases = [contributions[domain].cases for domain in scatters]
-    within = np.average(list(scatters.values()), axis=0, weights=cases).astype(np.float32)
+    guess = _SPREAD_ALONG_BASIS * pooled.mean_variance * identity
+    within = np.average(list(scatters.values()), axis=0, weights=cases) if cases else guess
     return Space(
         basis=basis,
-        within=within,
+        within=within.astype(np.float32),
         cases=sum(cases) if full else 0,
         classes=pooled.counts.nonzero().flatten().tolist(),
     )

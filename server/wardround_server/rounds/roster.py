@@ -14,7 +14,10 @@ R = TypeVar("R", bound=replies.Reply)
 
 
 class Roster:
-    """An arriving domain that fails stops the round. An earlier one is marked `absent` and asked no more."""
+    """An arriving domain that fails stops the round. An earlier one is marked `absent` and asked no more.
+
+    Nor is a domain that has made its one `private` release.
+    """
 
     def __init__(
         self,
@@ -29,19 +32,25 @@ class Roster:
         self.arrivals = arrivals
         self.earlier = earlier
         self.absent: dict[DomainRef, replies.FailureCode] = {}
+        self.private: set[DomainRef] = set()
         self._sites = sites
         self._number = number
         self._checks = Checks(study, adapter)
         self.parts = self._checks.parts
 
+    def answers(self, domain: DomainRef) -> bool:
+        return domain not in self.absent and domain not in self.private
+
     def ask(self, request: Request, expected: type[R], only: Iterable[DomainRef] | None = None) -> dict[DomainRef, R]:
         asked = [*self.earlier, *self.arrivals] if only is None else only
-        domains = [domain for domain in asked if domain not in self.absent]
+        domains = [domain for domain in asked if self.answers(domain)]
         tasks = [Task(study=self.study, round=self._number, domain=each, request=request) for each in domains]
         answers: dict[DomainRef, R] = {}
         for domain, reply in zip(domains, self._sites.ask(tasks) if tasks else [], strict=True):
             if isinstance(reply, expected) and self._checks.passes(request, reply):
                 answers[domain] = reply
+                if isinstance(reply, replies.Means) and reply.noise:
+                    self.private.add(domain)
                 continue
             code = reply.code if isinstance(reply, replies.Failure) else "contribution_invalid"
             if domain in self.arrivals:

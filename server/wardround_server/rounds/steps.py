@@ -106,7 +106,7 @@ def _choose(roster: Roster, start: _Start) -> tuple[Candidate, Verdict]:
 
 def _candidates(roster: Roster, statistics: Candidate) -> dict[Kind, Candidate]:
     recipe = roster.study.settings.recipe
-    if not recipe.epochs:
+    if not recipe.epochs or roster.private.issuperset(roster.arrivals):
         return {"statistics": statistics}
     contributions = dict(statistics.contributions)
     for domain, factors in roster.ask(Train(classifier=statistics.classifier), Factors, roster.arrivals).items():
@@ -122,13 +122,13 @@ def _candidates(roster: Roster, statistics: Candidate) -> dict[Kind, Candidate]:
 
 
 def _can_refresh(roster: Roster, contributions: Contributions) -> bool:
-    """Absent domains cannot follow a new adapter, nor say that it harms them.
+    """Absent and private domains cannot follow a new adapter, nor say that it harms them.
 
     So they must be a minority of every class.
     """
     totals = {False: torch.zeros(len(roster.study.labels)), True: torch.zeros(len(roster.study.labels))}
     for domain, each in contributions.items():
-        totals[domain in roster.absent][: len(each.means.counts)] += torch.tensor(each.means.counts)
+        totals[not roster.answers(domain)][: len(each.means.counts)] += torch.tensor(each.means.counts)
     return bool((totals[True] <= totals[False]).all())
 
 
@@ -152,6 +152,7 @@ def _score(roster: Roster, chosen: Candidate) -> tuple[DomainResult, ...]:
             mean_rank=float(each.factors.mask.sum(axis=-1).mean()) if each.factors else None,
             confusion=scores[domain].confusion.tolist() if domain in scores else None,
             absent=roster.absent.get(domain),
+            epsilon=each.means.noise.epsilon if each.means.noise else None,
         )
         for domain, each in chosen.contributions.items()
     )

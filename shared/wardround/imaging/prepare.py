@@ -116,9 +116,9 @@ def _volume_views(study: Study, volumes: Sequence[Volume], mask: Volume | None) 
     # MONAI takes seconds to import, and no refusal above should wait for it.
     from wardround.imaging.views import cut_views
 
-    inputs = [cut_views(study, volume, region) for volume, region in zip(volumes, regions, strict=True)]
+    inputs = [cut_views(study, volume, region, mask) for volume, region in zip(volumes, regions, strict=True)]
     for volume, views in zip(volumes, inputs, strict=True):
-        if views.min() == views.max():
+        if views[:, 0].min() == views[:, 0].max():
             raise ImageError(
                 "image_constant",
                 f"{volume.name} is blank within the study's field of view and intensity window.",

@@ -1,6 +1,7 @@
 """Cuts a volume into the 2D views that the encoder sees. Only those slices are ever resampled."""
 
 import math
+from dataclasses import replace
 
 import numpy as np
 import torch
@@ -31,27 +32,31 @@ _MAX_SAMPLES_THROUGH = 4
 
 
 def slice_offsets_mm(before_mm: float, after_mm: float, count: int) -> np.ndarray:
-    """Where to cut, from the centre, when there is this much to see before and after it.
-
-    The result is [count, channels]. One channel is shown as grey; three would be red, green and blue.
-    """
+    """[count]: where to cut, from the centre, when there is this much to see before and after it."""
     shares = CENTRAL_SHARE * ((2 * np.arange(count) + 1) / count - 1)
-    return (shares * np.where(shares < 0, before_mm, after_mm))[:, None]
+    return shares * np.where(shares < 0, before_mm, after_mm)
 
 
-def cut_views(study: Study, volume: Volume, region: Region) -> np.ndarray:
-    """uint8 [views, 3, size_px, size_px]: the axial slices, then the coronal, then the sagittal."""
+def cut_views(study: Study, volume: Volume, region: Region, mask: Volume | None) -> np.ndarray:
+    """uint8 [views, 3, size_px, size_px]: the axial slices, then the coronal, then the sagittal.
+
+    Slices are grey. Outside a mask they have no blue, which shows the network the finding's size and shape.
+    """
     field_mm = study.field_of_view_mm or float((volume.spacing_mm * volume.voxels.shape).max())
     before_mm = np.minimum(region.centre_mm - region.low_mm, field_mm / 2)
     after_mm = np.minimum(region.high_mm - region.centre_mm, field_mm / 2)
-    slicer = _Slicer(volume, _intensity_range(study, volume), study.size_px, field_mm / study.size_px)
+    pixel_mm = field_mm / study.size_px
+    slicer = _Slicer(volume, _intensity_range(study, volume), study.size_px, pixel_mm)
+    outliner = _Slicer(replace(mask, voxels=np.sign(mask.voxels)), (0, 1), study.size_px, pixel_mm) if mask else None
     views = []
     for axes in PLANES.values():
         through = axes[2]
-        for channels_mm in slice_offsets_mm(before_mm @ through, after_mm @ through, study.slices_per_plane):
-            channels = [slicer.cut(axes, region.centre_mm + offset_mm * through) for offset_mm in channels_mm]
-            views.append(np.broadcast_to(channels, (3, study.size_px, study.size_px)))
-    return np.stack(views)
+        for offset_mm in slice_offsets_mm(before_mm @ through, after_mm @ through, study.slices_per_plane):
+            centre_mm = region.centre_mm + offset_mm * through
+            grey = slicer.cut(axes, centre_mm)
+            blue = np.rint(outliner.cut(axes, centre_mm) / 255 * grey).astype(np.uint8) if outliner else grey
+            views.append([grey, grey, blue])
+    return np.array(views)
 
 
 def _intensity_range(study: Study, volume: Volume) -> tuple[float, float]:

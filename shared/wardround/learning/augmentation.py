@@ -9,6 +9,7 @@ from torch import Generator, Tensor
 _PLANES = 3
 _MAX_TURN_DEGREES = 10
 _MAX_SHIFT_SHARE = 0.04
+_EDGE_WEIGHT = 0.1
 
 
 def choose_views(pixels: Tensor, generator: Generator) -> Tensor:
@@ -35,8 +36,10 @@ def augment(pictures: Tensor, may_mirror: bool, generator: Generator) -> Tensor:
     return F.grid_sample(pictures.float(), grid, padding_mode="border", align_corners=False)
 
 
-def drop_patches(patches: Tensor, share: float, generator: Generator) -> Tensor:
-    """A random `share` of each picture's tokens, from [pictures, patches, width]."""
-    pictures, count, _ = patches.shape
-    kept = torch.rand(pictures, count, generator=generator).argsort(dim=1)[:, : math.ceil(share * count)]
-    return patches.take_along_dim(kept.to(patches.device, non_blocking=True)[..., None], dim=1)
+def choose_patches(centre_weights: Tensor, share: float, generator: Generator) -> Tensor:
+    """The indices of a random `share` of each picture's patches, from their weights [pictures, patches].
+
+    Central ones are likelier, or a small finding would be missing from half of the steps.
+    """
+    count = math.ceil(share * centre_weights.shape[1])
+    return torch.multinomial(centre_weights + _EDGE_WEIGHT, count, generator=generator)

@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -10,6 +11,7 @@ BASE_RIDGE = 20.0
 MIN_PATIENTS_FOR_DIRECTIONS = 400
 PATIENTS_FOR_BASE_RIDGE = 750
 PATIENTS_PER_SCATTER_CELL = 0.9
+DIRECTION_NOISE = 0.55
 
 
 @dataclass(frozen=True)
@@ -75,6 +77,17 @@ def directions(sample: Sample, targets: Tensor, between: Tensor) -> Tensor | Non
     own = covariance_factor(sample)
     ridge = relative_ridge(sample.patient_count) * float(own.square().sum(dim=0).mean())
     return solve_ridge(torch.cat([own, between]), targets, ridge)
+
+
+def blurred(directions: Tensor, secret: bytes, question: bytes) -> Tensor:
+    """With noise of nearly its own length on each row. It hides fine detail, and leaves the basis as good.
+
+    One half is always the same, so that rounds cannot be averaged. The other is new for each `question`, so that
+    two answers cannot be subtracted.
+    """
+    draws = (np.random.default_rng([*key]).standard_normal(directions.shape) for key in (secret, secret + question))
+    deviations = DIRECTION_NOISE * directions.square().mean(dim=1, keepdim=True).sqrt()
+    return directions + deviations * torch.tensor(sum(draws)).float()
 
 
 def scatter(sample: Sample, basis: Tensor) -> tuple[Tensor | None, float]:

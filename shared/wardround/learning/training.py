@@ -3,12 +3,13 @@
 import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
+from functools import partial
 
 import torch
 import torch.nn.functional as F
 from torch import Generator, Tensor
 
-from wardround.learning.augmentation import augment, choose_views, drop_patches
+from wardround.learning.augmentation import augment, choose_patches, choose_views
 from wardround.learning.losses import contrastive_loss
 from wardround.learning.merge import fuse, fusion_alpha
 from wardround.model.adapter import DynamicRank
@@ -26,11 +27,15 @@ _MAX_GRADIENT_NORM = 1.0
 
 @dataclass(frozen=True)
 class TrainingSet:
-    """`read` gives [cases, inputs, views, 3, size, size] for indices into `labels`, which holds label ids."""
+    """`read` gives [cases, inputs, views, 3, size, size] for indices into `labels`, which holds label ids.
+
+    `embeddings` [cases, features] are those that the prototypes were made of.
+    """
 
     read: Callable[[Sequence[int]], Tensor]
     labels: Tensor
     may_mirror: bool
+    embeddings: Tensor
 
 
 @dataclass(frozen=True)
@@ -71,6 +76,7 @@ class Training:
         device, shape = encoder.device, encoder.shape
         self._a, self._merged_b, self._labels = (t.to(device) for t in (inherited.a, inherited.merged_b, cases.labels))
         self._objective = Objective(inherited.head.to(device), self._labels, recipe.contrastive_weight)
+        self._anchors = cases.embeddings.to(device)
         self._generator = Generator().manual_seed(seed)
         self._batches = list(_batches(len(cases.labels), recipe, self._generator))
         self.adapter = DynamicRank(shape.depth, shape.width, self._a.shape[2], recipe.min_rank).to(device)
@@ -111,12 +117,19 @@ class Training:
         pictures = augment(pixels.flatten(0, 2), self._cases.may_mirror, generator)
         b = fuse(self.adapter(), self._merged_b, fusion_alpha(progress, recipe.initial_alpha))
         with autocast(device):
-            features = self._encoder(
-                pictures, self._a, b, lambda each: drop_patches(each, recipe.patch_share, generator)
-            )
-        embeddings = join_views(features.unflatten(0, pixels.shape[:3]))
+            keep = partial(choose_patches, share=recipe.patch_share, generator=generator)
+            features = self._encoder(pictures, self._a, b, keep)
+        embeddings = self._anchored(join_views(features.unflatten(0, pixels.shape[:3])), batch)
         sparsity = recipe.sparsity_weight * self.adapter.sparsity()
         return self._objective(embeddings, self._labels[batch], progress) + sparsity
+
+    def _anchored(self, embeddings: Tensor, batch: Tensor) -> Tensor:
+        """Without the batch's common shift.
+
+        Dropped patches and the fading inheritance move every case alike. An adapter that learnt to undo that would
+        distort whole pictures, and each merge would add those distortions up.
+        """
+        return embeddings - (embeddings - self._anchors[batch]).mean(dim=0)
 
 
 def _batches(cases: int, recipe: Recipe, generator: Generator) -> Iterator[Tensor]:

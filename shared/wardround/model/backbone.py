@@ -56,7 +56,11 @@ def _download(repository: str, file: str) -> Path:
 
     # The cache comes first, so that a machine behind a firewall never waits for the Hub.
     cached = huggingface_hub.try_to_load_from_cache(repository, file)
-    return Path(cached if isinstance(cached, str) else huggingface_hub.hf_hub_download(repository, file))
+    if isinstance(cached, str):
+        return Path(cached)
+    # A download would retry for many minutes where a firewall drops packets.
+    huggingface_hub.get_hf_file_metadata(huggingface_hub.hf_hub_url(repository, file), timeout=10)
+    return Path(huggingface_hub.hf_hub_download(repository, file))
 
 
 def backbone_sha256(name: str) -> str:

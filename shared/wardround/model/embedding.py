@@ -18,7 +18,7 @@ def autocast(device: torch.device) -> torch.autocast:
 
 
 def join_views(features: Tensor) -> Tensor:
-    """[cases, inputs, views, 3 * width] to [cases, inputs * 3 * width]: views are averaged, inputs joined."""
+    """[cases, inputs, views, PARTS * width] to [cases, inputs * PARTS * width]: views are averaged, inputs joined."""
     parts = features.mean(dim=2).unflatten(-1, (Encoder.PARTS, -1))
     return F.normalize(parts, dim=-1).flatten(1)
 
@@ -30,7 +30,7 @@ def pictures_per_batch(encoder: Encoder, size_px: int) -> int:
 
 @torch.no_grad()
 def embed(encoder: Encoder, pixels: Tensor) -> Tensor:
-    """[cases, inputs, views, 3, size, size] to [cases, inputs * 3 * width], on the CPU."""
+    """[cases, inputs, views, 3, size, size] to [cases, inputs * PARTS * width], on the CPU."""
     batches = pixels.flatten(0, 2).split(pictures_per_batch(encoder, pixels.shape[-1]))
     with autocast(encoder.device):
         features = torch.cat([encoder(batch.to(encoder.device)) for batch in batches])

@@ -9,6 +9,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+_CENTRE_SPREAD = 0.17
+
 
 @dataclass(frozen=True)
 class Architecture:
@@ -20,6 +22,12 @@ class Architecture:
     grid: int
     pixel_mean: tuple[float, ...]
     pixel_std: tuple[float, ...]
+
+
+def centre_weights(grid: int) -> Tensor:
+    """[grid * grid]: a bell around the centre, whose standard deviation is a share of the picture's side."""
+    offsets = (torch.arange(grid) - (grid - 1) / 2) / (grid * _CENTRE_SPREAD)
+    return (-(offsets[:, None] ** 2 + offsets**2) / 2).exp().flatten()
 
 
 class Block(nn.Module):
@@ -50,9 +58,11 @@ class Block(nn.Module):
 
 
 class Encoder(nn.Module):
-    """Joins the class token with the mean patch token half and three quarters of the way up, each of length 1."""
+    """Joins four parts, each of length 1: the class token, the mean patch token half way up, and a mean that
+    favours the picture's centre both there and three quarters of the way up.
+    """
 
-    PARTS = 3
+    PARTS = 4
 
     def __init__(self, shape: Architecture) -> None:
         super().__init__()
@@ -79,23 +89,29 @@ class Encoder(nn.Module):
         b: Tensor | None = None,
         choose_patches: Callable[[Tensor], Tensor] | None = None,
     ) -> Tensor:
-        """[pictures, 3, size, size] from 0 to 255 to [pictures, 3 * width]. `a` and `b` are as in `Adapter`."""
+        """[pictures, 3, size, size] from 0 to 255 to [pictures, PARTS * width]. `a` and `b` are as in `Adapter`.
+
+        `choose_patches` takes their centre weights [pictures, patches] to the indices of those to keep.
+        """
         depth = self.shape.depth
         patches = self._patch_tokens(pixels)
+        weights = centre_weights(pixels.shape[-1] // self.shape.patch_px).expand(len(pixels), -1)
         if choose_patches:
-            patches = choose_patches(patches)
+            kept = choose_patches(weights)
+            patches = patches.take_along_dim(kept.to(self.device, non_blocking=True)[..., None], dim=1)
+            weights = weights.take_along_dim(kept, dim=1)
+        weights = weights.to(self.device, non_blocking=True)[:, None]
         class_token = (self.class_token + self.positions[:, :1]).expand(len(pixels), -1, -1)
         x = torch.cat([class_token, patches], dim=1)
-        taps = (depth // 2, 3 * depth // 4)
-        pooled = {}
+        pooled = []
         for index, block in enumerate(self.blocks):
-            if index in taps:
-                pooled[index] = x[:, 1:].mean(dim=1)
+            if index == depth // 2:
+                pooled.append(x[:, 1:].mean(dim=1))
+            pooled += [(weights @ x[:, 1:])[:, 0] for tap in (depth // 2, 3 * depth // 4) if index == tap]
             # Nothing reads the last block's patch tokens.
             queries = 1 if index == depth - 1 else x.shape[1]
             x = block(x, None if a is None else a[index], None if b is None else b[index], queries)
-        parts = [self.norm(x[:, 0]), *(pooled[tap] for tap in taps)]
-        return torch.cat([F.normalize(part.float(), dim=-1) for part in parts], dim=-1)
+        return torch.cat([F.normalize(part.float(), dim=-1) for part in (self.norm(x[:, 0]), *pooled)], dim=-1)
 
     def _patch_tokens(self, pixels: Tensor) -> Tensor:
         shape = self.shape

@@ -1,5 +1,7 @@
 """Predictions from one model version: one pass through the encoder, however many sites taught it."""
 
+import os
+import threading
 from collections.abc import Mapping
 from pathlib import Path
 
@@ -13,6 +15,9 @@ from wardround.model.prototypes import Head
 from wardround.model.version import read_manifest, read_weights
 from wardround.protocol.results import ClassScore, Prediction
 from wardround.protocol.versions import Versions
+
+# A small file can decode to gigabytes, so only as many are read at once as there are cores to do it.
+_READING = threading.Semaphore(os.cpu_count() or 1)
 
 
 class Predictor:
@@ -29,7 +34,8 @@ class Predictor:
     def predict(self, sources: Mapping[str, Path], mask: Path | None = None) -> Prediction:
         """`sources` has a file, folder or zip for each input of the study."""
         study = self.manifest.study
-        case = prepare_case(study.settings, sources, mask)
+        with _READING:
+            case = prepare_case(study.settings, sources, mask)
         embedding = embed(self._encoder, torch.tensor(case.pixels[None]))
         probabilities, cosines = (
             self._head.logits(embedding)[0].softmax(dim=0),

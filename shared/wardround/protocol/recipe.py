@@ -7,7 +7,7 @@ from wardround.protocol.base import Frozen
 
 class Recipe(Frozen):
     epochs: int = Field(default=4, ge=0, le=200, description="0 leaves the backbone as it is")
-    batch_size: int = Field(default=16, ge=1, le=256)
+    batch_size: int = Field(default=16, ge=2, le=256)
     learning_rate: float = Field(default=1e-3, gt=0, le=1)
     patch_share: float = Field(default=0.5, gt=0, le=1, description="Share of patches seen in training")
     max_rank: int = Field(default=32, ge=1, le=128)

@@ -2,7 +2,7 @@
 
 from typing import Annotated, Literal
 
-from pydantic import Field, NonNegativeFloat, NonNegativeInt, TypeAdapter
+from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveFloat, TypeAdapter
 
 from wardround.protocol.base import Frozen
 from wardround.protocol.wire import Array
@@ -41,13 +41,25 @@ class Progress(Frozen):
     total: NonNegativeInt
 
 
+class Noise(Frozen):
+    """The differential privacy of a release. `deviation` is that of each coordinate of a class's sum."""
+
+    epsilon: PositiveFloat
+    delta: PositiveFloat
+    deviation: PositiveFloat
+
+
 class Means(Frozen):
-    """`counts` is [labels] and `means` is [labels, features]; both are zero for a class that the site lacks."""
+    """`counts` is [labels] and `means` is [labels, features]; both are zero for a class that the site lacks.
+
+    With `noise` they come from the frozen backbone, and are all that the domain ever sends.
+    """
 
     step: Literal["means"] = "means"
     counts: Array
     means: Array
     left_out: NonNegativeInt
+    noise: Noise | None = None
 
 
 class Directions(Frozen):

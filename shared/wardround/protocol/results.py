@@ -12,7 +12,10 @@ MODEL_FORMAT = 1
 
 
 class DomainResult(Frozen):
-    """`confusion[true][predicted]` counts `test` cases by label id. It is None if `absent` says why."""
+    """`confusion[true][predicted]` counts `test` cases by label id.
+
+    It is None if `absent` says why, and for a domain with an `epsilon` of differential privacy.
+    """
 
     domain: DomainRef
     cases: int
@@ -20,6 +23,7 @@ class DomainResult(Frozen):
     mean_rank: float | None
     confusion: tuple[tuple[int, ...], ...] | None
     absent: FailureCode | None = None
+    epsilon: float | None = None
 
 
 class Verdict(Frozen):

@@ -29,7 +29,7 @@ class Study(Frozen):
     window_hu: tuple[float, float] | None = None
     field_of_view_mm: float | None = Field(default=None, gt=0, le=2500)
     size_px: int = Field(default_factory=lambda study: 112 if study.get("kind") == "volume" else 224, ge=16, le=518)
-    slices_per_plane: int = Field(default=3, ge=1, le=16)
+    slices_per_plane: int = Field(default_factory=lambda study: 1 if study.get("mask") else 3, ge=1, le=16)
     backbone: str = Field(default=DEFAULT_BACKBONE, min_length=1, max_length=1024)
     method: Literal["dk-ddil"] = "dk-ddil"
     seed: int = Field(default=0, ge=0, lt=2**32)

@@ -1,0 +1,79 @@
+import pytest
+import safetensors.torch
+import torch
+import torch.nn.functional as F
+
+from wardround.learning.augmentation import choose_patches
+from wardround.learning.statistics import Sample, class_means
+from wardround.learning.training import Inheritance, Training, TrainingSet
+from wardround.learning.whitening import build_basis, build_head, pool_means
+from wardround.model.adapter import make_a
+from wardround.model.backbone import backbone_sha256, load_backbone
+from wardround.model.embedding import embed
+from wardround.model.encoder import Architecture, Encoder, centre_weights
+from wardround.model.int8 import for_training
+from wardround.protocol.recipe import Recipe
+
+
+@pytest.fixture(scope="module")
+def training(tiny_backbone):
+    """Starts a training on two classes of noisy pictures, whose stored embeddings are moved by `shift`."""
+    encoder = load_backbone(str(tiny_backbone), backbone_sha256(str(tiny_backbone)))
+    labels, generator = torch.arange(32) % 2, torch.Generator().manual_seed(0)
+    pixels = torch.randint(200, (32, 1, 1, 3, 32, 32), generator=generator) + 20 * labels.view(-1, 1, 1, 1, 1, 1)
+    embeddings = embed(encoder, pixels)
+    counts, means = class_means(Sample(embeddings, labels, torch.arange(32)), 2)
+
+    def start(shift=0.0):
+        pooled = pool_means(counts[None], means[None] + shift, Encoder.PARTS, torch.zeros(1))
+        basis = build_basis(pooled, torch.zeros_like(means))
+        head = build_head(pooled, basis, 0.01 * torch.eye(basis.shape[1]), prior_weight=1)
+        inherited = Inheritance(make_a(encoder.shape, 8, seed=0), torch.zeros(4, 4, 32, 8), head)
+        cases = TrainingSet(lambda batch: pixels[batch], labels, True, embeddings + shift)
+        return Training(encoder, inherited, cases, Recipe(batch_size=8, epochs=3), seed=0)
+
+    return start
+
+
+def run(training, steps):
+    for _ in range(steps):
+        training.step()
+    return training
+
+
+@pytest.mark.parametrize("stop", [1, 5, 11])
+def test_a_restored_training_ends_exactly_as_an_unbroken_one(training, stop):
+    whole, resumed = run(training(), 12), training()
+    resumed.restore(safetensors.torch.load(safetensors.torch.save(run(training(), stop).state())))
+    assert (resumed.done, resumed.steps) == (stop, 12)
+    assert whole.adapter().any()
+    assert torch.equal(run(resumed, 12 - stop).adapter(), whole.adapter())
+
+
+def test_a_shift_that_all_cases_share_teaches_nothing(training):
+    plain, shifted = (run(training(shift), 1).adapter.u.grad for shift in (0.0, 0.1))
+    assert F.cosine_similarity(plain.flatten(), shifted.flatten(), dim=0) > 0.999
+
+
+def test_central_patches_are_nearly_always_kept_and_corners_sometimes():
+    kept = choose_patches(centre_weights(7).expand(1000, -1), 0.5, torch.Generator().manual_seed(0))
+    shares = kept.flatten().bincount() / 1000
+    assert kept.shape == (1000, 25)
+    assert shares[24] > 0.95
+    assert 0.2 < shares[0] < 0.4
+
+
+def test_integer_products_agree_with_floats_forwards_and_backwards():
+    torch.manual_seed(0)
+    encoder = Encoder(Architecture(384, 4, 6, 512, 8, 4, (0.5,) * 3, (0.5,) * 3))
+    encoder.class_token.normal_(0, 0.1), encoder.positions.normal_(0, 0.1)
+    if (fast := for_training(encoder)) is encoder:
+        pytest.skip("this processor trains in floats")
+    pixels, a, goal = torch.randint(256, (4, 3, 32, 32)), make_a(encoder.shape, 4, seed=0), torch.randn(4, 4 * 384)
+    results = []
+    for each in (encoder, fast):
+        b = torch.zeros(4, 4, 384, 4, requires_grad=True)
+        (features := each(pixels, a, b)).mul(goal).sum().backward()
+        results.append((features.detach() - features.mean(dim=0), b.grad))
+    for exact, rounded in zip(*results, strict=True):
+        assert 0 < (exact - rounded).norm() < 0.05 * exact.norm()
