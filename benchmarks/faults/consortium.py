@@ -19,6 +19,8 @@ from wardround_server.state import StateFolder, read_line
 
 T = TypeVar("T")
 _PATIENCE_S = 120
+# The undisturbed run is one command too.
+_COMMAND_S = 600
 
 
 class NotSurvived(Exception):
@@ -94,7 +96,7 @@ class Consortium:
 
     def command(self, *arguments: object) -> str:
         words = [sys.executable, "-m", "wardround_cli", *map(str, arguments)]
-        done = subprocess.run(words, capture_output=True, text=True, env=self._environment)
+        done = subprocess.run(words, capture_output=True, text=True, env=self._environment, timeout=_COMMAND_S)
         if done.returncode:
             raise NotSurvived(f"`wardround {' '.join(words[3:5])}` failed: {done.stdout}{done.stderr}")
         return done.stdout

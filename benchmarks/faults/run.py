@@ -3,6 +3,7 @@
 import hashlib
 import json
 import random
+import shutil
 import time
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
@@ -73,7 +74,7 @@ def survive(consortium: Consortium, plan: Plan, report: Callable[[str], None]) -
 def time_cancels(consortium: Consortium, count: int, seed: int) -> Iterator[float]:
     """Seconds from the request until the site says that its training has stopped."""
     site, chance = consortium.sites[0], random.Random(seed)
-    endless = write_study(consortium.root / "endless.toml", "endless", _LABELS, epochs=200, batch_size=1)
+    endless = write_study(consortium.root / "endless.toml", "endless", _LABELS, epochs=200, batch_size=2)
     consortium.command("study", "create", endless)
     _offer(consortium, "endless", site, _domain(1))
     lines = consortium.services[site].lines
@@ -87,6 +88,8 @@ def time_cancels(consortium: Consortium, count: int, seed: int) -> Iterator[floa
             message.passes.set()
         yield time.monotonic() - asked_at
         round_.finish()
+        # The next training would otherwise go on from this one's checkpoint, and might end.
+        shutil.rmtree(consortium.root / site / "embeddings" / "endless")
 
 
 def _domain(index: int) -> str:
