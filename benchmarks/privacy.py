@@ -1,7 +1,6 @@
 """What differential privacy costs in accuracy, and what a dishonest coordinator gains from a site's column budget."""
 
 import argparse
-import hashlib
 from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -9,6 +8,7 @@ from tempfile import TemporaryDirectory
 
 import numpy as np
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from benchmarks.figures import auc, figures
@@ -26,8 +26,8 @@ from wardround_client.policy import Policy
 from wardround_server.rounds.steps import run_round
 
 EPSILONS = (1.0, 4.0, 8.0)
-COLUMNS = (10, 100, 300, 1000, 3000)
-DRAWS = 5
+COLUMNS = (100, 300, 1000, 1500)
+DRAWS = 3
 
 
 @dataclass(frozen=True)
@@ -58,43 +58,47 @@ def accuracy_with(sites: PrivateSites) -> str:
     return "{:.1f} / {:.1f}".format(*np.mean(results, axis=0))
 
 
-def rebuilding(own: Sample, outsiders: Sample, reference: Tensor, columns: int) -> tuple[float, float]:
-    """The share of the covariance that so many chosen directions give away, and the membership AUC that follows.
+def rebuild_covariance(
+    own: Sample, reference: Tensor, suspects: Tensor, columns: int, blur: bool
+) -> tuple[float, Tensor]:
+    """The share of the covariance that so many chosen directions give away, and scores [attacks, suspects].
 
-    The attacker whitens by `reference`, a factor of other sites' covariance. An answer d to a target t gives
-    covariance @ d = t - ridge * d, from which it rebuilds what it can by least squares.
+    An answer d to a target t gives covariance @ d = t - ridge * d. `suspects` [cases, features] are residuals, and
+    `reference` is a factor of other sites' covariance, by which the attacker whitens.
     """
     factor = statistics.covariance_factor(own)
+    covariance = factor.T @ factor
+    targets = torch.linalg.qr(torch.randn(len(covariance), columns, generator=torch.Generator().manual_seed(0))).Q.T
+    answers = statistics.directions(own, targets, between=factor[:0])
+    answers = statistics.blurred(answers, b"secret", b"question") if blur else answers
+    products = targets - statistics.relative_ridge(own.patient_count) * covariance.diagonal().mean() * answers
+    guess = targets.T @ products + products.T @ targets
     variances, axes = torch.linalg.eigh(reference.T @ reference)
     whitening = axes / (variances.clamp(min=0) + 0.1 * variances.mean()).sqrt()
-    targets = torch.randn(columns, len(axes), generator=torch.Generator().manual_seed(0)) @ whitening.T
-    exact = statistics.directions(own, targets, between=factor[:0])
-    answers = statistics.blurred(exact, hashlib.sha256(b"secret").digest(), b"")
-    ridge = statistics.relative_ridge(own.patient_count) * float(factor.square().sum(dim=0).mean())
-    products, covariance = targets - ridge * answers, factor.T @ factor
-    guess = torch.linalg.pinv(answers) @ products
-    guess = (guess + guess.T) / 2
-    share = torch.cosine_similarity(guess.flatten(), covariance.flatten(), dim=0) ** 2
-    _, means = statistics.class_means(own, int(max(own.labels.max(), outsiders.labels.max())) + 1)
-    points = torch.cat([each.embeddings - means[each.labels] for each in (own, outsiders)]) @ whitening
-    scores = (points @ (whitening.T @ guess @ whitening) * points).sum(dim=1) / points.square().sum(dim=1)
-    return float(share), auc(scores.numpy(), np.arange(len(points)) < len(own.labels))
+    white, span = F.normalize(suspects @ whitening), torch.linalg.qr((products @ whitening).T).Q
+    scores = [(probes @ guess * probes).sum(dim=1) for probes in map(F.normalize, (suspects, white @ whitening.T))]
+    share = F.cosine_similarity(guess.flatten(), covariance.flatten(), dim=0) ** 2
+    return float(share), torch.stack([*scores, (white @ span).square().sum(dim=1)])
 
 
 def budget_rows(simulation: Simulation) -> Iterator[list[str]]:
-    observer = Observer(simulation)
+    """For the largest domain, against its `val` and `test` cases."""
+    observer, arrivals = Observer(simulation), simulation.arrivals
     with TemporaryDirectory() as scratch:
         version = one_round(PrivateSites(simulation, (), None), Path(scratch) / "1")
         frozen, _ = read_weights(version.folder, version.manifest)
-    for arrival in simulation.arrivals:
-        own = observer.sample(arrival, frozen, "train")
-        if own.patient_count >= statistics.MIN_PATIENTS_FOR_DIRECTIONS:
-            outsiders = observer.sample(arrival, frozen, "val", "test")
-            others = join([observer.sample(each, frozen, "train") for each in simulation.arrivals if each != arrival])
-            outsiders = outsiders.where(torch.isin(outsiders.labels, own.labels))
-            reference = statistics.covariance_factor(others)
-            cells = ("{:.0%}, {:.2f}".format(*rebuilding(own, outsiders, reference, count)) for count in COLUMNS)
-            yield [f"{arrival.ref.name} ({own.patient_count} patients)", *cells]
+    largest = max(arrivals, key=lambda each: len(each.domain.cases))
+    own, everyone = (observer.sample(largest, frozen, *splits) for splits in (["train"], ["train", "val", "test"]))
+    if own.patient_count < statistics.MIN_PATIENTS_FOR_DIRECTIONS:
+        return
+    others = join([observer.sample(each, frozen, "train") for each in arrivals if each != largest])
+    everyone = everyone.where(torch.isin(everyone.labels, own.labels))
+    suspects = everyone.embeddings - statistics.class_means(own, len(observer.labels))[1][everyone.labels]
+    members, reference = np.arange(len(suspects)) < len(own.labels), statistics.covariance_factor(others)
+    for title, blur in (("Directions as sent", True), ("Without their noise", False)):
+        results = (rebuild_covariance(own, reference, suspects, columns, blur) for columns in COLUMNS)
+        cells = (f"{share:.1%}, {max(auc(row, members) for row in scores.numpy()):.2f}" for share, scores in results)
+        yield [title, *cells]
 
 
 def main() -> None:

@@ -61,7 +61,7 @@ class _Pass(torch.autograd.Function):
         return linear.forwards(x).add_(layer.bias) if linear.forwards else F.linear(x, layer.weight, layer.bias)
 
     @staticmethod
-    def backward(context: Any, gradient: Tensor) -> tuple[Tensor, None]:  # type: ignore[override]
+    def backward(context: Any, gradient: Tensor) -> tuple[Tensor, None]:
         return context.linear.backwards(gradient), None
 
 
