@@ -14,6 +14,7 @@ from benchmarks.observer import Observer, join
 from wardround.learning import statistics
 from wardround.model.adapter import expand_factors, fold
 from wardround.model.embedding import embed
+from wardround.model.fast_inference import in_integers
 from wardround.model.prototypes import Head
 from wardround.protocol.replies import Directions, Factors, Means, Reply, Scatter
 from wardround.protocol.tasks import Adapter, Embed, Request, Task
@@ -105,7 +106,7 @@ class Target:
         chosen = torch.cat([order[self.members[order] == member][:_MAX_CASES_FOR_B] for member in (True, False)])
         cases = torch.tensor([index for split in ("train", "val", "test") for index in self.site.splits[split]])
         b = expand_factors(*map(torch.tensor, (factors.mask, factors.u_columns, factors.v_rows)))
-        encoder = fold(self.site.backbone, torch.tensor(self.adapter.a), b)
+        encoder = in_integers(fold(self.site.backbone, torch.tensor(self.adapter.a), b))
         trained = embed(encoder, torch.from_numpy(self.arrival.domain.pixels(cases[self.rows[chosen]].tolist())))
         columns = torch.searchsorted(head.label_ids, self.candidates.labels[chosen])
         before, after = (

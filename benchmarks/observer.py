@@ -5,6 +5,7 @@ from collections.abc import Sequence
 import torch
 
 from wardround.learning.statistics import Sample
+from wardround.model.prototypes import Head
 from wardround.protocol.replies import Reply
 from wardround.protocol.tasks import Adapter, Embed, Task
 from wardround_cli.simulation import Arrival, Simulation
@@ -32,6 +33,11 @@ class Observer:
         embeddings = self.embeddings(arrival)
         embeddings.keep_adapter(adapter)
         return join([embeddings.sample(adapter.digest, split, lambda _: None) for split in splits])
+
+    def tested(self, arrival: Arrival, adapter: Adapter, head: Head) -> Sample:
+        embeddings = self.embeddings(arrival)
+        embeddings.keep_adapter(adapter)
+        return embeddings.tested(adapter.digest, head, lambda _: None)
 
 
 def join(samples: Sequence[Sample]) -> Sample:

@@ -19,6 +19,7 @@ from wardround.learning.merge import fusion_alpha
 from wardround.model.adapter import DynamicRank, fold, make_a
 from wardround.model.embedding import autocast, embed, join_views
 from wardround.model.encoder import Encoder
+from wardround.model.fast_inference import in_floats
 from wardround_client.embeddings import Embeddings
 
 EPOCHS = 20
@@ -60,7 +61,7 @@ def class_tokens(embeddings: Tensor, site: Embeddings) -> Tensor:
 
 
 def _embed(encoder: Encoder, site: Embeddings, indices: Sequence[int]) -> Tensor:
-    batches = torch.tensor(indices).split(BATCH_SIZE)
+    batches, encoder = torch.tensor(indices).split(BATCH_SIZE), in_floats(encoder)
     return torch.cat([embed(encoder, torch.from_numpy(site.domain.pixels(each.tolist()))) for each in batches])
 
 

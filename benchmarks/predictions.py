@@ -35,7 +35,7 @@ def published_after_each(versions: Iterable[Version]) -> Iterator[tuple[Version,
 def predict(observer: Observer, version: Version, arrivals: Sequence[Arrival]) -> np.ndarray:
     adapter, prototypes = read_weights(version.folder, version.manifest)
     head = Head.from_message(prototypes)
-    known = head.logits(join([observer.sample(each, adapter, "test") for each in arrivals]).embeddings).softmax(dim=1)
+    known = head.logits(join([observer.tested(each, adapter, head) for each in arrivals]).embeddings).softmax(dim=1)
     return torch.zeros(len(known), len(observer.labels)).index_copy(1, head.label_ids, known).numpy()
 
 

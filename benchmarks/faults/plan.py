@@ -12,9 +12,10 @@ MESSAGES = {
     "calibrate": ("calibrate", "losses"),
     "merge": ("factors",),
     "compare": ("compare", "comparison"),
+    "gauge": ("gauge", "histograms"),
     "score": ("score", "scores"),
 }
-PHASES = ("embed", "solve", "project", "calibrate", "train", "merge", "compare", "score", "store")
+PHASES = ("embed", "solve", "project", "calibrate", "train", "merge", "compare", "gauge", "score", "store")
 KILLS = ("kill worker", "kill SuperNode", "kill SuperLink", "kill coordinator")
 # How many of each, and in which phases. In this order there is always a free place for the next.
 _OTHERS = {

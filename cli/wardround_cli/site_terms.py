@@ -75,6 +75,7 @@ def _sent(terms: Terms) -> str:
     return (
         "A keyed hash of the cases, and their number by class. In a round: each class's mean features, a few columns "
         "of their covariance, the adapter's weights, sums of right and wrong answers on held-out and test patients, "
+        "coarse histograms of how sure the model is and how far cases lie from the means, "
         "and progress. `wardround site log` lists every message."
     )
 

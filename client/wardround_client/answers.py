@@ -7,7 +7,8 @@ from typing import assert_never
 import torch
 
 from wardround.files import write_whole
-from wardround.learning import calibration, metrics, statistics
+from wardround.learning import calibration, metrics, statistics, trust
+from wardround.learning.alone import classify_alone
 from wardround.learning.statistics import Sample
 from wardround.learning.training import Inheritance, Training
 from wardround.model.adapter import active_factors
@@ -37,6 +38,8 @@ class Answers:
                 return self._factors(request)
             case tasks.Compare():
                 return self._comparison(request)
+            case tasks.Gauge():
+                return self._histograms(request)
             case tasks.Score():
                 return self._scores(request)
         assert_never(request)
@@ -70,7 +73,7 @@ class Answers:
         key = hashlib.sha256(wire.encode(request) + wire.encode(settings)).hexdigest()
         path = embeddings.folder(request.classifier.adapter) / f"factors-{key}"
         if not path.exists():
-            a, merged_b = embeddings.adapter(request.classifier.adapter)
+            a, merged_b = (torch.tensor(array).float() for _, array in embeddings.adapter(request.classifier.adapter))
             training = Training(
                 embeddings.backbone,
                 Inheritance(a, merged_b, Head.from_message(request.classifier.prototypes)),
@@ -89,11 +92,29 @@ class Answers:
         before, after = (self._held_out(each.adapter, previous) for each in (request.previous, request.classifier))
         return metrics.compare(previous, before, head, after)
 
+    def _histograms(self, request: tasks.Gauge) -> replies.Histograms:
+        head, adapter = Head.from_message(request.classifier.prototypes), request.classifier.adapter
+        taught = self._sample(adapter, "train")
+        return replies.Histograms(
+            surprises=trust.count_surprises(head, self._held_out(adapter, head)).numpy(),
+            distances=trust.count_distances(head, torch.tensor(request.class_means), taught).numpy(),
+            patients=taught.patients_by_label(len(self.embeddings.study.labels)).numpy(),
+        )
+
     def _scores(self, request: tasks.Score) -> replies.Scores:
-        sample = self._sample(request.classifier.adapter, "test")
-        predicted = Head.from_message(request.classifier.prototypes).classify(sample.embeddings)
+        head, adapter = Head.from_message(request.classifier.prototypes), request.classifier.adapter
+        sample = self.embeddings.tested(adapter, head, self.on_progress)
+        predicted = head.classify(sample.embeddings)
         confusion = metrics.count_confusion(sample.labels, predicted, len(self.embeddings.study.labels))
-        return replies.Scores(confusion=confusion.numpy())
+        return replies.Scores(
+            confusion=confusion.numpy(), right_alone=self._right_alone(adapter) if confusion.any() else 0
+        )
+
+    def _right_alone(self, adapter: str) -> int:
+        frozen = self.embeddings.keep_frozen(self.embeddings.adapter(adapter))
+        own, tested = self._sample(frozen, "train"), self._sample(frozen, "test")
+        predicted = classify_alone(own, tested.embeddings, self.embeddings.study.settings.recipe.prior_weight)
+        return int((predicted == tested.labels).sum())
 
     def _held_out(self, adapter: str, head: Head) -> Sample:
         """The `val` cases of classes that `head` knows, or none if they are too few patients to report on."""

@@ -3,8 +3,11 @@
 import hashlib
 import shutil
 from collections.abc import Callable, Sequence
+from dataclasses import replace
+from functools import lru_cache, partial
 from pathlib import Path
 
+import numpy as np
 import safetensors.torch
 import torch
 from pydantic import TypeAdapter
@@ -13,10 +16,11 @@ from torch import Tensor
 from wardround.files import write_whole
 from wardround.learning.statistics import Sample
 from wardround.learning.training import TrainingSet
-from wardround.model.adapter import fold
 from wardround.model.backbone import load_backbone
-from wardround.model.embedding import embed, pictures_per_batch
+from wardround.model.embedding import cases_per_batch
 from wardround.model.encoder import Encoder
+from wardround.model.network import Network
+from wardround.model.prototypes import Head
 from wardround.protocol import wire
 from wardround.protocol.replies import Progress
 from wardround.protocol.tasks import Adapter, StudyState
@@ -55,15 +59,18 @@ class Embeddings:
         for folder in by_age[:-_ADAPTERS_KEPT]:
             shutil.rmtree(folder)
 
-    def adapter(self, digest: str) -> tuple[Tensor, Tensor]:
-        """A and B."""
-        adapter = wire.decode((self.folder(digest) / "adapter").read_bytes(), _ADAPTER)
-        return torch.tensor(adapter.a).float(), torch.tensor(adapter.b).float()
+    def keep_frozen(self, like: Adapter) -> str:
+        """The digest of an adapter that leaves the backbone as it is."""
+        self.keep_adapter(frozen := Adapter(a=like.a, b=np.zeros_like(like.b)))
+        return frozen.digest
+
+    def adapter(self, digest: str) -> Adapter:
+        return _read_adapter(self.folder(digest))
 
     def training_set(self, adapter: str, on_progress: OnProgress) -> TrainingSet:
         indices = self.splits["train"]
         return TrainingSet(
-            read=lambda batch: torch.from_numpy(self.domain.pixels([indices[place] for place in batch])),
+            read=partial(self._read, indices),
             labels=self._labels[indices],
             may_mirror=self.study.settings.may_mirror,
             embeddings=self.sample(adapter, "train", on_progress).embeddings,
@@ -74,18 +81,39 @@ class Embeddings:
         rows = hashlib.sha256(str(indices).encode()).hexdigest()
         path = self.folder(adapter) / f"{rows}.safetensors"
         if not path.exists():
-            embeddings = self._embed(fold(self.backbone, *self.adapter(adapter)), indices, on_progress)
+            embeddings = self._embed(self._network(adapter), indices, on_progress)
             write_whole(path, safetensors.torch.save({"embeddings": embeddings}))
         embeddings = safetensors.torch.load_file(path)["embeddings"]
         return Sample(embeddings, self._labels[indices], self._patients[indices])
 
-    def _embed(self, encoder: Encoder, indices: Sequence[int], on_progress: OnProgress) -> Tensor:
+    def tested(self, adapter: str, head: Head, on_progress: OnProgress) -> Sample:
+        """The `test` cases, embedded as a prediction by `head` would embed them."""
+        sample = self.sample(adapter, "test", on_progress)
+        settled = self._network(adapter).settle(head, sample.embeddings, partial(self._read, self.splits["test"]))
+        return replace(sample, embeddings=settled)
+
+    def _read(self, indices: Sequence[int], places: Sequence[int]) -> Tensor:
+        return torch.from_numpy(self.domain.pixels([indices[place] for place in places]))
+
+    def _network(self, adapter: str) -> Network:
+        return _last_network(self.backbone, self.folder(adapter))
+
+    def _embed(self, network: Network, indices: Sequence[int], on_progress: OnProgress) -> Tensor:
         settings = self.study.settings
-        inputs = len(settings.inputs)
-        step = max(1, pictures_per_batch(encoder, settings.size_px) // (inputs * settings.views))
-        embeddings = torch.empty(len(indices), inputs * Encoder.PARTS * encoder.shape.width)
+        step = cases_per_batch(network.encoder, settings)
+        embeddings = torch.empty(len(indices), len(settings.inputs) * Encoder.PARTS * network.encoder.shape.width)
         for start in range(0, len(indices), step):
             on_progress(Progress(activity="embedding", done=start, total=len(indices)))
             pixels = torch.from_numpy(self.domain.pixels(indices[start : start + step]))
-            embeddings[start : start + step] = embed(encoder, pixels)
+            embeddings[start : start + step] = network.embed(pixels)
         return embeddings
+
+
+def _read_adapter(folder: Path) -> Adapter:
+    return wire.decode((folder / "adapter").read_bytes(), _ADAPTER)
+
+
+@lru_cache(maxsize=1)
+def _last_network(backbone: Encoder, folder: Path) -> Network:
+    adapter = _read_adapter(folder)
+    return Network(backbone, torch.tensor(adapter.a), torch.tensor(adapter.b))

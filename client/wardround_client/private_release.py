@@ -1,6 +1,5 @@
 """The one release of a domain under differential privacy."""
 
-import numpy as np
 import torch
 
 from wardround.learning.privacy import private_means
@@ -14,11 +13,10 @@ from wardround_client.embeddings import Embeddings, OnProgress
 def draw(embeddings: Embeddings, sent: Adapter, epsilon: float, min_patients: int, on_progress: OnProgress) -> Means:
     """Each call draws fresh noise, so the guard lets only the first result leave.
 
-    Of the adapter that was `sent` only the shape is used: it may have been trained on these very patients.
+    The B that was `sent` is not used: it may have been trained on these very patients.
     """
-    frozen = Adapter(a=np.zeros_like(sent.a), b=np.zeros_like(sent.b))
-    embeddings.keep_adapter(frozen)
-    train, val = (embeddings.sample(frozen.digest, split, on_progress) for split in ("train", "val"))
+    frozen = embeddings.keep_frozen(sent)
+    train, val = (embeddings.sample(frozen, split, on_progress) for split in ("train", "val"))
     everyone = Sample(
         torch.cat([train.embeddings, val.embeddings]),
         torch.cat([train.labels, val.labels]),

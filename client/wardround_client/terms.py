@@ -7,7 +7,7 @@ from wardround.protocol.labels import MAX_LABELS
 from wardround.protocol.tasks import Embed, Project, Request, Solve, StudyState
 from wardround_client.policy import COLUMNS_PER_LABEL, Policy
 
-_OTHER_ANSWERS = 6
+_OTHER_ANSWERS = 7
 
 
 class Terms(Frozen):

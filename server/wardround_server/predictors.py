@@ -57,6 +57,7 @@ class Predictors:
 
     def _warm_up(self, folder: Path) -> None:
         with suppress(Unavailable):
-            if self.get(folder).manifest.study.settings.kind == "volume":
+            (predictor := self.get(folder)).warm_up()
+            if predictor.manifest.study.settings.kind == "volume":
                 # It brings in MONAI, which would cost the first prediction several seconds.
                 importlib.import_module("wardround.imaging.views")

@@ -44,7 +44,8 @@ MAY_LEAVE_A_SITE = {
     "losses": {"cases", "sums"},
     "factors": {"mask", "u_columns", "v_rows"},
     "comparison": {"patients", "better", "worse", "taken_for_new"},
-    "scores": {"confusion"},
+    "histograms": {"surprises", "distances", "patients"},
+    "scores": {"confusion", "right_alone"},
 }
 
 

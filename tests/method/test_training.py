@@ -11,7 +11,7 @@ from wardround.model.adapter import make_a
 from wardround.model.backbone import backbone_sha256, load_backbone
 from wardround.model.embedding import embed
 from wardround.model.encoder import Architecture, Encoder, centre_weights
-from wardround.model.int8 import for_training
+from wardround.model.fast_training import for_training
 from wardround.protocol.recipe import Recipe
 
 

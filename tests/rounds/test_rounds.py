@@ -64,7 +64,7 @@ def test_the_same_data_gives_the_same_model(data, versions, tmp_path):
 
 def test_the_scores_of_test_rows_steer_nothing(simulation, versions):
     def reverse(task, reply):
-        return Scores(confusion=reply.confusion[::-1]) if isinstance(reply, Scores) else reply
+        return reply.model_copy(update={"confusion": reply.confusion[::-1]}) if isinstance(reply, Scores) else reply
 
     altered = list(simulation.run(Altered(simulation.sites, reverse), "reversed"))
     assert altered[-1].manifest.domains != versions[-1].manifest.domains
@@ -90,7 +90,7 @@ def test_an_earlier_site_that_is_offline_blocks_nothing_and_catches_up(data, sim
     assert [(each.adapter, each.factors is not None) for each in contributions] == [(adapter.digest, True)] * 3
 
 
-@pytest.mark.parametrize("step", ["solve", "project", "calibrate", "compare", "score"])
+@pytest.mark.parametrize("step", ["solve", "project", "calibrate", "compare", "gauge", "score"])
 def test_an_earlier_site_may_drop_out_at_any_step(data, simulation, step):
     sites = offline(simulation.sites, lambda task: (task.round, task.domain.name, task.request.step) == (3, "a", step))
     last = list(simulation.run(sites, step))[-1]

@@ -7,7 +7,7 @@ import pytest
 from tests.server.harness import STUDY, wait_for
 from wardround.errors import RoundError
 from wardround.protocol.domains import DomainRef
-from wardround.protocol.results import DomainResult, Manifest, Verdict
+from wardround.protocol.results import DomainResult, Manifest, Trust, Verdict
 from wardround_server import computing
 from wardround_server.audit_chain import verify
 
@@ -30,6 +30,7 @@ def learn_nothing(chance):
                 DomainResult(domain=ref, cases=1, left_out=0, mean_rank=None, confusion=None) for ref in held.values()
             ],
             verdict=Verdict(accepted=not arrivals or chance.random() < 0.8, candidate="merged", reason="By lot."),
+            trust=Trust(min_probability=0, held_out_cases=0, max_distance=None, support=()),
         )
         folder.mkdir(parents=True)
         (folder / "manifest.json").write_text(manifest.model_dump_json())

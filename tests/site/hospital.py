@@ -62,7 +62,7 @@ def scripted(task, on_progress, policy):
         "embed": Means(counts=np.array([10, 10]), means=np.ones((2, FEATURES), np.float32), left_out=0),
         "solve": Directions(directions=np.ones((2, FEATURES))),
         "project": Scatter(scatter=None, mean_variance=1),
-        "score": Scores(confusion=np.eye(2)),
+        "score": Scores(confusion=np.eye(2), right_alone=1),
     }[task.request.step]
 
 

@@ -5,6 +5,7 @@ import os
 import shutil
 from collections.abc import AsyncIterator, Iterator
 from contextlib import asynccontextmanager, contextmanager
+from functools import partial
 from pathlib import Path
 
 import anyio
@@ -60,7 +61,7 @@ class Workload:
     openapi_extra={"requestBody": {"required": True, "content": {"multipart/form-data": {"schema": _FORM}}}},
 )
 @allow("admin", "clinician", max_bytes=MAX_UPLOAD_BYTES)
-async def predict(study: NameInPath, request: Request, service: TheService) -> Prediction:
+async def predict(study: NameInPath, request: Request, service: TheService, heat_map: bool = False) -> Prediction:
     """Send `file`, or one field for each named input, and `mask` if the study uses one.
     A field that comes in several parts is one DICOM series."""
     view, version = await run_in_threadpool(service.study, study)
@@ -70,16 +71,17 @@ async def predict(study: NameInPath, request: Request, service: TheService) -> P
     with _disk_errors_explained():
         async with workload.private_folder() as folder:
             sources = await receive_case(request, view.settings, folder, lambda more: workload.hold(folder, more))
-            return await anyio.to_thread.run_sync(_predict, service, study, sources, folder, limiter=workload.computing)
+            work = partial(_predict, service, study, sources, folder, heat_map)
+            return await anyio.to_thread.run_sync(work, limiter=workload.computing)
 
 
-def _predict(service: Service, study: str, sources: dict[str, Path], folder: Path) -> Prediction:
+def _predict(service: Service, study: str, sources: dict[str, Path], folder: Path, heat_map: bool) -> Prediction:
     def without_folder(text: str) -> str:
         return text.replace(f"{folder.resolve()}{os.sep}", "").replace(f"{folder}{os.sep}", "")
 
     mask, predictor = sources.pop(MASK, None), service.predictor(study)
     try:
-        prediction = predictor.predict(sources, mask)
+        prediction = predictor.predict(sources, mask, heat_map)
     except InputError as error:
         raise InputError(error.code, without_folder(error.cause), without_folder(error.remedy)) from None
     except WardroundError:

@@ -4,6 +4,7 @@ import numpy as np
 import torch
 
 from wardround.learning.calibration import SCALES
+from wardround.learning.trust import DISTANCES, SURPRISES
 from wardround.model.adapter import expand_factors, max_b_norm
 from wardround.model.encoder import Encoder
 from wardround.protocol import replies
@@ -41,8 +42,11 @@ class Checks:
                 return self._factors(reply)
             case replies.Comparison(patients=patients):
                 return max(reply.better + reply.worse, reply.taken_for_new) <= patients <= MAX_CASES
+            case replies.Histograms(surprises=surprises, distances=distances):
+                fits = _are_counts(surprises, len(SURPRISES)) and _are_counts(distances, len(DISTANCES))
+                return fits and _are_counts(reply.patients, self._labels) and bool(distances.any())
             case replies.Scores(confusion=confusion):
-                return _are_counts(confusion, self._labels, self._labels)
+                return _are_counts(confusion, self._labels, self._labels) and reply.right_alone <= confusion.sum()
         return True
 
     def _means(self, reply: replies.Means) -> bool:

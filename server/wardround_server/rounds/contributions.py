@@ -7,7 +7,7 @@ from pydantic import TypeAdapter
 from wardround.protocol import wire
 from wardround.protocol.base import Frozen, Sha256
 from wardround.protocol.domains import DomainRef
-from wardround.protocol.replies import Directions, Factors, Means
+from wardround.protocol.replies import Directions, Factors, Histograms, Means
 from wardround.protocol.wire import Array
 
 FEDERATION_FILE = "contributions.safetensors"
@@ -25,6 +25,7 @@ class Contribution(Frozen):
     directions: Directions = Directions(directions=None)
     mean_variance: float | None = None
     factors: Factors | None = None
+    histograms: Histograms | None = None
     merged: bool = False
 
     @property

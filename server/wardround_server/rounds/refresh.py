@@ -30,6 +30,7 @@ class Candidate:
 
     adapter: Adapter
     classifier: Classifier
+    class_means: np.ndarray
     contributions: Contributions
     space: Space
     losses: Mapping[DomainRef, float]
@@ -54,7 +55,9 @@ def refresh(roster: Roster, adapter: Adapter, known: Contributions, known_space:
     prior_weight = roster.study.settings.recipe.prior_weight
     head = build_head(pooled, torch.tensor(space.basis), torch.tensor(space.within), prior_weight)
     head, losses = _calibrate(roster, adapter, head)
-    return Candidate(adapter, _classifier(adapter, head), contributions, space, losses)
+    return Candidate(
+        adapter, _classifier(adapter, head), pooled.means[head.label_ids].numpy(), contributions, space, losses
+    )
 
 
 def _renew_means(roster: Roster, adapter: Adapter, known: Contributions) -> Contributions:

@@ -21,6 +21,7 @@ from wardround.protocol.tasks import Adapter, Classifier, Score, StudyState, Tra
 from wardround_server.rounds.contributions import FEDERATION_FILE, Federation, Space, read_federation
 from wardround_server.rounds.failures import explain
 from wardround_server.rounds.gate import Kind, Published, judge, screen
+from wardround_server.rounds.gauge import gauge
 from wardround_server.rounds.refresh import Candidate, Contributions, refresh
 from wardround_server.rounds.roster import Roster
 from wardround_server.rounds.sites import Sites
@@ -55,7 +56,8 @@ def run_round(
     start = _resume(parent, {*leaving, *(domain.id for domain in arrivals)}) if parent else _begin(study)
     roster = Roster(sites, study, number, arrivals, list(start.contributions), start.adapter)
     chosen, verdict = _choose(roster, start)
-    weights = pack_weights(chosen.adapter, chosen.classifier.prototypes)
+    chosen, trust = gauge(roster, chosen)
+    weights = pack_weights(chosen.adapter, chosen.classifier.prototypes, chosen.class_means)
     results = _score(roster, chosen)
     absences = (
         f"{explain(domain, code).cause} Its earlier statistics stand in." for domain, code in roster.absent.items()
@@ -67,6 +69,7 @@ def run_round(
         weights_sha256=hashlib.sha256(weights).hexdigest(),
         domains=results,
         verdict=verdict.model_copy(update={"reason": " ".join([verdict.reason, *absences])}),
+        trust=trust,
     )
     _store(folder, manifest, weights, chosen)
     return manifest
@@ -151,6 +154,7 @@ def _score(roster: Roster, chosen: Candidate) -> tuple[DomainResult, ...]:
             left_out=each.means.left_out,
             mean_rank=float(each.factors.mask.sum(axis=-1).mean()) if each.factors else None,
             confusion=scores[domain].confusion.tolist() if domain in scores else None,
+            right_alone=scores[domain].right_alone if domain in scores else None,
             absent=roster.absent.get(domain),
             epsilon=each.means.noise.epsilon if each.means.noise else None,
         )

@@ -11,6 +11,7 @@ from nibabel.orientations import apply_orientation, io_orientation
 
 from wardround.imaging.regions import Region
 from wardround.imaging.scans import Volume
+from wardround.protocol.results import Plane
 from wardround.protocol.study import Study
 
 DEFAULT_WINDOW_HU = (-1000.0, 1000.0)
@@ -18,7 +19,7 @@ PERCENTILES = (0.5, 99.5)
 CENTRAL_SHARE = 0.75
 
 # In RAS, the directions down a view, across it and through it, as radiologists hang them.
-PLANES = {
+PLANES: dict[Plane, np.ndarray] = {
     "axial": np.array([[0, -1, 0], [-1, 0, 0], [0, 0, 1]]),
     "coronal": np.array([[0, 0, -1], [-1, 0, 0], [0, 1, 0]]),
     "sagittal": np.array([[0, 0, -1], [0, -1, 0], [1, 0, 0]]),

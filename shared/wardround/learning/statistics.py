@@ -26,6 +26,9 @@ class Sample:
     def patient_count(self) -> int:
         return len(self.patients.unique())
 
+    def patients_by_label(self, label_count: int) -> Tensor:
+        return torch.stack([self.patients, self.labels]).unique(dim=1)[1].bincount(minlength=label_count)
+
     def where(self, chosen: Tensor) -> "Sample":
         return Sample(self.embeddings[chosen], self.labels[chosen], self.patients[chosen])
 

@@ -15,7 +15,7 @@ from wardround.learning.merge import fuse, fusion_alpha
 from wardround.model.adapter import DynamicRank
 from wardround.model.embedding import autocast, join_views
 from wardround.model.encoder import Encoder
-from wardround.model.int8 import for_training
+from wardround.model.fast_training import for_training
 from wardround.model.prototypes import Head
 from wardround.protocol.recipe import Recipe
 

@@ -9,6 +9,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+LAYERS = ("qkv", "proj", "fc1", "fc2")
 _CENTRE_SPREAD = 0.17
 
 
@@ -39,6 +40,7 @@ class Block(nn.Module):
         self.proj = nn.Linear(shape.width, shape.width)
         self.norm2 = nn.LayerNorm(shape.width, eps=1e-6)
         self.fc1 = nn.Linear(shape.width, shape.hidden)
+        self.activation = nn.GELU()
         self.fc2 = nn.Linear(shape.hidden, shape.width)
 
     def forward(self, x: Tensor, a: Tensor | None, b: Tensor | None, queries: int) -> Tensor:
@@ -54,7 +56,7 @@ class Block(nn.Module):
         x = x[:, :queries] + self.proj(attended)
         if a is not None and b is not None:
             x = x + F.linear(F.linear(attended, a[1]), b[3])
-        return x + self.fc2(F.gelu(self.fc1(self.norm2(x))))
+        return x + self.fc2(self.activation(self.fc1(self.norm2(x))))
 
 
 class Encoder(nn.Module):

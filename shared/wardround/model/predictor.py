@@ -3,21 +3,31 @@
 import os
 import threading
 from collections.abc import Mapping
+from functools import partial
 from pathlib import Path
 
 import torch
+from torch import Tensor
 
+from wardround.imaging.heat_map import heat_views
 from wardround.imaging.prepare import prepare_case
-from wardround.model.adapter import fold
+from wardround.learning.trust import distances
 from wardround.model.backbone import load_backbone
-from wardround.model.embedding import embed
+from wardround.model.batching import MODEL_THREAD, Batcher
+from wardround.model.embedding import cases_per_batch
+from wardround.model.heat import patch_evidence
+from wardround.model.network import Network
 from wardround.model.prototypes import Head
-from wardround.model.version import read_manifest, read_weights
-from wardround.protocol.results import ClassScore, Prediction
+from wardround.model.version import read_class_means, read_manifest, read_weights
+from wardround.protocol.results import ClassScore, HeatView, Prediction
 from wardround.protocol.versions import Versions
 
 # A small file can decode to gigabytes, so only as many are read at once as there are cores to do it.
 _READING = threading.Semaphore(os.cpu_count() or 1)
+
+_UNFAMILIAR = "unfamiliar image: it is unlike those that the study learnt from, so its probabilities mean nothing."
+_CANNOT_TELL = "This model version cannot tell when an image is unlike those that it learnt from."
+_UNCALIBRATED = "No site held patients out, so the probabilities are not calibrated, and no class is ruled out."
 
 
 class Predictor:
@@ -28,31 +38,63 @@ class Predictor:
         study = self.manifest.study
         adapter, prototypes = read_weights(folder, self.manifest)
         backbone = load_backbone(study.settings.backbone, study.backbone_sha256)
-        self._encoder = fold(backbone, torch.tensor(adapter.a), torch.tensor(adapter.b))
+        self._network = Network(backbone, torch.tensor(adapter.a), torch.tensor(adapter.b))
         self._head = Head.from_message(prototypes)
+        self._class_means = torch.tensor(read_class_means(folder, self.manifest))
+        self._embed = Batcher(partial(_decide, self._network, self._head), cases_per_batch(backbone, study.settings))
 
-    def predict(self, sources: Mapping[str, Path], mask: Path | None = None) -> Prediction:
-        """`sources` has a file, folder or zip for each input of the study."""
-        study = self.manifest.study
+    def warm_up(self) -> None:
+        """Does now what would make the first prediction seconds slower."""
+        settings = self.manifest.study.settings
+        self._embed(torch.zeros(len(settings.inputs), settings.views, 3, settings.size_px, settings.size_px).byte())
+
+    def predict(self, sources: Mapping[str, Path], mask: Path | None = None, heat_map: bool = False) -> Prediction:
+        """`sources` has a file, folder or zip for each input of the study. Any number of threads may call this."""
+        study, trust = self.manifest.study, self.manifest.trust
         with _READING:
             case = prepare_case(study.settings, sources, mask)
-        embedding = embed(self._encoder, torch.tensor(case.pixels[None]))
-        probabilities, cosines = (
-            self._head.logits(embedding)[0].softmax(dim=0),
-            self._head.cosines(embedding)[0],
-        )
-        classes = tuple(
-            ClassScore(
-                label=study.labels[self._head.label_ids[column]].name,
-                probability=float(probabilities[column]),
-                similarity=float(cosines[column]),
-            )
-            for column in probabilities.argsort(descending=True, stable=True)
-        )
+        embedding = self._embed(pixels := torch.tensor(case.pixels))[None]
+        classes = self._scores(embedding)
+        unfamiliar = bool(trust.max_distance and distances(embedding, self._class_means).min() > trust.max_distance)
+        possible = [classes[0], *(each for each in classes[1:] if each.probability >= trust.min_probability)]
+        warnings = {
+            _UNFAMILIAR: unfamiliar,
+            _CANNOT_TELL: not trust.max_distance,
+            _UNCALIBRATED: not trust.held_out_cases,
+        }
         return Prediction(
-            label=classes[0].label,
+            label=None if unfamiliar else classes[0].label,
+            unfamiliar=unfamiliar,
+            label_set=() if unfamiliar else tuple(each.label for each in possible),
             classes=classes,
             study=study.settings.name,
             model_version=self.manifest.version,
+            warnings=tuple(text for text, holds in warnings.items() if holds),
             notes=case.notes,
+            heat_map=self._heat_map(pixels, embedding) if heat_map else None,
         )
+
+    def _scores(self, embedding: Tensor) -> tuple[ClassScore, ...]:
+        probabilities, cosines = self._head.logits(embedding)[0].softmax(dim=0), self._head.cosines(embedding)[0]
+        scores = (
+            ClassScore(
+                label=self.manifest.study.labels[support.label_id].name,
+                probability=probability,
+                similarity=cosine,
+                patients=support.patients,
+                sites=support.sites,
+            )
+            for support, probability, cosine in zip(
+                self.manifest.trust.support, probabilities.tolist(), cosines.tolist(), strict=True
+            )
+        )
+        return tuple(sorted(scores, key=lambda score: -score.probability))
+
+    def _heat_map(self, pixels: Tensor, embedding: Tensor) -> tuple[HeatView, ...]:
+        column = int(self._head.logits(embedding).argmax())
+        evidence = MODEL_THREAD.submit(patch_evidence, self._network.encoder, self._head, pixels, column).result()
+        return heat_views(self.manifest.study.settings, pixels.numpy(), evidence.numpy())
+
+
+def _decide(network: Network, head: Head, pixels: Tensor) -> Tensor:
+    return network.settle(head, network.embed(pixels), lambda rows: pixels[list(rows)])

@@ -4,6 +4,7 @@ import hashlib
 import json
 from pathlib import Path
 
+import numpy as np
 import safetensors.numpy
 
 from wardround.errors import InputError
@@ -15,8 +16,9 @@ MANIFEST_FILE = "manifest.json"
 WEIGHTS_FILE = "model.safetensors"
 
 
-def pack_weights(adapter: Adapter, prototypes: Prototypes) -> bytes:
-    return safetensors.numpy.save({name: array.copy() for name, array in (*adapter, *prototypes)})
+def pack_weights(adapter: Adapter, prototypes: Prototypes, class_means: np.ndarray) -> bytes:
+    arrays = (*adapter, *prototypes, ("class_means", class_means))
+    return safetensors.numpy.save({name: array.copy() for name, array in arrays})
 
 
 def read_manifest(folder: Path) -> Manifest:
@@ -29,14 +31,23 @@ def read_manifest(folder: Path) -> Manifest:
 
 
 def read_weights(folder: Path, manifest: Manifest) -> tuple[Adapter, Prototypes]:
+    arrays = _read_arrays(folder, manifest)
+    return Adapter(a=arrays["a"], b=arrays["b"]), Prototypes(**{name: arrays[name] for name in Prototypes.model_fields})
+
+
+def read_class_means(folder: Path, manifest: Manifest) -> np.ndarray:
+    """[classes, features], pooled over the domains."""
+    return _read_arrays(folder, manifest)["class_means"]
+
+
+def _read_arrays(folder: Path, manifest: Manifest) -> dict[str, np.ndarray]:
     try:
         content = (folder / WEIGHTS_FILE).read_bytes()
     except OSError as error:
         raise _unusable(folder, WEIGHTS_FILE) from error
     if hashlib.sha256(content).hexdigest() != manifest.weights_sha256:
         raise _unusable(folder, WEIGHTS_FILE)
-    arrays = safetensors.numpy.load(content)
-    return Adapter(a=arrays.pop("a"), b=arrays.pop("b")), Prototypes(**arrays)
+    return safetensors.numpy.load(content)
 
 
 def _unusable(folder: Path, file: str) -> InputError:

@@ -104,15 +104,30 @@ class Comparison(Frozen):
     taken_for_new: NonNegativeInt
 
 
+class Histograms(Frozen):
+    """Counts on fixed grids: of held-out cases by how unlikely their true class was held to be, and of training cases
+    by their distance to the nearest class mean. `patients` counts the training patients by label id.
+    """
+
+    step: Literal["histograms"] = "histograms"
+    surprises: Array
+    distances: Array
+    patients: Array
+
+
 class Scores(Frozen):
-    """`confusion[true, predicted]` counts the `test` cases by label id."""
+    """`confusion[true, predicted]` counts the `test` cases by label id.
+
+    `right_alone` counts those that the domain's own prototypes get right on the frozen backbone.
+    """
 
     step: Literal["scores"] = "scores"
     confusion: Array
+    right_alone: NonNegativeInt
 
 
 Reply = Annotated[
-    Means | Directions | Scatter | Losses | Factors | Comparison | Scores | Failure,
+    Means | Directions | Scatter | Losses | Factors | Comparison | Histograms | Scores | Failure,
     Field(discriminator="step"),
 ]
 REPLY: TypeAdapter[Reply] = TypeAdapter(Reply)

@@ -1,6 +1,8 @@
 """What a round and a prediction report to users."""
 
-from typing import Literal
+from typing import Literal, get_args
+
+from pydantic import Field
 
 from wardround.protocol.base import Frozen
 from wardround.protocol.domains import DomainRef
@@ -10,11 +12,15 @@ from wardround.protocol.versions import Versions
 
 MODEL_FORMAT = 1
 
+Plane = Literal["axial", "coronal", "sagittal"]
+PLANES: tuple[Plane, ...] = get_args(Plane)
+
 
 class DomainResult(Frozen):
     """`confusion[true][predicted]` counts `test` cases by label id.
 
-    It is None if `absent` says why, and for a domain with an `epsilon` of differential privacy.
+    It is None if `absent` says why, and for a domain with an `epsilon` of differential privacy. So is
+    `right_alone`, the number of them that the domain's own prototypes get right on the frozen backbone.
     """
 
     domain: DomainRef
@@ -22,6 +28,7 @@ class DomainResult(Frozen):
     left_out: int
     mean_rank: float | None
     confusion: tuple[tuple[int, ...], ...] | None
+    right_alone: int | None = None
     absent: FailureCode | None = None
     epsilon: float | None = None
 
@@ -35,6 +42,24 @@ class Verdict(Frozen):
     comparison: Comparison | None = None
 
 
+class Support(Frozen):
+    label_id: int
+    patients: int
+    sites: int
+
+
+class Trust(Frozen):
+    """A label set holds the classes with at least `min_probability`, which `held_out_cases` decided.
+
+    A case further than `max_distance` from every class mean is unfamiliar. `support` has the model's classes.
+    """
+
+    min_probability: float
+    held_out_cases: int
+    max_distance: float | None
+    support: tuple[Support, ...]
+
+
 class Manifest(Frozen):
     """`manifest.json` of a model version. A version has the number of the round that made it."""
 
@@ -46,19 +71,35 @@ class Manifest(Frozen):
     weights_sha256: str
     domains: tuple[DomainResult, ...]
     verdict: Verdict
+    trust: Trust
 
 
 class ClassScore(Frozen):
     label: str
     probability: float
-    similarity: float
+    similarity: float = Field(description="The cosine to the class's prototype")
+    patients: int = Field(description="How many training patients stand behind the class")
+    sites: int = Field(description="At how many sites")
+
+
+class HeatView(Frozen):
+    """One picture as the model saw it, and what in it spoke for the likeliest class."""
+
+    input: str
+    plane: Plane | None
+    slice: int = Field(description="From 1 within its plane: upwards, to the front, or to the patient's right")
+    heat: tuple[tuple[float, ...], ...] = Field(description="Rows of patches. The case's hottest patch has 1.")
+    picture_png: str = Field(description="In Base64")
+    overlay_png: str = Field(description="In Base64: the heat, to lay over the picture")
 
 
 class Prediction(Frozen):
-    """`classes` has the likeliest first. `notes` says what the reader left out or changed."""
-
-    label: str
-    classes: tuple[ClassScore, ...]
+    label: str | None = Field(description="The likeliest class, or null for an unfamiliar image")
+    unfamiliar: bool
+    label_set: tuple[str, ...] = Field(description="Holds the true class 90% of the time at the reporting sites")
+    classes: tuple[ClassScore, ...] = Field(description="The likeliest first")
     study: str
     model_version: int
-    notes: tuple[str, ...] = ()
+    warnings: tuple[str, ...] = Field(default=(), description="Reasons to trust the answer less")
+    notes: tuple[str, ...] = Field(default=(), description="What the reader left out or changed")
+    heat_map: tuple[HeatView, ...] | None = Field(default=None, description="On request. The hottest view is first.")

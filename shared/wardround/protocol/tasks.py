@@ -89,12 +89,20 @@ class Compare(Frozen):
     classifier: Classifier
 
 
+class Gauge(Frozen):
+    """`class_means` is [classes, features], pooled over the domains."""
+
+    step: Literal["gauge"] = "gauge"
+    classifier: Classifier
+    class_means: Array
+
+
 class Score(Frozen):
     step: Literal["score"] = "score"
     classifier: Classifier
 
 
-Request = Annotated[Embed | Solve | Project | Calibrate | Train | Compare | Score, Field(discriminator="step")]
+Request = Annotated[Embed | Solve | Project | Calibrate | Train | Compare | Gauge | Score, Field(discriminator="step")]
 
 
 class Task(Frozen):

@@ -1,0 +1,43 @@
+"""A backbone under one adapter. It embeds in integers, and again in floats where rounding could change the label."""
+
+from collections.abc import Callable, Sequence
+from functools import cached_property
+
+from torch import Tensor
+
+from wardround.model import int8
+from wardround.model.adapter import fold
+from wardround.model.embedding import embed
+from wardround.model.encoder import Encoder
+from wardround.model.fast_inference import in_floats, in_integers
+from wardround.model.prototypes import Head
+
+# Between the two best logits.
+CLOSE_CALL = 0.15
+
+
+class Network:
+    def __init__(self, backbone: Encoder, a: Tensor, b: Tensor) -> None:
+        self.encoder = fold(backbone, a, b)
+        self._exact = in_floats(self.encoder)
+
+    @cached_property
+    def _fast(self) -> Encoder:
+        return in_integers(self.encoder)
+
+    def embed(self, pixels: Tensor) -> Tensor:
+        """[cases, inputs, views, 3, size, size] to [cases, features]."""
+        return embed(self._fast, pixels)
+
+    def embed_exactly(self, pixels: Tensor) -> Tensor:
+        return embed(self._exact, pixels)
+
+    def settle(self, head: Head, embeddings: Tensor, read: Callable[[Sequence[int]], Tensor]) -> Tensor:
+        """`embeddings`, with the close calls made again exactly. `read` gives the pixels of some of its rows."""
+        if not int8.pays_off(self.encoder):
+            return embeddings
+        best, second = head.logits(embeddings).topk(2).values.T
+        settled = embeddings.clone()
+        for row in (best - second < CLOSE_CALL).nonzero().flatten().tolist():
+            settled[row] = self.embed_exactly(read([row]))[0]
+        return settled
