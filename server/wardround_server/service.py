@@ -25,6 +25,7 @@ from wardround_server.state import StateFolder, keep_line, read_line
 from wardround_server.store import audit, sites, studies, tokens, versions
 from wardround_server.store.database import Database
 from wardround_server.store.tables import SiteRow, StudyRow, TokenRow
+from wardround_server.tally import Tally
 from wardround_server.upload_space import UploadSpace
 
 if TYPE_CHECKING:
@@ -58,6 +59,7 @@ class Service(ABC):
             with self.database.writing() as session:
                 self._require_own_database(session)
                 self._ensure_admin_token(session)
+        self.tally = Tally(self.database)
         self.uploads = UploadSpace(state)
         self.uploads.sweep()
 
@@ -89,6 +91,7 @@ class Service(ABC):
         with (
             closing(self.database),
             closing(self.uploads),
+            self.tally.flushing(),
             repeating("delete what a crash left of uploads", self.uploads.sweep, _SWEEP_EVERY_S),
             repeating("follow the published models", self._follow_models, _FOLLOW_MODELS_EVERY_S),
             self._leading(local_url),

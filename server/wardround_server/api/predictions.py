@@ -89,6 +89,7 @@ def _predict(service: Service, study: str, sources: dict[str, Path], folder: Pat
     except Exception as error:
         # The log gets the place of the error and not its text, which may quote the upload.
         raise RuntimeError(type(error).__name__).with_traceback(error.__traceback__) from None
+    service.tally.count(prediction)
     return prediction.model_copy(update={"notes": tuple(map(without_folder, prediction.notes))})
 
 

@@ -1,6 +1,6 @@
 """The tables. Each change here needs a new file in migrations/versions."""
 
-from datetime import UTC, datetime
+from datetime import UTC, date, datetime
 from typing import Any, ClassVar
 
 from sqlalchemy import JSON, DateTime, Dialect, ForeignKey, MetaData, TypeDecorator, UniqueConstraint
@@ -148,6 +148,18 @@ class VersionRow(Row):
     purged_because: Mapped[str | None]
 
 
+class AnswersRow(Row):
+    """Counts for one day in UTC. As for a token, `study` is no foreign key."""
+
+    __tablename__ = "daily_answers"
+
+    study: Mapped[str] = mapped_column(primary_key=True)
+    day: Mapped[date] = mapped_column(primary_key=True)
+    version: Mapped[int] = mapped_column(primary_key=True, autoincrement=False)
+    predictions: Mapped[int]
+    unfamiliar: Mapped[int]
+
+
 class TokenRow(Row):
     """`study` is no foreign key, because `serve --model` has tokens and stores no study."""
 
@@ -161,6 +173,16 @@ class TokenRow(Row):
     created_at: Mapped[datetime] = mapped_column(default=now)
     expires_at: Mapped[datetime | None]
     revoked_at: Mapped[datetime | None]
+
+
+class SignInRow(Row):
+    """A browser's cookie, which stands for a token."""
+
+    __tablename__ = "sign_ins"
+
+    secret_sha256: Mapped[str] = mapped_column(primary_key=True)
+    token_id: Mapped[int] = mapped_column(ForeignKey("tokens.id"))
+    expires_at: Mapped[datetime]
 
 
 class AuditRow(Row):

@@ -1,7 +1,7 @@
 """The first tables."""
 
 from alembic import op
-from sqlalchemy import JSON, Column, DateTime, ForeignKey, Integer, String
+from sqlalchemy import JSON, Column, Date, DateTime, ForeignKey, Integer, String
 from sqlalchemy import PrimaryKeyConstraint as PrimaryKey
 from sqlalchemy import UniqueConstraint as Unique
 
@@ -103,6 +103,15 @@ def upgrade() -> None:
         PrimaryKey("study", "version", name="pk_model_versions"),
     )
     op.create_table(
+        "daily_answers",
+        Column("study", String, nullable=False),
+        Column("day", Date, nullable=False),
+        Column("version", Integer, nullable=False, autoincrement=False),
+        Column("predictions", Integer, nullable=False),
+        Column("unfamiliar", Integer, nullable=False),
+        PrimaryKey("study", "day", "version", name="pk_daily_answers"),
+    )
+    op.create_table(
         "tokens",
         Column("id", Integer, nullable=False),
         Column("secret_sha256", String, nullable=False),
@@ -114,6 +123,13 @@ def upgrade() -> None:
         Column("revoked_at", _TIME),
         PrimaryKey("id", name="pk_tokens"),
         Unique("secret_sha256", name="uq_tokens_secret_sha256"),
+    )
+    op.create_table(
+        "sign_ins",
+        Column("secret_sha256", String, nullable=False),
+        Column("token_id", Integer, ForeignKey("tokens.id", name="fk_sign_ins_token_id"), nullable=False),
+        Column("expires_at", _TIME, nullable=False),
+        PrimaryKey("secret_sha256", name="pk_sign_ins"),
     )
     op.create_table(
         "audit",
