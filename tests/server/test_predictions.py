@@ -1,13 +1,19 @@
 import errno
+import io
 import logging
 import os
 import threading
 import traceback
 from concurrent.futures import ThreadPoolExecutor
 
+import numpy as np
 import pytest
+from PIL import Image
+from pydicom import dcmread
 
+from tests.imaging.writers import dicom_image, write_dicom
 from tests.operations.neighbours import another_process
+from tests.reports.samples import examined, finding
 from tests.server.harness import STUDY, Running, problem, study_settings, wait_for
 from wardround.model.predictor import Predictor
 from wardround_server.api import limits, uploads
@@ -29,12 +35,38 @@ def test_an_upload_gets_the_answer_that_the_file_gets(taught, red_picture):
     assert (answer["label"], answer["model_version"]) == ("red", 1)
 
 
+def test_every_format_names_the_version_and_a_report_carries_a_code_that_was_added_later(taught, red_picture, tmp_path):
+    taught.ok("POST", f"{STUDY}/labels", {"labels": [{"name": "red", "code": "371240000"}]})
+    image = examined(dicom_image(np.asarray(Image.open(red_picture)), photometric="RGB"))
+    files = {"file": write_dicom(tmp_path / "red.dcm", image).read_bytes()}
+    answers = [taught.post(PREDICTIONS, params={"format": name}, files=files) for name in ("json", "fhir", "dicom")]
+    assert [(answer.headers["Content-Type"], answer.headers["Wardround-Model-Version"]) for answer in answers] == [
+        ("application/json", "1"),
+        ("application/fhir+json", "1"),
+        ("application/dicom", "1"),
+    ]
+    assert answers[1].json()["conclusionCode"][0]["coding"][0]["code"] == "371240000"
+    report = dcmread(io.BytesIO(answers[2].content))
+    assert (report.StudyInstanceUID, finding(report).value) == (image.StudyInstanceUID, "371240000")
+    assert not left_behind(taught)
+
+
+def test_a_photograph_gets_a_fhir_report_and_no_dicom_report(taught, red_picture):
+    def ask(name):
+        return taught.post(PREDICTIONS, params={"format": name}, files={"file": red_picture.read_bytes()})
+
+    assert ask("fhir").json()["conclusionCode"][0]["text"] == "red"
+    assert problem(ask("dicom"), 422)["code"] == "not_dicom"
+    assert "'json', 'fhir' or 'dicom'" in problem(ask("pdf"), 422)["cause"]
+    assert not left_behind(taught)
+
+
 def test_an_upload_lies_in_private_under_a_neutral_name_and_is_deleted(taught, red_picture, monkeypatch):
     predict, seen = Predictor.predict, []
 
-    def spy(self, sources, mask):
+    def spy(self, sources, *more):
         seen.append((sources["path"], sources["path"].parents[1].stat().st_mode & 0o777))
-        return predict(self, sources, mask)
+        return predict(self, sources, *more)
 
     monkeypatch.setattr(Predictor, "predict", spy)
     taught.predict(red_picture)
@@ -104,7 +136,7 @@ def test_what_a_crash_left_is_deleted_and_what_another_process_uses_is_not(resta
 
 
 def test_an_unexpected_error_is_logged_without_its_text(taught, red_picture, monkeypatch):
-    monkeypatch.setattr(Predictor, "predict", lambda _, sources, mask: int(red_picture.name))
+    monkeypatch.setattr(Predictor, "predict", lambda *_: int(red_picture.name))
     with pytest.raises(RuntimeError, match="ValueError") as logged:
         taught.predict(red_picture)
     assert "Roe" not in "".join(traceback.format_exception(logged.value))

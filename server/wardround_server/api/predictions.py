@@ -3,26 +3,32 @@
 import logging
 import os
 import shutil
-from collections.abc import AsyncIterator, Iterator
+from collections.abc import AsyncIterator, Iterator, Sequence
 from contextlib import asynccontextmanager, contextmanager
 from functools import partial
 from pathlib import Path
+from typing import Annotated, Literal
 
 import anyio
-from fastapi import Request
+from fastapi import Query, Request, Response
 from fastapi.concurrency import run_in_threadpool
 
 from wardround.errors import InputError, WardroundError
+from wardround.protocol.labels import Label
 from wardround.protocol.results import Prediction
+from wardround.protocol.study import Study
 from wardround_server.api.access import NameInPath, TheService, allow, guarded_router
 from wardround_server.api.uploads import MASK, MAX_UPLOAD_BYTES, receive_case
 from wardround_server.refusals import Unavailable
-from wardround_server.service import Service, no_published_model
+from wardround_server.service import Service, StudyView, no_published_model
 from wardround_server.upload_space import UploadSpace
 
 MAX_COMPUTING = 16
 # The database and the models may be on the same disk.
 MAX_HELD_BYTES = 4 << 30
+VERSION_HEADER = "Wardround-Model-Version"
+MEDIA_TYPES = {"json": "application/json", "fhir": "application/fhir+json", "dicom": "application/dicom"}
+Format = Literal["json", "fhir", "dicom"]
 
 router = guarded_router("predictions")
 log = logging.getLogger(__name__)
@@ -58,10 +64,17 @@ class Workload:
 
 @router.post(
     "/v1/studies/{study}/predictions",
+    response_model=Prediction,
     openapi_extra={"requestBody": {"required": True, "content": {"multipart/form-data": {"schema": _FORM}}}},
 )
 @allow("admin", "clinician", max_bytes=MAX_UPLOAD_BYTES)
-async def predict(study: NameInPath, request: Request, service: TheService, heat_map: bool = False) -> Prediction:
+async def predict(
+    study: NameInPath,
+    request: Request,
+    service: TheService,
+    heat_map: Annotated[bool, Query(description="Also draw what drove the answer. Only for JSON.")] = False,
+    format: Annotated[Format, Query(description="A FHIR DiagnosticReport, or a DICOM structured report")] = "json",
+) -> Response:
     """Send `file`, or one field for each named input, and `mask` if the study uses one.
     A field that comes in several parts is one DICOM series."""
     view, version = await run_in_threadpool(service.study, study)
@@ -71,17 +84,26 @@ async def predict(study: NameInPath, request: Request, service: TheService, heat
     with _disk_errors_explained():
         async with workload.private_folder() as folder:
             sources = await receive_case(request, view.settings, folder, lambda more: workload.hold(folder, more))
-            work = partial(_predict, service, study, sources, folder, heat_map)
+            work = partial(_predict, service, view, sources, folder, heat_map and format == "json", format)
             return await anyio.to_thread.run_sync(work, limiter=workload.computing)
 
 
-def _predict(service: Service, study: str, sources: dict[str, Path], folder: Path, heat_map: bool) -> Prediction:
+def _predict(
+    service: Service, study: StudyView, sources: dict[str, Path], folder: Path, heat_map: bool, format_: Format
+) -> Response:
     def without_folder(text: str) -> str:
         return text.replace(f"{folder.resolve()}{os.sep}", "").replace(f"{folder}{os.sep}", "")
 
-    mask, predictor = sources.pop(MASK, None), service.predictor(study)
+    mask, predictor = sources.pop(MASK, None), service.predictor(study.name)
     try:
         prediction = predictor.predict(sources, mask, heat_map)
+        if format_ == "json":
+            notes = tuple(map(without_folder, prediction.notes))
+            content = prediction.model_copy(update={"notes": notes}).model_dump_json().encode()
+        else:
+            # A label may have got its code since the version was made, or the version its label since the lookup.
+            labels = (*predictor.manifest.study.labels, *study.labels)
+            content = _report(format_, prediction, study.settings, labels, sources)
     except InputError as error:
         raise InputError(error.code, without_folder(error.cause), without_folder(error.remedy)) from None
     except WardroundError:
@@ -90,7 +112,22 @@ def _predict(service: Service, study: str, sources: dict[str, Path], folder: Pat
         # The log gets the place of the error and not its text, which may quote the upload.
         raise RuntimeError(type(error).__name__).with_traceback(error.__traceback__) from None
     service.tally.count(prediction)
-    return prediction.model_copy(update={"notes": tuple(map(without_folder, prediction.notes))})
+    return Response(content, headers={VERSION_HEADER: str(prediction.model_version)}, media_type=MEDIA_TYPES[format_])
+
+
+def _report(
+    format_: Format, prediction: Prediction, study: Study, labels: Sequence[Label], sources: dict[str, Path]
+) -> bytes:
+    # highdicom takes a second to import, and a JSON answer needs none of these.
+    from wardround.reports.fhir import diagnostic_report, fhir_bytes
+    from wardround.reports.origin import read_origin
+
+    origin = read_origin(study, sources)
+    if format_ == "fhir":
+        return fhir_bytes(diagnostic_report(prediction, labels, origin))
+    from wardround.reports.structured import dicom_bytes, structured_report
+
+    return dicom_bytes(structured_report(prediction, labels, origin))
 
 
 @contextmanager

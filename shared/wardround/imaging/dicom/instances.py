@@ -3,6 +3,7 @@
 import io
 import warnings
 import zlib
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import IO, Any, BinaryIO, cast
 
@@ -96,7 +97,9 @@ def values(attributes: Dataset, keyword: str) -> list[Any]:
     return [item for item in found if item is not None and item != ""]
 
 
-def read_instance(entry: Entry) -> Instance:
+def read_instance(entry: Entry, more_keywords: Sequence[str] = ()) -> Instance:
+    """Its header has what the reader needs, and `more_keywords`."""
+    wanted = _WANTED_TAGS + [keyword_dict[name] for name in more_keywords]
     has_pixels = False
 
     def ends_header(tag: int, _vr: str | None, _length: int) -> bool:
@@ -109,7 +112,7 @@ def read_instance(entry: Entry) -> Instance:
 
     with reading(entry.name), entry.open() as file:
         bounded = _BoundedFile(file, entry.name, MAX_HEADER_BYTES)
-        header = read_partial(cast(BinaryIO, bounded), ends_header, force=True, specific_tags=cast(Any, _WANTED_TAGS))
+        header = read_partial(cast(BinaryIO, bounded), ends_header, force=True, specific_tags=cast(Any, wanted))
         if not header.file_meta.get("TransferSyntaxUID"):
             header.file_meta.TransferSyntaxUID = _SYNTAX_BY_ENCODING[cast(Any, header.original_encoding)]
         position = cast(IO[bytes], header.buffer).tell() if _is_deflated(header) else file.tell()

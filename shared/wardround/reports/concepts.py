@@ -1,0 +1,62 @@
+"""The codes of a report: a label's own where it has one, and wardround's for the rest."""
+
+import re
+from collections.abc import Iterable
+from dataclasses import dataclass
+
+from wardround.protocol.labels import Label
+from wardround.reports.wording import UNFAMILIAR
+
+
+@dataclass(frozen=True)
+class Scheme:
+    """One coding scheme, as DICOM (`designator`) and FHIR (`system`) name it."""
+
+    designator: str
+    system: str
+
+
+@dataclass(frozen=True)
+class Concept:
+    scheme: Scheme
+    value: str
+    meaning: str
+
+
+# An OID under 2.25 is a UUID, and needs no registrar.
+PRIVATE_UID = "2.25.212075132330158959729017228203636052777"
+PRIVATE = Scheme("99WARDROUND", f"urn:oid:{PRIVATE_UID}")
+SNOMED = Scheme("SCT", "http://snomed.info/sct")
+LOINC = Scheme("LN", "http://loinc.org")
+_ICD10 = Scheme("I10", "http://hl7.org/fhir/sid/icd-10")
+_RADLEX = Scheme("RADLEX", "http://radlex.org")
+_BY_PREFIX = {"SCT": SNOMED, "SNOMED": SNOMED, "LOINC": LOINC, "ICD10": _ICD10, "ICD-10": _ICD10, "RADLEX": _RADLEX}
+# The two digits before the check digit say that the id is a concept's.
+_SNOMED_CONCEPT = re.compile(r"[1-9][0-9]{2,14}[01]0[0-9]")
+
+UNFAMILIAR_IMAGE = Concept(PRIVATE, "unfamiliar", UNFAMILIAR)
+CLASSIFICATION = Concept(PRIVATE, "classification", "Image classification, for research use only")
+CLASS = Concept(PRIVATE, "class", "Class")
+LABEL_SET = Concept(PRIVATE, "label-set", "In the label set")
+PROBABILITY = Concept(Scheme("DCM", "http://dicom.nema.org/resources/ontology/DCM"), "122157", "Probability")
+PATIENTS = Concept(PRIVATE, "patients", "Training patients")
+SITES = Concept(PRIVATE, "sites", "Training sites")
+WARNING = Concept(PRIVATE, "warning", "Warning")
+
+
+def label_concepts(study: str, labels: Iterable[Label]) -> dict[str, Concept]:
+    """By the label's name."""
+    return {label.name: Concept(*_coded(study, label), label.name) for label in labels}
+
+
+def _coded(study: str, label: Label) -> tuple[Scheme, str]:
+    if label.code is None:
+        return PRIVATE, f"{study}/{label.id}"
+    code = " ".join(label.code.split())
+    if _SNOMED_CONCEPT.fullmatch(code):
+        return SNOMED, code
+    prefix, _, value = map(str.strip, code.partition(":"))
+    if value and (scheme := _BY_PREFIX.get(prefix.upper())):
+        return scheme, value
+    # A code of an unknown scheme means something only within its study.
+    return PRIVATE, f"{study}:{code}"

@@ -1,0 +1,62 @@
+"""Whose images a case was read from: the patient, the examination and the DICOM instances."""
+
+from collections.abc import Mapping
+from contextlib import suppress
+from pathlib import Path
+
+from pydicom import Dataset, config
+from pydicom.valuerep import DA, TM, validate_value
+
+from wardround.imaging.dicom.instances import Instance, read_instance
+from wardround.imaging.dicom.selection import choose_series
+from wardround.imaging.entries import open_entries, reading, source_name
+from wardround.imaging.formats import find_images
+from wardround.imaging.scans import Kind
+from wardround.protocol.study import Study
+
+UIDS = ("StudyInstanceUID", "SeriesInstanceUID", "SOPInstanceUID", "SOPClassUID")
+# A report must have these, though they may be empty.
+_REQUIRED = ("PatientID", "PatientName", "AccessionNumber", "StudyID", "ReferringPhysicianName")
+_OPTIONAL = ("IssuerOfPatientID", "StudyDescription")
+_MOMENTS: dict[str, type[DA] | type[TM]] = {"PatientBirthDate": DA, "StudyDate": DA, "StudyTime": TM}
+_KEYWORDS = (*UIDS, *_REQUIRED, *_OPTIONAL, *_MOMENTS, "PatientSex")
+
+
+def read_origin(study: Study, sources: Mapping[str, Path]) -> list[Dataset]:
+    """A header for each DICOM file that the reader takes from `sources`, in the order of the study's inputs.
+
+    It is empty when no input is DICOM. An attribute that the file lacks is empty.
+    """
+    return [header for name in study.inputs for header in _read_input(sources[name], study.kind)]
+
+
+def _read_input(path: Path, kind: Kind) -> list[Dataset]:
+    name = source_name(path)
+    with open_entries(path) as entries:
+        format_, images = find_images(name, entries)
+        if format_ != "dicom":
+            return []
+        series, _ = choose_series(name, [read_instance(entry, _KEYWORDS) for entry in images], kind, None)
+        return [_identity(instance) for instance in series.instances]
+
+
+def _identity(instance: Instance) -> Dataset:
+    """Decoded, so that the source's character set no longer counts."""
+    header, source = Dataset(), instance.header
+    with reading(instance.entry.name):
+        for keyword in (*UIDS, *_REQUIRED, *(keyword for keyword in _OPTIONAL if source.get(keyword))):
+            setattr(header, keyword, str(source.get(keyword) or ""))
+        for keyword, kind in _MOMENTS.items():
+            setattr(header, keyword, _moment(instance.text(keyword), kind))
+        header.PatientSex = sex if (sex := instance.text("PatientSex").upper()) in ("M", "F", "O") else ""
+    return header
+
+
+def _moment(text: str, kind: type[DA] | type[TM]) -> str:
+    """Old files write 1994.11.05 and 11:20:00. What an anonymiser has left that is no date or time is dropped."""
+    text = text.replace("." if kind is DA else ":", "")
+    with suppress(ValueError):
+        validate_value(kind.__name__, text, config.RAISE)
+        kind(text)
+        return text
+    return ""
