@@ -35,12 +35,12 @@ def write_backbone(folder: Path) -> Path:
     return folder
 
 
-def write_pictures(folder: Path, labels: Sequence[str], seed: int) -> None:
+def write_pictures(folder: Path, labels: Sequence[str], seed: int, splits: Sequence[str] = _SPLITS) -> None:
     """A labelled folder of noise, whose strength rises from one label to the next."""
     folder.mkdir(parents=True)
     random, rows = np.random.default_rng(seed), ["path,label,patient,split"]
     for rank, label in enumerate(labels):
-        for split in _SPLITS:
+        for split in splits:
             name = f"{seed}-{len(rows)}"
             pixels = random.normal(random.uniform(90, 160, 3), 12 + 25 * rank, (32, 32, 3))
             Image.fromarray(pixels.clip(0, 255).astype(np.uint8)).save(folder / f"{name}.png")

@@ -3,6 +3,7 @@
 import csv
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import cached_property
 from pathlib import Path
 
 import numpy as np
@@ -65,6 +66,12 @@ class Scanner:
     def affine(self) -> np.ndarray:
         return np.vstack([np.column_stack([self.axes, -self.axes @ (self.shape - 1) / 2]), [0, 0, 0, 1]])
 
+    @cached_property
+    def points_mm(self) -> np.ndarray:
+        """[3, i, j, k]: where each voxel is."""
+        indices = np.indices(tuple(self.shape)) - (self.shape[:, None, None, None] - 1) / 2
+        return np.tensordot(self.axes, indices, 1).astype(np.float32)
+
 
 SCANNERS = (
     Scanner("1-north", 2, 20, "LPS", (2.0, 2.0, 5.0), 900, gamma=1.0, noise=0.02, bias=0.1, writes_dicom=True),
@@ -82,22 +89,25 @@ def write_phantom_study(folder: Path, seed: int = 0) -> None:
 
 def _write_site(folder: Path, scanner: Scanner, rng: np.random.Generator) -> None:
     (folder / "scans").mkdir(parents=True, exist_ok=True)
-    indices = np.indices(tuple(scanner.shape)) - (scanner.shape[:, None, None, None] - 1) / 2
-    points_mm = np.tensordot(scanner.axes, indices, 1).astype(np.float32)
     labels = list(LESIONS)[: scanner.classes] * scanner.cases_per_class
     tests = scanner.classes * round(TEST_SHARE * scanner.cases_per_class)
     rows = [("path", "label", "patient", "split")]
     for number, label in enumerate(labels, start=1):
         patient = f"phantom-{scanner.site}-{number:02}"
-        voxels = _acquire(_head(points_mm, LESIONS[label], rng), points_mm, scanner, rng)
+        voxels = scan(scanner, label, rng)
         path = f"scans/{patient}" if scanner.writes_dicom else f"scans/{patient}.nii.gz"
         if scanner.writes_dicom:
-            _write_series(folder / path, voxels, scanner, patient)
+            write_series(folder / path, voxels, scanner, patient)
         else:
             Nifti1Image(voxels, scanner.affine).to_filename(folder / path)
         rows.append((path, label, patient, "test" if number > len(labels) - tests else "train"))
     with (folder / "labels.csv").open("w", encoding="utf-8", newline="") as sheet:
         csv.writer(sheet).writerows(rows)
+
+
+def scan(scanner: Scanner, label: str, rng: np.random.Generator) -> np.ndarray:
+    """int16 [i, j, k], in the scanner's own order of axes."""
+    return _acquire(_head(scanner.points_mm, LESIONS[label], rng), scanner.points_mm, scanner, rng)
 
 
 def _radius(points_mm: np.ndarray, radii_mm: np.ndarray, centre_mm: np.ndarray | float = 0.0) -> np.ndarray:
@@ -154,7 +164,7 @@ def _acquire(signal: np.ndarray, points_mm: np.ndarray, scanner: Scanner, rng: n
     return (scanner.full_scale * np.hypot(seen + real, imaginary)).astype(np.int16)
 
 
-def _write_series(folder: Path, voxels: np.ndarray, scanner: Scanner, patient: str) -> None:
+def write_series(folder: Path, voxels: np.ndarray, scanner: Scanner, patient: str) -> None:
     folder.mkdir(exist_ok=True)
     in_lps = (np.diag([-1, -1, 1, 1]) @ scanner.affine)[:3]
     image = Dataset()

@@ -13,9 +13,12 @@ _FAST_ON = ("AVX2", "AVX512")
 _MIN_WIDTH = 384
 
 
+def is_supported() -> bool:
+    return torch.backends.cpu.get_cpu_capability() in _FAST_ON
+
+
 def pays_off(encoder: Encoder) -> bool:
-    is_x86 = encoder.device.type == "cpu" and torch.backends.cpu.get_cpu_capability() in _FAST_ON
-    return is_x86 and encoder.shape.width >= _MIN_WIDTH
+    return encoder.device.type == "cpu" and is_supported() and encoder.shape.width >= _MIN_WIDTH
 
 
 class Product:

@@ -1,0 +1,114 @@
+"""A site's work: one training step beside transformers with peft, and a whole round."""
+
+import functools
+import resource
+import time
+from collections.abc import Callable
+from concurrent.futures import ProcessPoolExecutor
+from dataclasses import replace
+from multiprocessing import get_context
+
+import torch
+import torch.nn.functional as F
+
+from benchmarks.observer import Observer
+from benchmarks.paper import EPOCHS, MAX_RANK
+from benchmarks.timing.bench import Bench, Figures, in_turn
+from wardround.learning.training import Inheritance, Training
+from wardround.model.backbone import backbone_sha256, load_backbone
+from wardround.model.embedding import autocast
+from wardround.model.prototypes import Head
+from wardround.model.version import read_weights
+from wardround.protocol import wire
+from wardround.protocol.recipe import Recipe
+
+_ON_GPU = torch.cuda.is_available()
+_BATCH_SIZE = Recipe().batch_size
+# A GPU runs ahead of the program, so it is timed over many steps.
+_STEPS_A_TURN = 20 if _ON_GPU else 1
+_TURNS = 4
+
+
+@functools.cache
+def train_step(bench: Bench) -> Figures:
+    steps = {"ours": _our_step(bench), "every_patch": _our_step(bench, patch_share=1), "peer": _peers_step()}
+    times = in_turn({name: functools.partial(_turn, step) for name, step in steps.items()}, _TURNS)
+    return {
+        "ratio": times["peer"] / times["ours"],
+        "every_patch_ratio": times["peer"] / times["every_patch"],
+        **{f"{name}_images_per_s": _STEPS_A_TURN * _BATCH_SIZE / each for name, each in times.items()},
+    }
+
+
+def round_time(bench: Bench) -> Figures:
+    ours = _round(bench)
+    paper_s = EPOCHS * ours["cases"] / train_step(bench)["peer_images_per_s"]
+    return {"ratio": paper_s / ours["seconds"], "paper_seconds": paper_s, **ours}
+
+
+def upload(bench: Bench) -> Figures:
+    """Of the largest site, which is the one most likely to send every kind of statistic."""
+    name = bench.data.study.backbone
+    whole = sum(each.nbytes for each in load_backbone(name, backbone_sha256(name)).parameters())
+    sent = _round(bench)["sent_bytes"]
+    return {"ratio": whole / sent, "sent_bytes": sent, "model_bytes": whole}
+
+
+@functools.cache
+def _round(bench: Bench) -> Figures:
+    """In a new process, so that its memory is the site's own, and no cache is warm."""
+    with ProcessPoolExecutor(1, get_context("spawn")) as pool:
+        return pool.submit(_run_round, bench).result()
+
+
+def _run_round(bench: Bench) -> Figures:
+    start = time.perf_counter()
+    observer = Observer(simulation := bench.simulation(bench.sites_by_size[-1], "round"))
+    list(simulation.run(observer))
+    return {
+        "seconds": time.perf_counter() - start,
+        "cases": sum(case.split != "test" for case in simulation.arrivals[0].domain.cases),
+        "sent_bytes": sum(len(wire.encode(reply)) for _, reply in observer.exchanges),
+        "peak_gb": resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024 / 1e9,
+    }
+
+
+def _turn(step: Callable[[], None]) -> None:
+    for _ in range(_STEPS_A_TURN):
+        step()
+    if _ON_GPU:
+        torch.cuda.synchronize()
+
+
+def _our_step(bench: Bench, **recipe: float) -> Callable[[], None]:
+    """All of it: reading from the cache, augmenting, the losses and the optimiser."""
+    simulation = bench.simulation(bench.sites_by_size[0], "frozen", epochs=0)
+    (version,), site = simulation.run(), Observer(simulation).embeddings(simulation.arrivals[0])
+    adapter, prototypes = read_weights(version.folder, version.manifest)
+    inherited = Inheritance(*(torch.tensor(array).float() for _, array in adapter), Head.from_message(prototypes))
+    cases = site.training_set(adapter.digest, lambda _: None)
+    whole = len(cases.labels) // _BATCH_SIZE * _BATCH_SIZE
+    cases = replace(cases, labels=cases.labels[:whole])
+    return Training(site.backbone, inherited, cases, Recipe(epochs=200, **recipe), seed=0).step
+
+
+def _peers_step() -> Callable[[], None]:
+    """ViT-B/16 with random weights, which take as long. Its batch lies ready, and is not augmented."""
+    from peft import LoraConfig, get_peft_model
+    from transformers import ViTConfig, ViTForImageClassification
+
+    device, plain = torch.device("cuda" if _ON_GPU else "cpu"), ViTForImageClassification(ViTConfig(num_labels=7))
+    attention = [name for name, each in plain.named_modules() if "attention" in name and type(each) is torch.nn.Linear]
+    assert len(attention) == 4 * plain.config.num_hidden_layers
+    model = get_peft_model(plain, LoraConfig(r=MAX_RANK, target_modules=attention, modules_to_save=["classifier"]))
+    optimizer = torch.optim.AdamW([each for each in model.to(device).parameters() if each.requires_grad], fused=True)
+    pixels, labels = torch.rand(_BATCH_SIZE, 3, 224, 224).to(device), torch.randint(7, (_BATCH_SIZE,)).to(device)
+
+    def step() -> None:
+        optimizer.zero_grad()
+        with autocast(device):
+            loss = F.cross_entropy(model(pixel_values=pixels).logits, labels)
+        loss.backward()
+        optimizer.step()
+
+    return step

@@ -1,0 +1,65 @@
+"""From a 256 x 256 x 160 scan to a tensor, beside MONAI's stock transforms."""
+
+import functools
+from pathlib import Path
+
+import numpy as np
+from nibabel.nifti1 import Nifti1Image
+
+from benchmarks.timing.bench import Bench, Figures, in_turn
+from wardround.imaging.prepare import prepare_case
+from wardround.protocol.labels import NewLabel, numbered
+from wardround.protocol.study import Study
+from wardround_cli import phantoms
+from wardround_client.dataset.domain import Domain
+from wardround_client.dataset.listing import open_listing
+from wardround_client.dataset.loader import Loader
+
+_STUDY = Study(name="volumes", kind="volume", modality="MR")
+_SPACING_MM = tuple((phantoms.EXTENT_MM / (256, 256, 160)).round(4).tolist())
+_SCANNER = phantoms.Scanner("large", 1, 1, "LPS", _SPACING_MM, 900, gamma=1.0, noise=0.02, bias=0.1)
+
+
+def volume(bench: Bench) -> Figures:
+    """The ratio is the worse of the two formats, with no cache of ours. Both sides find the files in memory."""
+    from monai import transforms
+
+    stock = transforms.Compose(
+        [
+            transforms.LoadImage(ensure_channel_first=True),
+            transforms.Orientation("RAS", labels=None),
+            transforms.Spacing(1.0),
+            transforms.Resize((_STUDY.size_px,) * 3),
+        ]
+    )
+    figures = {}
+    for name, path in write_scan(bench.scratch / "volumes").items():
+        (path.parent / "labels.csv").write_text(f"path,label,patient\n{path.name},a,1\n")
+        works = {
+            "cold": functools.partial(prepare_case, _STUDY, {"path": path}),
+            "cached": functools.partial(_through_cache, path.parent, bench.scratch / "volume-cache"),
+            "monai": functools.partial(stock, path),
+        }
+        times = in_turn(works, turns=5)
+        figures |= {f"{name}_{kind}_ratio": times["monai"] / times[kind] for kind in ("cold", "cached")}
+        figures |= {f"{name}_{kind}_ms": 1e3 * each for kind, each in times.items()}
+    worst = {kind: min(figures[f"{name}_{kind}_ratio"] for name in ("dicom", "nifti")) for kind in ("cold", "cached")}
+    return {"ratio": worst["cold"], "cached_ratio": worst["cached"], **figures}
+
+
+def write_scan(folder: Path) -> dict[str, Path]:
+    paths = {"dicom": folder / "dicom" / "series", "nifti": folder / "nifti" / "scan.nii.gz"}
+    for path in paths.values():
+        path.parent.mkdir(parents=True)
+    voxels = phantoms.scan(_SCANNER, "solid mass", np.random.default_rng(0))
+    phantoms.write_series(paths["dicom"], voxels, _SCANNER, "phantom")
+    Nifti1Image(voxels, _SCANNER.affine).to_filename(paths["nifti"])
+    return paths
+
+
+def _through_cache(folder: Path, cache: Path) -> np.ndarray:
+    """With all that a round does first: reading the sheet, and checking that no file has changed."""
+    listing = open_listing(folder, _STUDY)
+    return Domain(listing, Loader(listing, _STUDY, cache), numbered([NewLabel(name="a")]), lambda _: None, 0).pixels(
+        [0]
+    )
