@@ -55,6 +55,21 @@ def test_a_shift_that_all_cases_share_teaches_nothing(training):
     assert F.cosine_similarity(plain.flatten(), shifted.flatten(), dim=0) > 0.999
 
 
+def test_a_batch_that_runs_out_of_memory_is_halved_and_teaches_the_same(training, monkeypatch):
+    whole, sizes, forward = run(training(), 1), [], Encoder.forward
+
+    def with_room_for_three(encoder, pixels, *rest):
+        if len(pixels) > 3:
+            raise torch.OutOfMemoryError
+        sizes.append(len(pixels))
+        return forward(encoder, pixels, *rest)
+
+    monkeypatch.setattr(Encoder, "forward", with_room_for_three)
+    assert run(training(), 1).adapter.u.grad.numpy() == pytest.approx(whole.adapter.u.grad.numpy(), abs=1e-5)
+    assert whole.adapter.u.grad.abs().max() > 1e-3
+    assert max(sizes) in (2, 3)
+
+
 def test_central_patches_are_nearly_always_kept_and_corners_sometimes():
     kept = choose_patches(centre_weights(7).expand(1000, -1), 0.5, torch.Generator().manual_seed(0))
     shares = kept.flatten().bincount() / 1000

@@ -1,12 +1,12 @@
 """NIfTI 1 and 2. nibabel parses the header; the voxels are streamed, so that a false header costs nothing."""
 
-import gzip
 import io
 import logging
 import math
 from typing import IO, cast
 
 import numpy as np
+from isal import igzip
 from nibabel.nifti1 import Nifti1Header, Nifti1Image
 from nibabel.nifti2 import Nifti2Header
 
@@ -28,7 +28,7 @@ def read_nifti(entry: Entry) -> Volume:
     with reading(entry.name), entry.open() as stored:
         is_packed = stored.read(2) == GZIP_MAGIC
         stored.seek(0)
-        file = cast(IO[bytes], gzip.GzipFile(fileobj=stored)) if is_packed else stored
+        file = cast(IO[bytes], igzip.GzipFile(fileobj=stored)) if is_packed else stored
         header = _read_header(file, entry.name)
         shape = _shape(header, entry.name)
         affine = _affine(header, entry.name)
@@ -46,7 +46,7 @@ def nifti_bytes(volume: Volume, image_class: type[Nifti1Image]) -> bytes:
     image.header.set_qform(volume.affine, code="unknown")
     image.header.set_sform(volume.affine, code="scanner")
     image.header.set_xyzt_units("mm")
-    return gzip.compress(image.to_bytes(), compresslevel=1, mtime=0)
+    return igzip.compress(image.to_bytes(), compresslevel=1, mtime=0)
 
 
 def _read_header(file: IO[bytes], name: str) -> Nifti1Header:

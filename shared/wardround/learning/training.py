@@ -8,13 +8,14 @@ from functools import partial
 import torch
 import torch.nn.functional as F
 from torch import Generator, Tensor
+from torch.utils.checkpoint import checkpoint
 
 from wardround.learning.augmentation import augment, choose_patches, choose_views
 from wardround.learning.losses import contrastive_loss
 from wardround.learning.merge import fuse, fusion_alpha
 from wardround.model.adapter import DynamicRank
-from wardround.model.embedding import autocast, join_views
-from wardround.model.encoder import Encoder
+from wardround.model.embedding import autocast, halving, join_views
+from wardround.model.encoder import Encoder, centre_weights
 from wardround.model.fast_training import for_training
 from wardround.model.prototypes import Head
 from wardround.protocol.recipe import Recipe
@@ -23,6 +24,8 @@ _WARM_UP_SHARE = 0.1
 _RANK_SETTLES_AT = 0.7
 _SCORE_TRAVEL = 8.0
 _MAX_GRADIENT_NORM = 1.0
+# Tokens times width times depth. Their gradient takes about 2 GB.
+_CPU_VALUES_AT_ONCE = 32_000_000
 
 
 @dataclass(frozen=True)
@@ -45,6 +48,16 @@ class Inheritance:
     a: Tensor
     merged_b: Tensor
     head: Head
+
+
+@dataclass(frozen=True)
+class _Batch:
+    """`pictures` is [pictures, 3, size, size], `kept` [pictures, patches kept], and `indices` [cases]."""
+
+    pictures: Tensor
+    kept: Tensor
+    indices: Tensor
+    inputs_and_views: Sequence[int]
 
 
 class Objective:
@@ -82,12 +95,12 @@ class Training:
         self.adapter = DynamicRank(shape.depth, shape.width, self._a.shape[2], recipe.min_rank).to(device)
         groups = [{"params": [weight], "name": name} for name, weight in self.adapter.named_parameters()]
         self._optimizer = torch.optim.Adam(groups, fused=True)
-        self.steps, self.done = len(self._batches), 0
+        self.steps, self.done, self._at_once = len(self._batches), 0, 0
 
     def step(self) -> None:
-        loss = self._loss(self._batches[self.done], progress=(self.done + 1) / self.steps)
-        self.adapter.zero_grad()
-        loss.backward()
+        """It never waits for a GPU, so the next batch is read while this one is computed."""
+        batch = self._draw(self._batches[self.done])
+        _, self._at_once = halving(partial(self._find_gradient, batch), self._at_once or self._room(batch))
         torch.nn.utils.clip_grad_norm_(self.adapter.parameters(), _MAX_GRADIENT_NORM)
         rates = _learning_rates(self._recipe.learning_rate, self.done, self.steps)
         for group in self._optimizer.param_groups:
@@ -111,17 +124,36 @@ class Training:
         }
         self._optimizer.load_state_dict(self._optimizer.state_dict() | {"state": moments})
 
-    def _loss(self, batch: Tensor, progress: float) -> Tensor:
-        device, recipe, generator = self._encoder.device, self._recipe, self._generator
-        pixels = choose_views(self._cases.read(batch.tolist()), generator).to(device, non_blocking=True)
+    def _draw(self, indices: Tensor) -> _Batch:
+        device, generator = self._encoder.device, self._generator
+        pixels = choose_views(self._cases.read(indices.tolist()), generator)
+        pixels = (pixels.pin_memory() if device.type == "cuda" else pixels).to(device, non_blocking=True)
         pictures = augment(pixels.flatten(0, 2), self._cases.may_mirror, generator)
+        weights = centre_weights(pixels.shape[-1] // self._encoder.shape.patch_px).expand(len(pictures), -1)
+        kept = choose_patches(weights, self._recipe.patch_share, generator)
+        return _Batch(pictures, *(each.to(device, non_blocking=True) for each in (kept, indices)), pixels.shape[1:3])
+
+    def _room(self, batch: _Batch) -> int:
+        """How many pictures to try at once. A CPU cannot find out by trying, since its system would end the process."""
+        shape = self._encoder.shape
+        values = batch.kept.shape[1] * shape.width * shape.depth
+        return max(1, _CPU_VALUES_AT_ONCE // values) if self._encoder.device.type == "cpu" else len(batch.pictures)
+
+    def _find_gradient(self, batch: _Batch, at_once: int) -> None:
+        self.adapter.zero_grad()
+        progress, recipe = (self.done + 1) / self.steps, self._recipe
         b = fuse(self.adapter(), self._merged_b, fusion_alpha(progress, recipe.initial_alpha))
-        with autocast(device):
-            keep = partial(choose_patches, share=recipe.patch_share, generator=generator)
-            features = self._encoder(pictures, self._a, b, keep)
-        embeddings = self._anchored(join_views(features.unflatten(0, pixels.shape[:3])), batch)
+        features = self._encode(batch, b, at_once).unflatten(0, (-1, *batch.inputs_and_views))
+        embeddings = self._anchored(join_views(features), batch.indices)
         sparsity = recipe.sparsity_weight * self.adapter.sparsity()
-        return self._objective(embeddings, self._labels[batch], progress) + sparsity
+        (self._objective(embeddings, self._labels[batch.indices], progress) + sparsity).backward()
+
+    def _encode(self, batch: _Batch, b: Tensor, at_once: int) -> Tensor:
+        """A batch that is too large goes in parts, each computed again for its gradient, so the result is the same."""
+        parts = list(zip(batch.pictures.split(at_once), batch.kept.split(at_once), strict=True))
+        encode = self._encoder if len(parts) == 1 else partial(checkpoint, self._encoder, use_reentrant=False)
+        with autocast(self._encoder.device):
+            return torch.cat([encode(pictures, self._a, b, kept) for pictures, kept in parts])
 
     def _anchored(self, embeddings: Tensor, batch: Tensor) -> Tensor:
         """Without the batch's common shift.

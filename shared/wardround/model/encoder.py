@@ -1,7 +1,6 @@
 """A frozen vision transformer, and the embedding that the prototypes are made of."""
 
 import copy
-from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Self
 
@@ -85,31 +84,24 @@ class Encoder(nn.Module):
         return copy.deepcopy(self, memo={id(weight): weight for weight in self.parameters()})
 
     def forward(
-        self,
-        pixels: Tensor,
-        a: Tensor | None = None,
-        b: Tensor | None = None,
-        choose_patches: Callable[[Tensor], Tensor] | None = None,
+        self, pixels: Tensor, a: Tensor | None = None, b: Tensor | None = None, kept: Tensor | None = None
     ) -> Tensor:
         """[pictures, 3, size, size] from 0 to 255 to [pictures, PARTS * width]. `a` and `b` are as in `Adapter`.
 
-        `choose_patches` takes their centre weights [pictures, patches] to the indices of those to keep.
+        `kept` [pictures, some] holds the indices of the patches to see, if not all.
         """
         depth = self.shape.depth
         patches = self._patch_tokens(pixels)
-        weights = centre_weights(pixels.shape[-1] // self.shape.patch_px).expand(len(pixels), -1)
-        if choose_patches:
-            kept = choose_patches(weights)
-            patches = patches.take_along_dim(kept.to(self.device, non_blocking=True)[..., None], dim=1)
-            weights = weights.take_along_dim(kept, dim=1)
-        weights = weights.to(self.device, non_blocking=True)[:, None]
+        weights = centre_weights(pixels.shape[-1] // self.shape.patch_px).to(self.device, non_blocking=True)[None]
+        if kept is not None:
+            patches, weights = patches.take_along_dim(kept[..., None], dim=1), weights.take_along_dim(kept, dim=1)
         class_token = (self.class_token + self.positions[:, :1]).expand(len(pixels), -1, -1)
         x = torch.cat([class_token, patches], dim=1)
         pooled = []
         for index, block in enumerate(self.blocks):
             if index == depth // 2:
                 pooled.append(x[:, 1:].mean(dim=1))
-            pooled += [(weights @ x[:, 1:])[:, 0] for tap in (depth // 2, 3 * depth // 4) if index == tap]
+            pooled += [(weights[:, None] @ x[:, 1:])[:, 0] for tap in (depth // 2, 3 * depth // 4) if index == tap]
             # Nothing reads the last block's patch tokens.
             queries = 1 if index == depth - 1 else x.shape[1]
             x = block(x, None if a is None else a[index], None if b is None else b[index], queries)
@@ -117,7 +109,9 @@ class Encoder(nn.Module):
 
     def _patch_tokens(self, pixels: Tensor) -> Tensor:
         shape = self.shape
-        mean, std = self.positions.new_tensor([shape.pixel_mean, shape.pixel_std]).view(2, 3, 1, 1)
+        mean, std = torch.tensor([shape.pixel_mean, shape.pixel_std])[..., None, None].to(
+            self.device, non_blocking=True
+        )
         patches = self.patches((pixels / 255 - mean) / std)
         positions = self.positions[:, 1:].view(1, shape.grid, shape.grid, -1).permute(0, 3, 1, 2)
         if positions.shape[2:] != patches.shape[2:]:

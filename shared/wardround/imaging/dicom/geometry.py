@@ -10,7 +10,6 @@ import numpy as np
 
 from wardround.errors import ImageError
 from wardround.imaging.dicom.instances import Instance, values
-from wardround.imaging.dicom.pixels import require_shape
 from wardround.imaging.entries import damaged
 from wardround.imaging.limits import MAX_VOXELS, require_size
 
@@ -52,7 +51,7 @@ def positions(instance: Instance) -> np.ndarray:
 
 
 def find_grid(name: str, instances: Sequence[Instance]) -> Grid:
-    sizes = {require_shape(instance) for instance in instances}
+    sizes = {instance.shape for instance in instances}
     count = sum(instance.frame_count for instance in instances)
     require_size(name, (*max(sizes), count), MAX_VOXELS)
     positions_mm, cosines, spacings_mm = (
@@ -79,7 +78,8 @@ def find_grid(name: str, instances: Sequence[Instance]) -> Grid:
 def _per_frame(instance: Instance, keyword: str) -> np.ndarray:
     """A geometric attribute of every frame, as [frames, numbers]."""
     macro, length = _MACROS[keyword]
-    require_shape(instance)
+    # A false number of frames must be refused before they are listed.
+    _ = instance.shape
     rows = [values(instance.frame_attributes(index, macro), keyword) for index in range(instance.frame_count)]
     if any(len(row) != length for row in rows) or not np.isfinite(numbers := np.array(rows, float)).all():
         raise ImageError(

@@ -5,6 +5,7 @@ import warnings
 import zlib
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from typing import IO, Any, BinaryIO, cast
 
 from pydicom import uid
@@ -12,10 +13,11 @@ from pydicom.datadict import DicomDictionary, keyword_dict
 from pydicom.dataset import Dataset, FileDataset
 from pydicom.filereader import read_dataset, read_partial
 from pydicom.multival import MultiValue
+from pydicom.tag import Tag
 
 from wardround.errors import ImageError
 from wardround.imaging.entries import Entry, damaged, printable, reading
-from wardround.imaging.limits import MAX_HEADER_BYTES
+from wardround.imaging.limits import MAX_HEADER_BYTES, MAX_PIXELS, MAX_VOXELS, require_size
 
 _PIXEL_TAGS = {keyword_dict[name] for name in ("PixelData", "FloatPixelData", "DoubleFloatPixelData")}
 _FIRST_PIXEL_TAG = min(_PIXEL_TAGS)
@@ -35,7 +37,7 @@ _KEYWORDS = (
     "PerFrameFunctionalGroupsSequence",
 )
 # With group 0028, which describes the pixels. Skipping the rest keeps a long series quick and small.
-_WANTED_TAGS = [keyword_dict[name] for name in _KEYWORDS] + [t for t in DicomDictionary if t >> 16 == 0x28]
+_WANTED_TAGS = [Tag(tag) for tag in (*_KEYWORDS, *(tag for tag in DicomDictionary if tag >> 16 == 0x28))]
 _SYNTAX_BY_ENCODING = {
     (True, True): uid.ImplicitVRLittleEndian,
     (False, True): uid.ExplicitVRLittleEndian,
@@ -62,11 +64,24 @@ class Instance:
     def text(self, keyword: str) -> str:
         return printable(self.header.get(keyword) or "").strip()[:200]
 
-    @property
+    @cached_property
     def frame_count(self) -> int:
         return max(1, int(self.header.get("NumberOfFrames") or 1))
 
-    @property
+    @cached_property
+    def shape(self) -> tuple[int, int]:
+        """The rows and columns of a frame, if the header gives a size that can be read."""
+        name, header = self.entry.name, self.header
+        if self.pixels_at is None:
+            raise damaged(name, "it ends before its pixels")
+        shape = header.get("Rows") or 0, header.get("Columns") or 0
+        if 0 in shape or header.get("SamplesPerPixel") not in (1, 3) or not 0 < header.BitsAllocated <= 64:
+            raise damaged(name, "its header does not describe its pixels")
+        require_size(name, shape, MAX_PIXELS)
+        require_size(name, (*shape, self.frame_count), MAX_VOXELS)
+        return shape
+
+    @cached_property
     def image_type(self) -> set[str]:
         return {str(word).strip().upper() for word in values(self.header, "ImageType")}
 
@@ -85,9 +100,13 @@ class Instance:
 
     def frame_attributes(self, index: int, macro: str) -> Dataset:
         """Where a frame's attributes of one kind are: with the frame, shared by all, or as in a classic file."""
-        own = (self.header.get("PerFrameFunctionalGroupsSequence") or [])[index : index + 1]
-        shared = self.header.get("SharedFunctionalGroupsSequence") or []
-        return next((group[macro].value[0] for group in (*own, *shared) if group.get(macro)), self.header)
+        own, shared = self._groups
+        groups = (*own[index : index + 1], *shared)
+        return next((group[macro].value[0] for group in groups if group.get(macro)), self.header)
+
+    @cached_property
+    def _groups(self) -> list[list[Dataset]]:
+        return [self.header.get(f"{kind}FunctionalGroupsSequence") or [] for kind in ("PerFrame", "Shared")]
 
 
 def values(attributes: Dataset, keyword: str) -> list[Any]:
@@ -123,16 +142,15 @@ def read_instance(entry: Entry, more_keywords: Sequence[str] = ()) -> Instance:
 def read_pixel_data(instance: Instance) -> Dataset:
     """The header together with the pixel data, still encoded."""
     header, entry = instance.header, instance.entry
-    if instance.pixels_at is None:
-        raise damaged(entry.name, "it ends before its pixels")
-    raw_bytes = instance.frame_count * header.Rows * header.Columns * header.SamplesPerPixel
+    rows, columns = instance.shape
+    raw_bytes = instance.frame_count * rows * columns * header.SamplesPerPixel
     raw_bytes = raw_bytes * header.BitsAllocated // 8
     with entry.open() as file:
         # Compression can enlarge noise, but not twice over.
         source = cast(BinaryIO, _BoundedFile(file, entry.name, MAX_HEADER_BYTES + 2 * raw_bytes))
         if _is_deflated(header):
             source = cast(BinaryIO, read_partial(source, lambda *_: True, force=True).buffer)
-        source.seek(instance.pixels_at)
+        source.seek(cast(int, instance.pixels_at))
         is_implicit, is_little_endian = map(bool, header.original_encoding)
         dataset = read_dataset(source, is_implicit, is_little_endian, stop_when=_is_past_pixels)
     if not dataset:

@@ -14,7 +14,6 @@ from wardround.errors import ImageError
 from wardround.imaging.dicom import jpeg_plugin
 from wardround.imaging.dicom.instances import Instance, read_pixel_data
 from wardround.imaging.entries import damaged, printable, reading
-from wardround.imaging.limits import MAX_PIXELS, MAX_VOXELS, require_size
 
 INVERSION_NOTE = "Inverted it, since it stores white as zero (MONOCHROME1)."
 
@@ -40,7 +39,7 @@ def stored_frames(instance: Instance) -> Iterator[np.ndarray]:
     """Each frame as [rows, columns], or as RGB [rows, columns, 3]."""
     name, header = instance.entry.name, instance.header
     with reading(name):
-        require_shape(instance)
+        dataset = read_pixel_data(instance)
         syntax = header.file_meta.TransferSyntaxUID
         if syntax not in _DECODERS:
             raise ImageError(
@@ -48,25 +47,11 @@ def stored_frames(instance: Instance) -> Iterator[np.ndarray]:
                 f"{name} is compressed as {printable(syntax.name)}, which cannot be decoded here.",
                 "Export it uncompressed, or with lossless compression.",
             )
-        dataset = read_pixel_data(instance)
         if syntax.is_compressed and syntax != uid.RLELossless:
             _require_whole_codestreams(instance, dataset)
         decoded = get_decoder(syntax).iter_array(dataset, decoding_plugin=_DECODERS[syntax])
         for _, (frame, _) in zip(range(instance.frame_count), decoded, strict=True):
             yield frame
-
-
-def require_shape(instance: Instance) -> tuple[int, int]:
-    """The rows and columns of a frame."""
-    name, header = instance.entry.name, instance.header
-    if instance.pixels_at is None:
-        raise damaged(name, "it ends before its pixels")
-    shape = header.get("Rows") or 0, header.get("Columns") or 0
-    if 0 in shape or header.get("SamplesPerPixel") not in (1, 3) or not 0 < header.BitsAllocated <= 64:
-        raise damaged(name, "its header does not describe its pixels")
-    require_size(name, shape, MAX_PIXELS)
-    require_size(name, (*shape, instance.frame_count), MAX_VOXELS)
-    return shape
 
 
 def rescale(instance: Instance, index: int, stored: np.ndarray) -> np.ndarray:
