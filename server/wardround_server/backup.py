@@ -23,7 +23,7 @@ from wardround.protocol.versions import require_format
 from wardround_server.state import StateFolder, sqlite_url
 from wardround_server.store import studies, versions
 from wardround_server.store.database import Database
-from wardround_server.store.tables import Row, TokenRow
+from wardround_server.store.tables import Row, SignInRow, TokenRow
 
 BACKUP_FORMAT = 1
 _CONTENTS = "backup.json"
@@ -131,7 +131,8 @@ def _files(state: StateFolder, version_folders: set[Path]) -> Iterator[Path]:
 
 
 def _copy_rows(source: Session, target: Session) -> None:
-    for table in Row.metadata.sorted_tables:
+    """Without sign-ins, so that a restore signs no browser in again."""
+    for table in (table for table in Row.metadata.sorted_tables if table.name != SignInRow.__tablename__):
         for rows in source.execute(select(table).execution_options(yield_per=_ROWS_AT_ONCE)).mappings().partitions():
             target.execute(table.insert(), [dict(row) for row in rows])
         if target.get_bind().dialect.name == "postgresql" and (number := table.autoincrement_column) is not None:

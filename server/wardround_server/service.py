@@ -15,11 +15,12 @@ from sqlalchemy.orm import Session
 
 from wardround.errors import InputError
 from wardround.files import PARTIAL
+from wardround.protocol.results import Manifest
 from wardround.protocol.tasks import StudyState
 from wardround_server.chores import repeating
 from wardround_server.flower.link import Link
 from wardround_server.predictors import Predictors
-from wardround_server.refusals import Conflict, Unauthenticated, Unavailable
+from wardround_server.refusals import Conflict, NotFound, Unauthenticated, Unavailable
 from wardround_server.rounds.queue import RoundQueue
 from wardround_server.state import StateFolder, keep_line, read_line
 from wardround_server.store import audit, sites, studies, tokens, versions
@@ -250,9 +251,15 @@ class OneModel(Service):
 
     def __init__(self, state: StateFolder, folder: Path) -> None:
         super().__init__(state)
-        manifest = self.predictors.load(folder).manifest
+        self._manifest = manifest = self.predictors.load(folder).manifest
         self._study = StudyView.of(manifest.study, manifest.version)
         self._folder = folder
+
+    def manifest(self, study: str, version: int) -> Manifest:
+        if version != (served := self.study(study)[0].published_version):
+            cause = f"This service has only version {served} of {study}."
+            raise NotFound("version_not_found", cause, "Ask the study's coordinator for other versions.")
+        return self._manifest
 
     def studies(self) -> list[StudyView]:
         return [self._study]

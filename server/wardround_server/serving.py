@@ -141,6 +141,7 @@ def _stop_on_signals(server: uvicorn.Server) -> None:
 
 def _announce(url: str, listener: socket.socket, state: StateFolder, tls: Tls) -> None:
     host, port = listener.getsockname()[:2]
-    log.info("Serving at %s (listening on %s port %d). The API is described at %s/docs", url, host, port, url)
+    log.info("Serving at %s (listening on %s port %d). The console is there.", url, host, port)
+    log.info("The API is described at %s/docs", url)
     if not tls.own:
         log.info("Clients trust it through %s", state.ca_file)

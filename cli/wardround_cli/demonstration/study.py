@@ -96,6 +96,11 @@ class Demo:
             say(f"To serve the model, repeat this with --state {shlex.quote(str(self.root))} and no --exit.")
             return
         say(f"Serving at {self.api.url} until Ctrl-C. Its tokens are in {self.root / 'demo.json'}.")
+        say(f"Open {self.api.url} in a browser for the console, and sign in with one of these tokens:")
+        for role in ("clinician", "coordinator"):
+            say(f"  {role}: {tokens[role]}")
+        say("The browser warns of the demo's own certificate; it is safe to go on to this address.")
+        say(f"The clinician's page takes the case in {self.root / 'example'}.")
         for line in example:
             say(line)
         while True:

@@ -9,13 +9,15 @@ from fastapi import APIRouter, Depends, Path, Request, Response
 from fastapi.concurrency import run_in_threadpool
 from fastapi.routing import APIRoute
 from fastapi.security import HTTPBearer
+from sqlalchemy.orm import Session
 from starlette.types import Message
 
 from wardround.protocol.base import Name
+from wardround_server.api.cookies import read_cookie, require_own_page
 from wardround_server.api.problems import MEDIA_TYPE, Problem
 from wardround_server.refusals import Forbidden, Stalled, TooLarge, Unauthenticated
 from wardround_server.service import Coordinator, Service
-from wardround_server.store import tokens
+from wardround_server.store import sign_ins, tokens
 from wardround_server.store.tables import TokenRow
 from wardround_server.store.tokens import Role
 
@@ -47,13 +49,26 @@ def allow(*roles: Role, max_bytes: int = MAX_JSON_BYTES, any_study: bool = False
     return mark
 
 
+def allow_like(route: Callable[..., Any]) -> Callable[[Endpoint], Endpoint]:
+    """For a page that shows what `route` answers."""
+    return allow(*ACCESS[route].roles, any_study=ACCESS[route].any_study)
+
+
+def may_call(token: TokenRow, route: Callable[..., Any], study: str | None = None) -> bool:
+    try:
+        _authorize(token, ACCESS[route], study)
+    except Forbidden:
+        return False
+    return True
+
+
 def guarded_router(tag: str) -> APIRouter:
     """A route without `@allow` cannot be added to it."""
     problem = {"description": "A problem", "content": {MEDIA_TYPE: {"schema": Problem.model_json_schema()}}}
-    return APIRouter(route_class=_GuardedRoute, tags=[tag], responses={"default": problem})
+    return APIRouter(route_class=GuardedRoute, tags=[tag], responses={"default": problem})
 
 
-class _GuardedRoute(APIRoute):
+class GuardedRoute(APIRoute):
     """FastAPI reads a body before it runs dependencies, so the check cannot be one."""
 
     def __init__(self, path: str, endpoint: Callable[..., Any], **options: Any) -> None:
@@ -70,18 +85,29 @@ class _GuardedRoute(APIRoute):
             if self.access.roles:
                 request.state.token = await _authenticate(request)
                 _authorize(request.state.token, self.access, request.path_params.get("study"))
-            return await handle(_limited(request, self.access.max_bytes))
+            response = await handle(_limited(request, self.access.max_bytes))
+            # A cache keeps away from an answer to a bearer token by itself, but not from one to a cookie.
+            response.headers["Cache-Control"] = "no-store"
+            return response
 
         return guarded
 
 
-async def _authenticate(request: Request) -> TokenRow:
-    def look_up(secret: str) -> TokenRow:
-        with request.app.state.service.database.reading() as session:
-            return tokens.authenticate(session, secret.strip())
+def bearer_of(request: Request) -> str:
+    scheme, _, secret = request.headers.get("authorization", "").partition(" ")
+    return secret.strip() if scheme.lower() == "bearer" else ""
 
-    if bearer := await _BEARER(request):
-        return await run_in_threadpool(look_up, bearer.credentials)
+
+async def _authenticate(request: Request) -> TokenRow:
+    def look_up(authenticate: Callable[[Session, str], TokenRow], secret: str) -> TokenRow:
+        with request.app.state.service.database.reading() as session:
+            return authenticate(session, secret)
+
+    if secret := bearer_of(request):
+        return await run_in_threadpool(look_up, tokens.authenticate, secret)
+    if cookie := read_cookie(request):
+        require_own_page(request)
+        return await run_in_threadpool(look_up, sign_ins.authenticate, cookie)
     raise Unauthenticated("token_missing", "The request has no token.", "Send the header Authorization: Bearer TOKEN.")
 
 

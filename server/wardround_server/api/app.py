@@ -7,9 +7,22 @@ from importlib.metadata import version
 from fastapi import FastAPI
 from fastapi_offline import FastAPIOffline
 
-from wardround_server.api import audit, domains, health, metrics, models, predictions, rounds, sites, studies, tokens
+from wardround_server.api import (
+    audit,
+    domains,
+    health,
+    metrics,
+    models,
+    predictions,
+    rounds,
+    sites,
+    studies,
+    tokens,
+    unfamiliar,
+)
 from wardround_server.api.limits import Limits
 from wardround_server.api.problems import answer_failures_as_problems
+from wardround_server.console.mounting import add_console
 from wardround_server.service import Coordinator, Service
 from wardround_server.state import DEFAULT_RATE_PER_S
 
@@ -32,9 +45,10 @@ def create_app(
     app.add_middleware(Limits, rate_per_s)
     app.add_middleware(metrics.Measuring, measured)
     answer_failures_as_problems(app)
-    routers = [predictions.router, studies.reading]
+    routers = [predictions.router, unfamiliar.router, studies.reading]
     if isinstance(service, Coordinator):
         routers += [studies.changing, sites.router, domains.router, rounds.router, models.router]
     for router in (*routers, tokens.router, audit.router, health.router, metrics.router):
         app.include_router(router)
+    add_console(app, service)
     return app

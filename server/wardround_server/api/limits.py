@@ -6,11 +6,14 @@ from collections import Counter
 from collections.abc import Hashable
 from http import HTTPStatus
 
-from starlette.datastructures import Headers
+from starlette.requests import Request
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from wardround.errors import WardroundError
+from wardround_server.api.access import bearer_of
+from wardround_server.api.cookies import read_cookie
 from wardround_server.api.problems import problem_response
+from wardround_server.store import sign_ins
 
 RATE_PERIOD_S = 10
 MAX_FAILURES = 60
@@ -50,8 +53,8 @@ class Limits:
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         if scope["type"] != "http" or scope["path"].startswith(_EXEMPT):
             return await self._app(scope, receive, send)
-        token = Headers(scope=scope).get("authorization", "").partition(" ")[2].strip()
-        if token and (wait_s := self._by_token.use(hash(token))):
+        token = _mark_of(Request(scope))
+        if token and (wait_s := self._by_token.use(token)):
             return await self._too_fast(wait_s)(scope, receive, send)
         # Before the token is looked up, since under overload that would wait for a thread.
         kind = "predictions" if scope["path"].endswith("/predictions") else "other requests"
@@ -84,6 +87,12 @@ class Limits:
         cause = f"The token has made over {self._rate_per_s * RATE_PERIOD_S:,} requests in {RATE_PERIOD_S} seconds."
         remedy = f"Try again in {wait_s} s, or ask the operator to raise --rate-limit."
         return _refusal(HTTPStatus.TOO_MANY_REQUESTS, WardroundError("rate_limited", cause, remedy), wait_s)
+
+
+def _mark_of(request: Request) -> str:
+    """The same for a token and for every browser that signed in with it. Empty for a caller with neither."""
+    secret = bearer_of(request)
+    return sign_ins.mark_of_token(secret) if secret else sign_ins.mark_of_cookie(read_cookie(request))
 
 
 def _failing(wait_s: int) -> ASGIApp:

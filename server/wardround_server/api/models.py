@@ -52,7 +52,7 @@ def list_versions(study: NameInPath, coordinator: TheCoordinator, page: Page) ->
     with coordinator.database.reading() as session:
         found = versions.page(session, row := studies.get(session, study), page.after, page.limit)
     page.link_next([version.version for version in found])
-    return [_tombstone(version) if version.purged_at else _view(row, version) for version in found]
+    return [listed(row, version) for version in found]
 
 
 @router.get("/v1/studies/{study}/models/{version}")
@@ -110,6 +110,10 @@ def download_file(
         cause = f"{name} of version {version} is missing from the coordinator's state folder."
         raise Unavailable("model_unavailable", cause, "Ask its operator to restore the file from a backup.")
     return FileResponse(path, filename=name)
+
+
+def listed(study: StudyRow, row: VersionRow) -> VersionView | Tombstone:
+    return _tombstone(row) if row.purged_at else _view(study, row)
 
 
 def _view(study: StudyRow, row: VersionRow) -> VersionView:

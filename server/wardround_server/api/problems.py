@@ -16,6 +16,7 @@ from wardround.protocol.base import describe
 from wardround_server import refusals
 
 MEDIA_TYPE = "application/problem+json"
+EXPECTED = WardroundError, RequestValidationError, HTTPException, ClientDisconnect
 _STATUS = {
     refusals.Unauthenticated: 401,
     refusals.Forbidden: 403,
@@ -49,18 +50,17 @@ class Problem(BaseModel):
 
 def answer_failures_as_problems(app: FastAPI) -> None:
     # Starlette logs what reaches the handler for `Exception`, so the expected kinds are named too.
-    expected = WardroundError, RequestValidationError, HTTPException, ClientDisconnect
-    for kind in (*expected, Exception):
-        app.add_exception_handler(kind, _answer)
+    for kind in (*EXPECTED, Exception):
+        app.add_exception_handler(kind, answer_failure)
 
 
-async def _answer(request: Request, error: Exception) -> Response:
+async def answer_failure(request: Request, error: Exception) -> Response:
     match error:
         case WardroundError():
             return problem_response(next((s for kind, s in _STATUS.items() if isinstance(error, kind)), 503), error)
         case HTTPException(__cause__=WardroundError() as cause):
             # FastAPI wraps whatever is raised while it reads a body.
-            return await _answer(request, cause)
+            return await answer_failure(request, cause)
         case HTTPException():
             code, text = _HTTP_CAUSES.get(error.status_code, (f"http_{error.status_code}", f"{error.detail}."))
             return problem_response(error.status_code, WardroundError(code, text, _SEE_DOCS), error.headers)

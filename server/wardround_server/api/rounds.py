@@ -87,14 +87,14 @@ def list_rounds(study: NameInPath, coordinator: TheCoordinator, page: Page) -> l
     with coordinator.database.reading() as session:
         found = rounds.page(session, studies.get(session, study), page.after, page.limit)
     page.link_next([round_.number for round_ in found])
-    return [_view(round_) for round_ in found]
+    return [view_of_round(round_) for round_ in found]
 
 
 @router.get("/v1/studies/{study}/rounds/{number}")
 @allow("admin", "coordinator")
 def show_round(study: NameInPath, number: NumberInPath, coordinator: TheCoordinator) -> RoundView:
     with coordinator.database.reading() as session:
-        return _view(rounds.get(session, studies.get(session, study), number))
+        return view_of_round(rounds.get(session, studies.get(session, study), number))
 
 
 @router.post("/v1/studies/{study}/rounds/{number}/cancel")
@@ -105,14 +105,14 @@ def cancel_round(study: NameInPath, number: NumberInPath, coordinator: TheCoordi
         round_ = rounds.get(session, studies.get(session, study), number)
         rounds.cancel(session, actor, round_)
     coordinator.queue.wake()
-    return _view(round_)
+    return view_of_round(round_)
 
 
 def _queued(round_: RoundRow, coordinator: TheCoordinator, response: Response) -> RoundView:
     coordinator.queue.wake()
     response.headers["Location"] = f"/v1/studies/{round_.study}/rounds/{round_.number}"
-    return _view(round_)
+    return view_of_round(round_)
 
 
-def _view(round_: RoundRow) -> RoundView:
+def view_of_round(round_: RoundRow) -> RoundView:
     return RoundView.model_validate(round_, from_attributes=True)

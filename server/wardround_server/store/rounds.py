@@ -21,6 +21,11 @@ def page(session: Session, study: StudyRow, after: int, limit: int) -> Sequence[
     return session.scalars(query.order_by(RoundRow.number).limit(limit)).all()
 
 
+def latest(session: Session, study: StudyRow, before: int, limit: int) -> Sequence[RoundRow]:
+    query = select(RoundRow).filter_by(study=study.name).where(RoundRow.number < before)
+    return session.scalars(query.order_by(RoundRow.number.desc()).limit(limit)).all()
+
+
 def get(session: Session, study: StudyRow, number: int) -> RoundRow:
     if round_ := session.scalar(select(RoundRow).filter_by(study=study.name, number=number)):
         return round_

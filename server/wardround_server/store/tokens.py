@@ -14,6 +14,7 @@ from wardround_server.store import audit
 from wardround_server.store.tables import TokenRow, now
 
 Role = Literal["admin", "coordinator", "clinician", "site"]
+_ASK_FOR_NEW = "Ask its admin for a new one (`wardround token create`); a site needs a new invitation."
 
 
 def new_secret() -> str:
@@ -44,16 +45,19 @@ def issue(
 
 def authenticate(session: Session, secret: str) -> TokenRow:
     token = session.scalar(select(TokenRow).filter_by(secret_sha256=hash_secret(secret)))
-    remedy = "Ask its admin for a new one (`wardround token create`); a site needs a new invitation."
     if token is None:
         cause = "This coordinator does not know the token."
-        raise Unauthenticated("token_invalid", cause, f"Check that it was copied whole. {remedy}")
+        raise Unauthenticated("token_invalid", cause, f"Check that it was copied whole. {_ASK_FOR_NEW}")
+    return require_current(token)
+
+
+def require_current(token: TokenRow) -> TokenRow:
     if token.revoked_at:
         cause = f"The coordinator revoked the token on {token.revoked_at:%Y-%m-%d}."
-        raise Unauthenticated("token_revoked", cause, remedy)
+        raise Unauthenticated("token_revoked", cause, _ASK_FOR_NEW)
     if token.expires_at and token.expires_at <= now():
         cause = f"The token expired on {token.expires_at:%Y-%m-%d}."
-        raise Unauthenticated("token_expired", cause, remedy)
+        raise Unauthenticated("token_expired", cause, _ASK_FOR_NEW)
     return token
 
 

@@ -16,6 +16,11 @@ def page(session: Session, study: StudyRow, after: int, limit: int) -> Sequence[
     return session.scalars(query.order_by(VersionRow.version).limit(limit)).all()
 
 
+def latest(session: Session, study: StudyRow, before: int, limit: int) -> Sequence[VersionRow]:
+    query = select(VersionRow).filter_by(study=study.name).where(VersionRow.version < before)
+    return session.scalars(query.order_by(VersionRow.version.desc()).limit(limit)).all()
+
+
 def kept(session: Session, study: StudyRow) -> Sequence[VersionRow]:
     query = select(VersionRow).filter_by(study=study.name, purged_at=None).order_by(VersionRow.version)
     return session.scalars(query.options(defer(VersionRow.manifest))).all()

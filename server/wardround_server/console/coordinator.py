@@ -1,0 +1,94 @@
+"""The pages on which a study is run."""
+
+from typing import Annotated, get_args
+
+from fastapi import Query, Response
+
+from wardround.protocol.recipe import Recipe
+from wardround.protocol.study import Study
+from wardround_server.api import models, rounds, sites, studies
+from wardround_server.api.access import MAX_INTEGER, NameInPath, TheCoordinator, allow_like
+from wardround_server.api.domains import list_domains
+from wardround_server.console.figures import Results, in_order
+from wardround_server.console.pages import Viewer, page_router
+from wardround_server.store import rounds as stored_rounds
+from wardround_server.store import studies as stored_studies
+from wardround_server.store import versions as stored_versions
+
+ON_A_PAGE = 20
+
+router = page_router()
+
+Number = Annotated[int, Query(ge=0, le=MAX_INTEGER)]
+
+
+@router.get("/console/new-study")
+@allow_like(studies.create_study)
+def new_study(viewer: Viewer) -> Response:
+    recipe = {name: field for name, field in Recipe.model_fields.items() if field.annotation in (int, float)}
+    methods = get_args(Study.model_fields["method"].annotation)
+    return viewer.page("new_study.html", defaults=Study.model_fields, methods=methods, recipe=recipe)
+
+
+@router.get("/console/sites")
+@allow_like(sites.list_sites)
+def show_sites(viewer: Viewer, coordinator: TheCoordinator) -> Response:
+    return viewer.page("sites.html", sites=sites.list_sites(coordinator))
+
+
+@router.get("/console/studies/{study}/labels")
+@allow_like(studies.add_labels)
+def show_labels(study: NameInPath, viewer: Viewer, coordinator: TheCoordinator) -> Response:
+    return viewer.page("labels.html", study=studies.show_study(study, coordinator))
+
+
+@router.get("/console/studies/{study}/rounds")
+@allow_like(rounds.list_rounds)
+def show_rounds(
+    study: NameInPath, viewer: Viewer, coordinator: TheCoordinator, before: Number = MAX_INTEGER
+) -> Response:
+    with coordinator.database.reading() as session:
+        found = stored_rounds.latest(session, stored_studies.get(session, study), before, ON_A_PAGE + 1)
+    return viewer.page(
+        "rounds.html",
+        study=studies.show_study(study, coordinator),
+        domains=list_domains(study, coordinator),
+        sites={site.name: site for site in sites.list_sites(coordinator)},
+        rounds=[rounds.view_of_round(round_) for round_ in found[:ON_A_PAGE]],
+        has_older=len(found) > ON_A_PAGE,
+    )
+
+
+@router.get("/console/studies/{study}/versions")
+@allow_like(models.list_versions)
+def show_versions(
+    study: NameInPath, viewer: Viewer, coordinator: TheCoordinator, before: Number = MAX_INTEGER
+) -> Response:
+    with coordinator.database.reading() as session:
+        row = stored_studies.get(session, study)
+        found = stored_versions.latest(session, row, before, ON_A_PAGE + 1)
+        kept = [version.version for version in stored_versions.kept(session, row)]
+    listed = [models.listed(row, version) for version in found[:ON_A_PAGE]]
+    results = {each.version: Results(each) for each in reversed(listed) if isinstance(each, models.VersionView)}
+    return viewer.page(
+        "versions.html",
+        study=studies.show_study(study, coordinator),
+        versions=listed,
+        results=results,
+        domains=in_order(each.domains for each in results.values()),
+        kept=kept,
+        has_older=len(found) > ON_A_PAGE,
+    )
+
+
+@router.get("/console/studies/{study}/compare")
+@allow_like(models.show_version)
+def compare(study: NameInPath, first: Number, second: Number, viewer: Viewer, coordinator: TheCoordinator) -> Response:
+    pair = [Results(models.show_version(study, version, coordinator)) for version in (first, second)]
+    return viewer.page(
+        "compare.html",
+        study=studies.show_study(study, coordinator),
+        pair=pair,
+        domains=in_order(each.domains for each in pair),
+        labels=in_order(each.recalls for each in pair),
+    )

@@ -1,0 +1,106 @@
+// Sends each form to its REST route as JSON. The page stays as it is, so a refusal loses nothing that was typed.
+
+import { Problem, json, post } from "./api.js";
+import { refresh } from "./live.js";
+import { clearOutcome, fill, showOutcome, showProblem } from "./text.js";
+
+const split = (text, at) => text.split(at).map((part) => part.trim()).filter(Boolean);
+
+const READ = {
+  text: (input) => input.value.trim(),
+  list: (input) => split(input.value, ","),
+  lines: (input) => split(input.value, "\n"),
+  flag: (input) => input.checked,
+  choice: (input) => new FormData(input.form).getAll(input.name),
+};
+
+const THEN = {
+  "sign-in": () => location.reload(),
+  "sign-out": () => location.assign("/"),
+  "open-study": async (answer) => location.assign(`/console/studies/${(await json(answer)).name}/rounds`),
+  "show-invitation": showInvitation,
+};
+
+// The same request after a lost answer carries the same key, and so starts no second round.
+const keys = new Map();
+
+document.addEventListener("submit", async (event) => {
+  const form = event.target;
+  // A field named "method" hides the form's own property.
+  if (form.getAttribute("method") !== "post" || "own" in form.dataset) return;
+  event.preventDefault();
+  if (form.ariaBusy || (form.dataset.confirm && !confirm(form.dataset.confirm))) return;
+  // A live part is redrawn, and the masthead has no room.
+  const anchor = form.closest("[data-live]") ?? (form.closest("main") ? null : document.getElementById("stale"));
+  const place = (outcome) => (anchor ? anchor.before(outcome) : form.after(outcome));
+  clearOutcome();
+  for (const input of form.elements) input.ariaInvalid = null;
+  form.ariaBusy = "true";
+  try {
+    const answer = await submit(form);
+    form.reset();
+    if (form.dataset.then) return await THEN[form.dataset.then](answer);
+    await refresh();
+    showOutcome(place, "success", form.dataset.done);
+  } catch (problem) {
+    if (form.dataset.then === "sign-out" && /^(signed_out|token_)/.test(problem.code)) return location.assign("/");
+    showProblem(place, problem.code === "request_invalid" ? byLabel(form, problem) : problem);
+  } finally {
+    form.ariaBusy = null;
+  }
+});
+
+async function submit(form) {
+  const body = JSON.stringify(contents(form));
+  const headers = { "Content-Type": "application/json" };
+  if (form.dataset.then === "sign-in") {
+    headers.Authorization = `Bearer ${encodeURIComponent(form.elements.token.value.trim())}`;
+  }
+  if ("once" in form.dataset) {
+    if (!keys.has(body)) keys.set(body, crypto.randomUUID());
+    headers["Idempotency-Key"] = keys.get(body);
+  }
+  const answer = await post(form.action, { body, headers });
+  keys.delete(body);
+  return answer;
+}
+
+// A field named recipe.epochs becomes {recipe: {epochs}}. An empty one is left to the server's default.
+function contents(form) {
+  const body = {};
+  for (const input of [...form.elements].filter((each) => each.name)) {
+    const value = READ[input.dataset.as ?? "text"](input);
+    if (input.dataset.as === "choice" && !value.length) {
+      throw new Problem({ cause: "Nothing is ticked.", remedy: `Tick one or more ${input.name}.` });
+    }
+    if (value.length === 0) continue;
+    const path = input.name.split(".");
+    const last = path.pop();
+    path.reduce((parent, key) => (parent[key] ??= {}), body)[last] = value;
+  }
+  return form.dataset.itemOf ? { [form.dataset.itemOf]: [body] } : body;
+}
+
+// The API names a field by its path in the body. Here it is named by its label, marked, and brought into view.
+function byLabel(form, problem) {
+  const start = form.dataset.itemOf ? `${form.dataset.itemOf}.0.` : "";
+  const cause = problem.message.replace(/\bbody(?:\.([\w.]+))?: /g, (whole, path) => {
+    const names = (input) => input.name && `${path}.`.startsWith(`${start}${input.name}.`);
+    const input = [...form.elements].find(names);
+    if (!input) return path ? whole : "";
+    input.ariaInvalid = "true";
+    input.closest("details")?.toggleAttribute("open", true);
+    return `${input.labels[0].textContent.trim()}: `;
+  });
+  return new Problem({ cause: cause.replace("The request is not valid: ", ""), remedy: "Correct it and try again." });
+}
+
+async function showInvitation(answer) {
+  const { invitation, site, url, expires_at, replaces_key } = await json(answer);
+  const loopback = /^(localhost|127\.[\d.]+|\[::1\])$/.test(new URL(url).hostname);
+  const values = { site, url, loopback, until: expires_at.slice(0, 10), replaces: replaces_key };
+  fill(document.getElementById("invitation"), values).hidden = false;
+  const text = Object.assign(document.getElementById("invitation-text"), { value: invitation });
+  text.focus();
+  text.select();
+}
