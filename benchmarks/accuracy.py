@@ -68,6 +68,7 @@ def _compare(truth: Truth, methods: dict[str, Predictions]) -> dict:
         resampled = ours if name == OURS else bootstrap(truth, predictions[-1]) - ours
         key = "interval" if name == OURS else "difference_interval"
         results[name][key] = {"accuracy": interval(resampled[:, 0]), "balanced_accuracy": interval(resampled[:, 1])}
+        results[name]["same_label"] = 100 * float((predictions[-1].argmax(1) == methods[OURS][-1].argmax(1)).mean())
         if name in (*BASELINES, "paper"):
             # These scores are no probabilities, so their calibration says nothing.
             del results[name]["calibration_error"]

@@ -20,6 +20,7 @@ from wardround.model.adapter import DynamicRank, fold, make_a
 from wardround.model.embedding import autocast, embed, join_views
 from wardround.model.encoder import Encoder
 from wardround.model.fast_inference import in_floats
+from wardround.model.fast_training import for_training
 from wardround_client.embeddings import Embeddings
 
 EPOCHS = 20
@@ -83,6 +84,7 @@ def _train(site: Embeddings, earlier: Sequence[Expert], label_count: int) -> Exp
     optimizer = torch.optim.AdamW(trained, settings.recipe.learning_rate)
     steps = EPOCHS * math.ceil(len(indices) / BATCH_SIZE)
     schedule = torch.optim.lr_scheduler.CosineAnnealingLR(optimizer, steps)
+    fast = for_training(encoder)
     for epoch in range(EPOCHS):
         if earlier:
             inherited = torch.stack([each.b for each in earlier]).mean(dim=0).to(device)
@@ -90,7 +92,7 @@ def _train(site: Embeddings, earlier: Sequence[Expert], label_count: int) -> Exp
         for batch in torch.tensor(indices)[torch.randperm(len(indices), generator=generator)].split(BATCH_SIZE):
             pixels = choose_views(torch.from_numpy(site.domain.pixels(batch.tolist())), generator).to(device)
             with autocast(device):
-                features = encoder(augment(pixels.flatten(0, 2), settings.may_mirror, generator), a, adapter())
+                features = fast(augment(pixels.flatten(0, 2), settings.may_mirror, generator), a, adapter())
             points = class_tokens(join_views(features.unflatten(0, pixels.shape[:3])), site)
             labels = torch.tensor([site.domain.cases[index].label for index in batch], device=device)
             loss = _loss(points, labels, head, local, past, schedule.last_epoch / steps) + adapter.sparsity()

@@ -35,8 +35,13 @@ def published_after_each(versions: Iterable[Version]) -> Iterator[tuple[Version,
 def predict(observer: Observer, version: Version, arrivals: Sequence[Arrival]) -> np.ndarray:
     adapter, prototypes = read_weights(version.folder, version.manifest)
     head = Head.from_message(prototypes)
-    known = head.logits(join([observer.tested(each, adapter, head) for each in arrivals]).embeddings).softmax(dim=1)
-    return torch.zeros(len(known), len(observer.labels)).index_copy(1, head.label_ids, known).numpy()
+    tested = join([observer.tested(each, adapter, head) for each in arrivals])
+    return probabilities(head, tested.embeddings, len(observer.labels))
+
+
+def probabilities(head: Head, embeddings: torch.Tensor, label_count: int) -> np.ndarray:
+    known = head.logits(embeddings).softmax(dim=1)
+    return torch.zeros(len(known), label_count).index_copy(1, head.label_ids, known).numpy()
 
 
 def predict_rounds(observer: Observer, versions: Iterable[Version]) -> Predictions:

@@ -13,6 +13,8 @@ def tables(results: dict) -> str:
         table(["Recall", *results["labels"]], recalls),
         table(["Site", "Mean rank"], ([name, _number(rank, 1)] for name, rank in results["ranks"].items())),
     ]
+    if "floats" in methods:
+        parts.append(f"Labels that are the same in floats: {methods['floats']['same_label']:.1f}%")
     if membership := results["membership"]:
         rows = ([name, *(_number(value, 2) for value in aucs.values())] for name, aucs in membership["auc"].items())
         parts.append(table(["Membership AUC", *next(iter(membership["auc"].values()))], rows))

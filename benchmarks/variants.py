@@ -9,12 +9,16 @@ from tempfile import TemporaryDirectory
 
 import numpy as np
 import safetensors.numpy
+import torch
 
 from benchmarks.figures import Predictions
 from benchmarks.observer import Observer
 from benchmarks.paper import papers_recipe
-from benchmarks.predictions import held_out_cases, predict_rounds
+from benchmarks.predictions import held_out_cases, predict_rounds, probabilities, published_after_each
 from wardround.files import write_whole
+from wardround.model.network import Network
+from wardround.model.prototypes import Head
+from wardround.model.version import read_weights
 from wardround.protocol.labels import NewLabel
 from wardround.protocol.replies import Directions, Failure, Reply, Scatter
 from wardround.protocol.tasks import Adapter, Embed, Project, Solve, Task
@@ -90,6 +94,19 @@ class Variants:
 
         return self._intercepted("offline", answer_once)
 
+    def in_floats(self) -> Predictions:
+        """The last model, with no case embedded in integers."""
+        observer, (*_, (_, last)) = (
+            Observer(self.simulation),
+            published_after_each(self.simulation.run(name="observed")),
+        )
+        adapter, prototypes = read_weights(last.folder, last.manifest)
+        sites = [observer.embeddings(arrival) for arrival in self.simulation.arrivals]
+        network = Network(sites[0].backbone, torch.tensor(adapter.a), torch.tensor(adapter.b))
+        pixels = (torch.from_numpy(site.domain.pixels([index])) for site in sites for index in site.splits["test"])
+        embeddings = torch.cat([network.embed_exactly(case) for case in pixels])
+        return [probabilities(Head.from_message(prototypes), embeddings, len(observer.labels))]
+
     def in_reverse(self) -> Predictions:
         return self._final([dict(reversed(self.data.sites.items()))])
 
@@ -147,6 +164,7 @@ VARIANTS: dict[str, Callable[[Variants], Predictions]] = {
     "no-refresh": Variants.without_refresh,
     "offline": Variants.earlier_sites_offline,
     "reverse": Variants.in_reverse,
+    "floats": Variants.in_floats,
     "seed+1": lambda each: each.with_settings(seed=each.data.study.seed + 1),
     "seed+2": lambda each: each.with_settings(seed=each.data.study.seed + 2),
 }

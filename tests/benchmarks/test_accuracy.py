@@ -61,8 +61,12 @@ def test_every_method_gets_the_plain_classes_right(results, method):
 
 
 def test_each_variant_changes_the_predictions(results):
-    errors = [results["methods"][name]["calibration_error"] for name in (OURS, *VARIANTS) if name != "paper"]
-    assert len(set(errors)) == len(errors)
+    errors = {name: results["methods"][name]["calibration_error"] for name in (OURS, *VARIANTS) if name != "paper"}
+    # So narrow a backbone computes in floats anyway.
+    assert errors.pop("floats") == pytest.approx(errors[OURS], abs=1e-5)
+    # The second site has something to fuse with only if the first round's merge was published.
+    assert (errors.pop("no-fusion") != errors[OURS]) == (results["verdicts"][0]["candidate"] == "merged")
+    assert len(set(errors.values())) == len(errors)
 
 
 def test_the_membership_test_catches_an_exact_covariance(results):

@@ -1,0 +1,50 @@
+import pytest
+import torch
+
+from wardround.model import int8
+from wardround.model.adapter import make_a
+from wardround.model.embedding import embed
+from wardround.model.encoder import Architecture, Encoder
+from wardround.model.network import CLOSE_CALL, Network
+from wardround.model.prototypes import Head
+
+pytestmark = pytest.mark.skipif(not int8.is_supported(), reason="this processor computes in floats")
+
+
+@pytest.fixture(scope="module")
+def network():
+    """With a few huge channels, as trained transformers have."""
+    torch.manual_seed(0)
+    encoder = Encoder(Architecture(384, 4, 6, 512, 8, 4, (0.5,) * 3, (0.5,) * 3))
+    encoder.class_token.normal_(0, 0.1), encoder.positions.normal_(0, 0.1)
+    encoder.blocks[0].fc2.bias[:2] = 8
+    for block in encoder.blocks:
+        block.norm1.weight.uniform_(0.5, 2), block.norm2.bias.normal_(0, 0.2)
+    return Network(encoder, make_a(encoder.shape, 4, seed=0), 0.05 * torch.randn(4, 4, 384, 4))
+
+
+@pytest.fixture(scope="module")
+def pixels():
+    return torch.randint(256, (6, 1, 1, 3, 32, 32), generator=torch.Generator().manual_seed(0))
+
+
+def test_integers_give_nearly_the_plain_embeddings_and_floats_the_same(network, pixels):
+    plain = embed(network.encoder, pixels)
+    assert 0 < (network.embed(pixels) - plain).norm() < 0.1 * (plain - plain.mean(dim=0)).norm()
+    torch.testing.assert_close(network.embed_exactly(pixels), plain, atol=1e-5, rtol=0)
+
+
+def test_a_case_hardly_depends_on_its_batch(network, pixels):
+    together, alone = network.embed(pixels), torch.cat([network.embed(each) for each in pixels.split(1)])
+    assert (together - alone).norm() < 0.01 * (together - together.mean(dim=0)).norm()
+
+
+def test_only_close_calls_are_made_again(network, pixels):
+    rough, exact = network.embed(pixels), network.embed_exactly(pixels)
+    # Case 0 lies at the centre, as near to one prototype as to the other. The rest lie clearly on one side.
+    axis = torch.linalg.pinv(rough[1:] - rough[0]).sum(dim=1, keepdim=True)
+    prototypes, scale = torch.tensor([[1.0, 0], [-1, 0]]), torch.tensor(10 * CLOSE_CALL)
+    head = Head(torch.arange(2), torch.ones(2), rough[0], axis, prototypes, scale, torch.zeros(2))
+    settled = network.settle(head, rough, lambda rows: pixels[rows])
+    torch.testing.assert_close(settled[0], exact[0], atol=1e-5, rtol=0)
+    assert torch.equal(settled[1:], rough[1:])
