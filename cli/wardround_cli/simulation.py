@@ -17,7 +17,7 @@ from wardround.protocol.domains import DomainRef
 from wardround.protocol.labels import Label, label_key, numbered
 from wardround.protocol.replies import Means, Progress, Reply, Scores
 from wardround.protocol.results import Manifest
-from wardround.protocol.tasks import Classifier, Embed, Score, StudyState, Task
+from wardround.protocol.tasks import Classifier, Embed, Prototypes, Score, StudyState, Task
 from wardround_cli.data_folder import DataFolder
 from wardround_client.dataset.domain import Domain, label_names, open_domain
 from wardround_client.worker import Worker
@@ -75,13 +75,17 @@ class Simulation:
             published = folder if manifest.verdict.accepted else published
             yield Version(manifest, folder)
 
-    def confusion(self, version: Version) -> np.ndarray:
-        """[true, predicted] on every domain's `test` rows, whether or not `version` learnt from that domain."""
+    def confusion(self, version: Version, instead: Prototypes | None = None) -> np.ndarray:
+        """[true, predicted] on every domain's `test` rows, whether or not `version` learnt from that domain.
+
+        It classifies by the version's own prototypes, unless others are given `instead`.
+        """
         study, (adapter, prototypes) = self.arrivals[-1].study, read_weights(version.folder, version.manifest)
         domains = [arrival.ref for arrival in self.arrivals]
-        roster = Roster(self.sites, study, len(domains), domains, [], adapter)
+        roster = Roster(self.sites, study, len(domains), domains, [])
         roster.ask(Embed(weights=adapter), Means)
-        scores = roster.ask(Score(classifier=Classifier(adapter=adapter.digest, prototypes=prototypes)), Scores)
+        classifier = Classifier(adapter=adapter.digest, prototypes=instead or prototypes)
+        scores = roster.ask(Score(classifier=classifier), Scores)
         return np.sum([each.confusion for each in scores.values()], axis=0)
 
 

@@ -36,6 +36,7 @@ class _Answers(NamedTuple):
     yes: bool
     subtraction: bool
     epsilon: float
+    whole_network: bool
 
 
 def approve(
@@ -48,6 +49,9 @@ def approve(
     accept_epsilon: Annotated[
         float, typer.Option(metavar="TOTAL", show_default=False, help="Allow a further private release of patients.")
     ] = 0,
+    accept_whole_network: Annotated[
+        bool, typer.Option("--accept-whole-network", help="Allow a DRDN study, which sends all that it has learnt.")
+    ] = False,
     policy: Annotated[Preset | None, typer.Option(help="5 or 20 patients per class.", rich_help_panel=_POLICY)] = None,
     refreshes: Annotated[
         bool | None, typer.Option(help="Whether to answer in later rounds too.", rich_help_panel=_POLICY)
@@ -84,7 +88,7 @@ def approve(
     errors = []
     for offered, chosen in zip(offers, policies, strict=True):
         try:
-            _approve_one(site, offered, chosen, _Answers(yes, accept_subtraction, accept_epsilon))
+            _approve_one(site, offered, chosen, _Answers(yes, accept_subtraction, accept_epsilon, accept_whole_network))
         except WardroundError as error:
             errors.append(error)
             print_error(error)
@@ -144,9 +148,12 @@ def _approve_one(site: "SiteState", offered: "Offered", policy: "Policy", answer
 
 
 def _require_risks_accepted(proposal: "Proposal", answers: _Answers) -> None:
-    """--yes alone covers neither, since a script would give it without reading."""
+    """--yes alone covers none of these, since a script would give it without reading."""
     name, total = proposal.offered.name, proposal.total_epsilon
     repeat = f"To accept that, repeat this with --study {proposal.offered.study} --name {name}"
+    if proposal.terms.sends_network and not answers.whole_network:
+        cause = f"{name} is held, because this study would send a whole network that was trained on its images."
+        raise InputError("held_for_whole_network", cause, f"{repeat} --accept-whole-network.")
     if proposal.is_held and not answers.subtraction:
         cause = f"{name} is held, because subtraction would expose {proposal.exposed} patient(s)."
         raise InputError("held_for_subtraction", cause, f"{repeat} --accept-subtraction.")

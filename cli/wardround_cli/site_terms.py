@@ -11,6 +11,13 @@ from wardround_client.subtraction import Release
 from wardround_client.terms import Terms
 
 _INDENT = 14
+_WHOLE_NETWORK = (
+    "This study sends a whole network that was trained on these images, with a decoder that was trained to redraw "
+    "them. Such a network can memorise images: whoever holds it may tell who was in the data, in a class of any "
+    "size, and may recover likenesses of some images. The coordinator and every other site receive it, and clinicians "
+    "all but the decoder. Neither the budget nor differential privacy bounds this. A withdrawal has the remaining "
+    "sites train again from nothing."
+)
 
 
 def print_terms(proposal: Proposal, membership: Membership) -> None:
@@ -20,7 +27,7 @@ def print_terms(proposal: Proposal, membership: Membership) -> None:
     sections = {
         "Data": _data(proposal),
         "Method": _method(terms),
-        "Backbone": f"{terms.study.settings.backbone} (SHA-256 {terms.study.backbone_sha256[:12]})",
+        "Backbone": _backbone(terms),
         "Labels": _labels(terms),
         "Sent": _sent(terms),
         "Never sent": "Images, one patient's features, patient ids, file names, headers, or the text of an error.",
@@ -28,6 +35,8 @@ def print_terms(proposal: Proposal, membership: Membership) -> None:
         "Policy": _policy(proposal),
         "Not hidden": _not_hidden(proposal),
     }
+    if terms.sends_network:
+        sections["NETWORK"] = _WHOLE_NETWORK
     if proposal.is_held:
         sections["HELD"] = _subtraction(proposal)
     if private := [each for each in proposal.others if each.epsilon]:
@@ -52,10 +61,18 @@ def _method(terms: Terms) -> str:
     settings = terms.study.settings
     epochs = settings.recipe.epochs
     work = f"trains a small adapter for {epochs} epoch(s), and " if epochs and not terms.policy.epsilon else ""
+    if drdn := settings.drdn:
+        work = f"trains a whole network ({drdn.depth} blocks, {drdn.width} wide) for {drdn.epochs} epoch(s), and "
     return (
         f"{settings.method.upper()}, on {settings.kind}s at {settings.size_px} px. This machine {work}summarises "
         "each class. It runs only the code installed here. A task with any other setting is refused."
     )
+
+
+def _backbone(terms: Terms) -> str:
+    if terms.sends_network:
+        return "None: the network is learnt from scratch, and nothing is downloaded."
+    return f"{terms.study.settings.backbone} (SHA-256 {terms.study.backbone_sha256[:12]})"
 
 
 def _labels(terms: Terms) -> str:
@@ -72,9 +89,10 @@ def _sent(terms: Terms) -> str:
             "A keyed hash of the cases and then, once, each class's number of patients and mean features, with noise "
             "added. `wardround site log` lists every message."
         )
+    weights = "the whole network's weights" if terms.sends_network else "the adapter's weights"
     return (
         "A keyed hash of the cases, and their number by class. In a round: each class's mean features, a few columns "
-        "of their covariance, the adapter's weights, sums of right and wrong answers on held-out and test patients, "
+        f"of their covariance, {weights}, sums of right and wrong answers on held-out and test patients, "
         "coarse histograms of how sure the model is and how far cases lie from the means, "
         "and progress. `wardround site log` lists every message."
     )
@@ -83,6 +101,11 @@ def _sent(terms: Terms) -> str:
 def _refreshes(terms: Terms) -> str:
     if terms.policy.epsilon:
         return "None. Whenever the domain is asked again, it repeats the same noised answer."
+    if terms.policy.refreshes and (drdn := terms.study.settings.drdn):
+        return (
+            "Included: in later rounds this machine renews its statistics or trains again without asking, until you "
+            f"withdraw. Up to {drdn.exemplars:,} of these cases are replayed when another domain of this site trains."
+        )
     if terms.policy.refreshes:
         return "Included: in later rounds this machine renews its statistics without asking, until you withdraw."
     return "Not included: the domain answers one round. Its statistics then age, and a rebuild needs a new approval."

@@ -126,7 +126,10 @@ def withdraw(
     if answer["round"]:
         if watch:
             follow(api, study, answer["round"]["number"])
-        note(f"Other sites may have trained against its prototypes. To undo that too: wardround model rebuild {study}")
+        if api.get(route("studies", study))["settings"]["method"] == "drdn":
+            note("A network cannot unlearn a site, so that round has the remaining sites train again from nothing.")
+        else:
+            note(f"Other sites may have trained against its prototypes. To undo that: wardround model rebuild {study}")
 
 
 @app.command()

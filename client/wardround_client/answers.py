@@ -1,12 +1,12 @@
 """A domain's answer to each step of a round. Whatever leaves the site is made here."""
 
 import hashlib
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import assert_never
 
 import torch
 
-from wardround.files import write_whole
 from wardround.learning import calibration, metrics, statistics, trust
 from wardround.learning.alone import classify_alone
 from wardround.learning.statistics import Sample
@@ -17,12 +17,16 @@ from wardround.protocol import replies, tasks, wire
 from wardround_client import checkpoints
 from wardround_client.embeddings import Embeddings, OnProgress
 from wardround_client.holdout import MIN_HELD_OUT_PATIENTS
+from wardround_client.teaching import teach
 
 
 @dataclass(frozen=True)
 class Answers:
+    """`replayed` are the site's other domains that the request names."""
+
     embeddings: Embeddings
     on_progress: OnProgress
+    replayed: Sequence[Embeddings] = ()
 
     def to(self, request: tasks.Request) -> replies.Reply:
         match request:
@@ -36,6 +40,8 @@ class Answers:
                 return self._losses(request)
             case tasks.Train():
                 return self._factors(request)
+            case tasks.Teach():
+                return teach(request, self.embeddings, self.replayed, self.on_progress)
             case tasks.Compare():
                 return self._comparison(request)
             case tasks.Gauge():
@@ -72,20 +78,18 @@ class Answers:
         embeddings, settings = self.embeddings, self.embeddings.study.settings
         key = hashlib.sha256(wire.encode(request) + wire.encode(settings)).hexdigest()
         path = embeddings.folder(request.classifier.adapter) / f"factors-{key}"
-        if not path.exists():
-            a, merged_b = (torch.tensor(array).float() for _, array in embeddings.adapter(request.classifier.adapter))
-            training = Training(
-                embeddings.backbone,
-                Inheritance(a, merged_b, Head.from_message(request.classifier.prototypes)),
-                embeddings.training_set(request.classifier.adapter, self.on_progress),
-                settings.recipe,
-                seed=settings.seed + int(embeddings.domain.digest[:8], 16),
-            )
-            checkpoints.finish(training, checkpoint := path.with_suffix(".checkpoint"), self.on_progress)
-            mask, u_columns, v_rows = (tensor.numpy() for tensor in active_factors(training.adapter.cpu()))
-            write_whole(path, wire.encode(replies.Factors(mask=mask, u_columns=u_columns, v_rows=v_rows)))
-            checkpoint.unlink(missing_ok=True)
-        return wire.decode(path.read_bytes(), replies.REPLY)
+        return checkpoints.train_once(path, lambda: self._training(request), _trained_factors, self.on_progress)
+
+    def _training(self, request: tasks.Train) -> Training:
+        embeddings, settings = self.embeddings, self.embeddings.study.settings
+        a, merged_b = (torch.tensor(array).float() for _, array in embeddings.adapter(request.classifier.adapter))
+        return Training(
+            embeddings.backbone,
+            Inheritance(a, merged_b, Head.from_message(request.classifier.prototypes)),
+            embeddings.training_set(request.classifier.adapter, self.on_progress),
+            settings.recipe,
+            seed=embeddings.seed,
+        )
 
     def _comparison(self, request: tasks.Compare) -> replies.Comparison:
         previous, head = (Head.from_message(each.prototypes) for each in (request.previous, request.classifier))
@@ -106,9 +110,8 @@ class Answers:
         sample = self.embeddings.tested(adapter, head, self.on_progress)
         predicted = head.classify(sample.embeddings)
         confusion = metrics.count_confusion(sample.labels, predicted, len(self.embeddings.study.labels))
-        return replies.Scores(
-            confusion=confusion.numpy(), right_alone=self._right_alone(adapter) if confusion.any() else 0
-        )
+        has_alone = confusion.any() and not self.embeddings.study.settings.drdn
+        return replies.Scores(confusion=confusion.numpy(), right_alone=self._right_alone(adapter) if has_alone else 0)
 
     def _right_alone(self, adapter: str) -> int:
         frozen = self.embeddings.keep_frozen(self.embeddings.adapter(adapter))
@@ -124,3 +127,8 @@ class Answers:
 
     def _sample(self, adapter: str, split: str) -> Sample:
         return self.embeddings.sample(adapter, split, self.on_progress)
+
+
+def _trained_factors(training: Training) -> replies.Factors:
+    mask, u_columns, v_rows = (tensor.numpy() for tensor in active_factors(training.adapter.cpu()))
+    return replies.Factors(mask=mask, u_columns=u_columns, v_rows=v_rows)

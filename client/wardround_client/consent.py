@@ -110,6 +110,10 @@ def approve(site: SiteState, proposal: Proposal) -> None:
 
 def _require_policy(offered: Offered, terms: Terms, patients: int) -> None:
     policy, labels = terms.policy, len(terms.study.labels)
+    if policy.epsilon and terms.sends_network:
+        cause = f"The study {offered.study} uses DRDN, and no differential privacy covers the network that it sends."
+        remedy = "Ask the coordinator for a study with the default method, or do without it: --epsilon off."
+        raise InputError("policy_refused", cause, remedy)
     if patients < policy.patients_per_domain:
         cause = f"{offered.folder} has {patients} training patients, and a domain needs {policy.patients_per_domain}."
         raise InputError("policy_refused", cause, "Add patients, or join it with another folder.")

@@ -10,8 +10,8 @@ from pydantic import TypeAdapter
 from wardround.errors import InputError, MismatchError, WardroundError
 from wardround.protocol import wire
 from wardround.protocol.exchange import Answer, Status
-from wardround.protocol.replies import Directions, Failure, Means, Progress, Reply, Scores
-from wardround.protocol.tasks import Task
+from wardround.protocol.replies import Directions, Failure, Means, Progress, Reply, Scores, Taught
+from wardround.protocol.tasks import Task, Teach
 from wardround_client.departures import departure
 from wardround_client.failures import failure
 from wardround_client.ledger import Ledger
@@ -40,27 +40,28 @@ class Guard:
     def perform(self, task: Task, on_progress: Callable[[Progress], None]) -> Reply:
         """The one place where a task reaches the data."""
         try:
-            terms = self._terms(task)
+            parts = _by_domain(task)
+            terms = [self._terms(part) for part in parts]
             with self._state.ledger() as ledger:
-                _admit(ledger, task, terms)
-                if drawn := _drawn(ledger, task, terms):
+                for part, its_terms in zip(parts, terms, strict=True):
+                    _admit(ledger, part, its_terms)
+                if drawn := _drawn(ledger, task, terms[0]):
                     return drawn
         except Exception as error:
             return failure(task.domain.id, error)
-        study, name = _address(task)
 
         def report(progress: Progress) -> None:
-            if not self._state.is_offered(study, name):
-                raise _not_offered(study, name)
+            for study, name in map(_address, parts):
+                if not self._state.is_offered(study, name):
+                    raise _not_offered(study, name)
             on_progress(progress)
 
-        own = task.model_copy(update={"domain": task.domain.model_copy(update={"digest": terms.cases_sha256})})
         try:
-            return self._work(own, report, terms.policy)
+            return self._work(_with_own_digests(parts, terms), report, terms[0].policy)
         finally:
-            if not self._state.is_offered(study, name):
+            if not self._state.is_offered(*_address(task)):
                 # The work may have written more since the withdrawal deleted these.
-                self._state.delete_embeddings(study, name)
+                self._state.delete_embeddings(*_address(task))
 
     def release(self, task: Task | None, answer: Answer) -> Answer:
         """The one place where an answer leaves: what it returns is in the log, and paid for.
@@ -82,6 +83,8 @@ class Guard:
             if task and not isinstance(answer, Failure | Status):
                 answer = self._allowed(ledger, task, answer)
             _log(ledger, task, answer)
+            for part in _by_domain(task)[1:] if task and isinstance(answer, Taught) else ():
+                _log(ledger, part, self._allowed(ledger, part, answer))
         return answer
 
     def _allowed(self, ledger: Ledger, task: Task, answer: Answer) -> Answer:
@@ -89,6 +92,9 @@ class Guard:
         if isinstance(answer, Progress):
             # A total is an exact count of cases, which differential privacy has to hide.
             return answer.model_copy(update={"done": 0, "total": 0}) if terms.policy.epsilon else answer
+        if isinstance(answer, Taught) and not (terms.sends_network and isinstance(task.request, Teach)):
+            cause = "An answer held a whole network, which was not approved, so it was not sent."
+            raise WardroundError("policy_refused", cause, "Report this as a bug.")
         question = _admit(ledger, task, terms)
         withheld = isinstance(answer, Directions) and answer.directions is None
         ledger.charge(terms.digest, question.key, 1 if withheld else question.columns)
@@ -109,6 +115,24 @@ class Guard:
             cause = f"The study {study} asks about other cases of {name} than were last approved."
             raise MismatchError("domain_changed", cause, "Ask the coordinator for a round with this domain.")
         return terms
+
+
+def _by_domain(task: Task) -> list[Task]:
+    """The task, once for each domain whose cases it reads. One that lends exemplars consents and pays as well."""
+    domains = (task.domain, *(task.request.replay if isinstance(task.request, Teach) else ()))
+    if len({domain.name for domain in domains}) < len(domains):
+        cause = "The coordinator named one domain twice in a training."
+        raise WardroundError("policy_refused", cause, "Nothing was sent. Ask the coordinator why.")
+    return [task.model_copy(update={"domain": domain}) for domain in domains]
+
+
+def _with_own_digests(parts: list[Task], terms: list[Terms]) -> Task:
+    """The worker knows cases by their plain hash, and the coordinator only by the keyed one."""
+    own, *replay = (
+        part.domain.model_copy(update={"digest": each.cases_sha256}) for part, each in zip(parts, terms, strict=True)
+    )
+    request = parts[0].request.model_copy(update={"replay": tuple(replay)}) if replay else parts[0].request
+    return parts[0].model_copy(update={"domain": own, "request": request})
 
 
 def _admit(ledger: Ledger, task: Task, terms: Terms) -> _Question:

@@ -6,11 +6,11 @@ from wardround.learning.privacy import private_means
 from wardround.learning.statistics import Sample
 from wardround.model.encoder import Encoder
 from wardround.protocol.replies import Means
-from wardround.protocol.tasks import Adapter
+from wardround.protocol.tasks import Weights
 from wardround_client.embeddings import Embeddings, OnProgress
 
 
-def draw(embeddings: Embeddings, sent: Adapter, epsilon: float, min_patients: int, on_progress: OnProgress) -> Means:
+def draw(embeddings: Embeddings, sent: Weights, epsilon: float, min_patients: int, on_progress: OnProgress) -> Means:
     """Each call draws fresh noise, so the guard lets only the first result leave.
 
     The B that was `sent` is not used: it may have been trained on these very patients.

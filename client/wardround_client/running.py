@@ -46,7 +46,7 @@ def _working(state: SiteState) -> Iterator[None]:
     from wardround_client.jobs import Jobs
     from wardround_client.worker import Worker
 
-    guard = Guard(state, Worker(state.root, state.find_folder).perform)
+    guard = Guard(state, Worker(state.root, state.find_folder, find_policy=state.find_policy).perform)
     node = SuperNode(state, client_app(Jobs(guard.perform), guard.release), guard.release)
     try:
         node.start()

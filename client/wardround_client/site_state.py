@@ -156,6 +156,9 @@ class SiteState:
         offered = self.offered(study, name)
         return offered.folder if offered else None
 
+    def find_policy(self, study: str, name: str) -> Policy:
+        return self.policy_for(self.offered(study, name))
+
     def withdraw(self, offered: Offered) -> None:
         """One rename, which needs no room on the disk, ends the offer and notes that the coordinator must hear."""
         self._offer_file(offered.study, offered.name).replace(self._withdrawn_file(offered.study, offered.name))

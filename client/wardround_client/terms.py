@@ -4,7 +4,8 @@ from wardround.errors import WardroundError
 from wardround.protocol.base import Frozen, Name, Sha256
 from wardround.protocol.domains import DomainOffer
 from wardround.protocol.labels import MAX_LABELS
-from wardround.protocol.tasks import Embed, Project, Request, Solve, StudyState
+from wardround.protocol.tasks import Embed, Project, Request, Solve, StudyState, Teach, Train
+from wardround.protocol.whole_network import WholeNetwork
 from wardround_client.policy import COLUMNS_PER_LABEL, Policy
 
 _OTHER_ANSWERS = 7
@@ -22,6 +23,10 @@ class Terms(Frozen):
     digest: Sha256
     classes: dict[int, int]
     left_out: int
+
+    @property
+    def sends_network(self) -> bool:
+        return self.study.settings.method == "drdn"
 
     @property
     def max_labels(self) -> int:
@@ -55,6 +60,9 @@ class Terms(Frozen):
 
     def columns(self, request: Request, labels: int) -> int:
         """The most that an answer to `request` takes from the budget, in a study of so many `labels`."""
+        if isinstance(request, Embed | Train | Teach) and _is_of_drdn(request) != self.sends_network:
+            cause = f"The coordinator asked for a step of another method than {self.study.settings.method}."
+            raise WardroundError("policy_refused", cause, "Nothing was sent. Ask the coordinator why.")
         if self.policy.epsilon:
             if isinstance(request, Embed):
                 return 1
@@ -68,6 +76,10 @@ class Terms(Frozen):
             case Project():
                 return _at_most(COLUMNS_PER_LABEL * labels, request.basis.shape[::-1])
         return 1
+
+
+def _is_of_drdn(request: Request) -> bool:
+    return isinstance(request, Teach) or (isinstance(request, Embed) and isinstance(request.weights, WholeNetwork))
 
 
 def _names(study: StudyState) -> list[tuple[int, str]]:

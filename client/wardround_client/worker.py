@@ -8,7 +8,7 @@ from wardround.imaging.prepare import preprocessing_key
 from wardround.model.backbone import load_backbone
 from wardround.protocol.domains import DomainRef
 from wardround.protocol.replies import Progress, Reply
-from wardround.protocol.tasks import Embed, StudyState, Task
+from wardround.protocol.tasks import Embed, StudyState, Task, Teach
 from wardround_client.answers import Answers
 from wardround_client.dataset.domain import Domain, open_domain
 from wardround_client.embeddings import Embeddings, OnProgress
@@ -17,12 +17,21 @@ from wardround_client.policy import DEFAULT_POLICY, Policy
 
 
 class Worker:
-    """`find_folder` gives the folder that the site offered under a study's name and a domain's name."""
+    """`find_folder` gives the folder that the site offered under a study's name and a domain's name.
 
-    def __init__(self, state: Path, find_folder: Callable[[str, str], Path | None], cache: Path | None = None) -> None:
+    `find_policy` likewise gives the policy of a domain whose exemplars are replayed.
+    """
+
+    def __init__(
+        self,
+        state: Path,
+        find_folder: Callable[[str, str], Path | None],
+        cache: Path | None = None,
+        find_policy: Callable[[str, str], Policy] = lambda study, name: DEFAULT_POLICY,
+    ) -> None:
         self._state = state
         self._cache = cache or state / "cache"
-        self._find_folder = find_folder
+        self._find_folder, self._find_policy = find_folder, find_policy
         self._open: dict[Path, tuple[object, Embeddings]] = {}
 
     def perform(self, task: Task, on_progress: OnProgress, policy: Policy = DEFAULT_POLICY) -> Reply:
@@ -42,7 +51,13 @@ class Worker:
             from wardround_client.private_release import draw
 
             return draw(embeddings, task.request.weights, policy.epsilon, policy.patients_per_class, on_progress)
-        return Answers(embeddings, on_progress).to(task.request)
+        replayed = [
+            self.embeddings(
+                task.study, ref, task.round, on_progress, self._find_policy(task.study.settings.name, ref.name)
+            )
+            for ref in (task.request.replay if isinstance(task.request, Teach) else ())
+        ]
+        return Answers(embeddings, on_progress, replayed).to(task.request)
 
     def embeddings(
         self, study: StudyState, ref: DomainRef, number: int, on_progress: OnProgress, policy: Policy = DEFAULT_POLICY
@@ -62,7 +77,8 @@ class Worker:
     def _check(
         self, study: StudyState, ref: DomainRef, folder: Path, on_progress: OnProgress, policy: Policy
     ) -> Domain:
-        load_backbone(study.settings.backbone, study.backbone_sha256)
+        if not study.settings.drdn:
+            load_backbone(study.settings.backbone, study.backbone_sha256)
         domain = open_domain(
             folder,
             study.settings,

@@ -20,10 +20,12 @@ NVIDIA_DEVICE = Path("/dev/nvidiactl")
 def check_machine(site: SiteState) -> Iterator[Finding]:
     yield _check_disk(next(folder for folder in (site.root, *site.root.parents) if folder.exists()))
     yield _check_gpu()
-    studies = (each.terms.study for each in site.offers() if each.terms)
-    backbones = sorted({(study.settings.backbone, study.backbone_sha256) for study in studies})
+    studies = [each.terms.study for each in site.offers() if each.terms]
+    backbones = sorted(
+        {(study.settings.backbone, study.backbone_sha256) for study in studies if not study.settings.drdn}
+    )
     if not backbones:
-        yield passed("backbone", "None is needed until a study is approved.")
+        yield passed("backbone", "DRDN needs none." if studies else "None is needed until a study is approved.")
     for name, sha256 in backbones:
         yield _check_backbone(name, sha256)
 

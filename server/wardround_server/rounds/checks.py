@@ -6,10 +6,11 @@ import torch
 from wardround.learning.calibration import SCALES
 from wardround.learning.trust import DISTANCES, SURPRISES
 from wardround.model.adapter import expand_factors, max_b_norm
-from wardround.model.encoder import Encoder
+from wardround.model.embedder import embedding_shape
 from wardround.protocol import replies
 from wardround.protocol.replies import Reply
-from wardround.protocol.tasks import Adapter, Project, Request, StudyState
+from wardround.protocol.tasks import Adapter, Project, Request, StudyState, Teach, Weights
+from wardround_server.rounds.network_checks import could_be_taught
 
 MAX_CASES = 1_000_000
 _ROUNDING = 1.01
@@ -20,12 +21,17 @@ _MAX_LOSS = 2 * SCALES.numpy() + 2 * np.log(MAX_CASES)
 
 
 class Checks:
-    def __init__(self, study: StudyState, adapter: Adapter) -> None:
-        self._labels = len(study.labels)
-        self._b_shape = adapter.b.shape
+    def __init__(self, study: StudyState) -> None:
+        self._study, self._labels = study, len(study.labels)
+        self._b_shape: tuple[int, ...] = ()
         # An embedding joins this many parts, each of length 1, which bounds its mean and its variance.
-        self.parts = len(study.settings.inputs) * Encoder.PARTS
-        self._features = self.parts * adapter.b.shape[2]
+        self.parts = self._features = 0
+
+    def expect(self, weights: Weights) -> None:
+        """The replies that follow are made under `weights`."""
+        self._b_shape = weights.b.shape if isinstance(weights, Adapter) else ()
+        self.parts, width = embedding_shape(self._study.settings, weights)
+        self._features = self.parts * width
 
     def passes(self, request: Request, reply: Reply) -> bool:
         match reply:
@@ -40,6 +46,8 @@ class Checks:
                 return fits and bool(((sums >= 0) & (sums <= cases * _MAX_LOSS)).all())
             case replies.Factors():
                 return self._factors(reply)
+            case replies.Taught():
+                return isinstance(request, Teach) and could_be_taught(self._study, request, reply)
             case replies.Comparison(patients=patients):
                 return max(reply.better + reply.worse, reply.taken_for_new) <= patients <= MAX_CASES
             case replies.Histograms(surprises=surprises, distances=distances):

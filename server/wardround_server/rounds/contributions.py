@@ -2,8 +2,10 @@
 
 from pathlib import Path
 
+import numpy as np
 from pydantic import TypeAdapter
 
+from wardround.files import write_whole
 from wardround.protocol import wire
 from wardround.protocol.base import Frozen, Sha256
 from wardround.protocol.domains import DomainRef
@@ -11,6 +13,7 @@ from wardround.protocol.replies import Directions, Factors, Histograms, Means
 from wardround.protocol.wire import Array
 
 FEDERATION_FILE = "contributions.safetensors"
+DECODER_FILE = "decoder.safetensors"
 
 
 class Contribution(Frozen):
@@ -49,8 +52,22 @@ class Federation(Frozen):
     """Its format is the one in the manifest of the version that it lies beside."""
 
     contributions: tuple[Contribution, ...]
-    space: Space
+    space: Space | None
+
+
+class _Decoder(Frozen):
+    """DRDN's, which the next training goes on with. No prediction needs it."""
+
+    weights: Array
 
 
 def read_federation(folder: Path) -> Federation:
     return wire.decode((folder / FEDERATION_FILE).read_bytes(), TypeAdapter(Federation))
+
+
+def read_decoder(folder: Path) -> np.ndarray:
+    return wire.decode((folder / DECODER_FILE).read_bytes(), TypeAdapter(_Decoder)).weights
+
+
+def write_decoder(folder: Path, weights: np.ndarray) -> None:
+    write_whole(folder / DECODER_FILE, wire.encode(_Decoder(weights=weights)))

@@ -26,7 +26,7 @@ _EXPLANATIONS: dict[FailureCode, tuple[str, str]] = {
     ),
     "message_invalid": ("and the coordinator did not understand each other's message", _UPGRADE),
     "contribution_invalid": (
-        "sent figures that the method cannot give, such as a wrong shape, an impossible count or too large a B",
+        "sent figures that the method cannot give, such as a wrong shape, an impossible count or too large a weight",
         "Nothing of it was used. Ask the site to reinstall wardround and to check its hardware.",
     ),
     "not_approved": (

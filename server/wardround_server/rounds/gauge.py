@@ -22,10 +22,12 @@ def gauge(roster: Roster, chosen: Candidate) -> tuple[Candidate, Trust]:
     }
     surprises = sum((torch.tensor(each.surprises) for each in fresh.values()), torch.zeros_like(trust.SURPRISES))
     label_ids = chosen.classifier.prototypes.label_ids.tolist()
+    # Under a new DRDN network, a class that only absent domains hold has no mean.
+    has_every_mean = chosen.class_means.any(axis=1).all()
     return replace(chosen, contributions=contributions), Trust(
         min_probability=trust.min_probability(surprises),
         held_out_cases=int(surprises.sum()),
-        max_distance=_max_distance(contributions, label_ids),
+        max_distance=_max_distance(contributions, label_ids) if has_every_mean else None,
         support=[_support(contributions, label_id) for label_id in label_ids],
     )
 

@@ -1,4 +1,4 @@
-"""Gathers every domain's statistics under one adapter, and makes a classifier of them."""
+"""Gathers every domain's statistics under one adapter or network, and makes a classifier of them."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -14,7 +14,7 @@ from wardround.learning.whitening import Pooled, build_basis, build_head, pool_m
 from wardround.model.prototypes import Head
 from wardround.protocol.domains import DomainRef
 from wardround.protocol.replies import Directions, Losses, Means, Scatter
-from wardround.protocol.tasks import Adapter, Calibrate, Classifier, Embed, Project, Solve
+from wardround.protocol.tasks import Calibrate, Classifier, Embed, Project, Solve, Weights
 from wardround_server.rounds.contributions import Contribution, Space
 from wardround_server.rounds.roster import Roster
 
@@ -28,19 +28,24 @@ _SPREAD_ALONG_BASIS = 20
 class Candidate:
     """`losses` holds each reporting domain's held-out cross-entropy, summed, at the fitted scale."""
 
-    adapter: Adapter
+    adapter: Weights
     classifier: Classifier
     class_means: np.ndarray
     contributions: Contributions
-    space: Space
+    space: Space | None
     losses: Mapping[DomainRef, float]
+    decoder: np.ndarray | None = None
 
 
-def refresh(roster: Roster, adapter: Adapter, known: Contributions, known_space: Space | None) -> Candidate:
+def refresh(roster: Roster, adapter: Weights, known: Contributions, known_space: Space | None) -> Candidate:
     """What is `known` of a domain stands in while it is absent. `known_space` was made under `adapter`."""
     roster.private.update(domain for domain, each in known.items() if each.means.noise)
-    contributions = {**known, **_renew_means(roster, adapter, known)}
-    pooled = _pool(roster, contributions)
+    return whiten(roster, adapter, {**known, **renew_means(roster, adapter, known)}, known_space)
+
+
+def whiten(roster: Roster, adapter: Weights, with_means: Contributions, known_space: Space | None) -> Candidate:
+    require_two_classes(roster, with_means)
+    contributions, pooled = dict(with_means), pool(roster, with_means)
     solve = Solve(adapter=adapter.digest, targets=pooled.targets.numpy(), between=pooled.between.numpy())
     for domain, directions in roster.ask(solve, Directions).items():
         contributions[domain] = contributions[domain].model_copy(update={"directions": directions})
@@ -54,13 +59,19 @@ def refresh(roster: Roster, adapter: Adapter, known: Contributions, known_space:
         space = _widen(known_space, pooled, variance=float(space.within[0, 0]))
     prior_weight = roster.study.settings.recipe.prior_weight
     head = build_head(pooled, torch.tensor(space.basis), torch.tensor(space.within), prior_weight)
+    return calibrated(roster, adapter, head, pooled, contributions, space)
+
+
+def calibrated(
+    roster: Roster, adapter: Weights, head: Head, pooled: Pooled, contributions: Contributions, space: Space | None
+) -> Candidate:
     head, losses = _calibrate(roster, adapter, head)
     return Candidate(
         adapter, _classifier(adapter, head), pooled.means[head.label_ids].numpy(), contributions, space, losses
     )
 
 
-def _renew_means(roster: Roster, adapter: Adapter, known: Contributions) -> Contributions:
+def renew_means(roster: Roster, adapter: Weights, known: Contributions) -> Contributions:
     renewed = {}
     for domain, means in roster.ask(Embed(weights=adapter), Means).items():
         fresh = Contribution(domain=domain, adapter=adapter.digest, means=means)
@@ -68,18 +79,24 @@ def _renew_means(roster: Roster, adapter: Adapter, known: Contributions) -> Cont
     return renewed
 
 
-def _pool(roster: Roster, contributions: Contributions) -> Pooled:
+def require_two_classes(roster: Roster, contributions: Contributions) -> Tensor:
+    """The cases of each label."""
     labels = len(roster.study.labels)
-    counts = [_grown(each.means.counts, labels) for each in contributions.values()]
-    if sum(counts, torch.zeros(labels)).count_nonzero() < 2:
+    counts = sum((_grown(each.means.counts, labels) for each in contributions.values()), torch.zeros(labels).long())
+    if counts.count_nonzero() < 2:
         raise RoundError(
             "too_few_classes",
             "The domains so far have fewer than two classes with enough patients, and a classifier needs two.",
             "Start the round together with a domain that has another class.",
         )
-    means = [_grown(each.means.means, labels) for each in contributions.values()]
+    return counts
+
+
+def pool(roster: Roster, contributions: Contributions) -> Pooled:
+    counts = torch.stack([_grown(each.means.counts, len(roster.study.labels)) for each in contributions.values()])
+    means = [_grown(each.means.means, len(roster.study.labels)) for each in contributions.values()]
     deviations = [each.means.noise.deviation if each.means.noise else 0.0 for each in contributions.values()]
-    return pool_means(torch.stack(counts), torch.stack(means), roster.parts, torch.tensor(deviations))
+    return pool_means(counts, torch.stack(means), roster.parts, torch.tensor(deviations))
 
 
 def _summed_directions(contributions: Contributions, pooled: Pooled) -> Tensor:
@@ -124,7 +141,7 @@ def _widen(space: Space, pooled: Pooled, variance: float) -> Space:
     )
 
 
-def _calibrate(roster: Roster, adapter: Adapter, head: Head) -> tuple[Head, dict[DomainRef, float]]:
+def _calibrate(roster: Roster, adapter: Weights, head: Head) -> tuple[Head, dict[DomainRef, float]]:
     answers = roster.ask(Calibrate(classifier=_classifier(adapter, head)), Losses)
     if not answers:
         return head, {}
@@ -134,7 +151,7 @@ def _calibrate(roster: Roster, adapter: Adapter, head: Head) -> tuple[Head, dict
     return head.with_scale(scale), {domain: loss for (domain, reply), loss in reported if reply.cases}
 
 
-def _classifier(adapter: Adapter, head: Head) -> Classifier:
+def _classifier(adapter: Weights, head: Head) -> Classifier:
     return Classifier(adapter=adapter.digest, prototypes=head.to_message())
 
 

@@ -5,7 +5,7 @@ from typing import TypeVar
 
 from wardround.protocol import replies
 from wardround.protocol.domains import DomainRef
-from wardround.protocol.tasks import Adapter, Request, StudyState, Task
+from wardround.protocol.tasks import Embed, Request, StudyState, Task
 from wardround_server.rounds.checks import Checks
 from wardround_server.rounds.failures import explain
 from wardround_server.rounds.sites import Sites
@@ -26,7 +26,6 @@ class Roster:
         number: int,
         arrivals: Sequence[DomainRef],
         earlier: Sequence[DomainRef],
-        adapter: Adapter,
     ) -> None:
         self.study = study
         self.arrivals = arrivals
@@ -35,13 +34,18 @@ class Roster:
         self.private: set[DomainRef] = set()
         self._sites = sites
         self._number = number
-        self._checks = Checks(study, adapter)
-        self.parts = self._checks.parts
+        self._checks = Checks(study)
+
+    @property
+    def parts(self) -> int:
+        return self._checks.parts
 
     def answers(self, domain: DomainRef) -> bool:
         return domain not in self.absent and domain not in self.private
 
     def ask(self, request: Request, expected: type[R], only: Iterable[DomainRef] | None = None) -> dict[DomainRef, R]:
+        if isinstance(request, Embed):
+            self._checks.expect(request.weights)
         asked = [*self.earlier, *self.arrivals] if only is None else only
         domains = [domain for domain in asked if self.answers(domain)]
         tasks = [Task(study=self.study, round=self._number, domain=each, request=request) for each in domains]

@@ -91,7 +91,7 @@ class Turn:
         _wait_for_link(link, lambda: stopping.wait(_PAUSE_S) or tracker.is_unwanted())
         with link.attempt(self.nodes, tracker.report, tracker.is_unwanted) as reached:
             plan, counted = self.plan, _Counted(reached, tracker)
-            if self.kind == "rebuild":
+            if self.kind == "rebuild" or plan.from_nothing:
                 return rebuild(plan.study, self.number, plan.history, counted, self.folder)
             return run_round(plan.study, self.number, plan.arrivals, counted, self.parent, self.folder, plan.leaving)
 

@@ -16,6 +16,7 @@ class Plan(Frozen):
     """`history` is the arrivals, round by round, that would make the new version from nothing.
 
     `traces` names domains with a release that the version no longer holds, and that others trained against.
+    A DRDN network cannot give a release back, so there the round repeats the `history`, `from_nothing`.
     """
 
     study: StudyState
@@ -24,6 +25,7 @@ class Plan(Frozen):
     arrivals: tuple[DomainRef, ...] = ()
     leaving: tuple[str, ...] = ()
     traces: tuple[str, ...] = ()
+    from_nothing: bool = False
 
     @property
     def sites(self) -> set[str]:
@@ -39,13 +41,15 @@ def make(session: Session, study: StudyRow, round_: RoundRow) -> Plan:
     held, arriving = versions.held(session, study), {domain.id: domain.digest for domain in arrivals}
     gone = {*study.leaving, *(name for name in held.keys() & arriving if held[name] != arriving[name])}
     traces = [] if parent is None else versions.find(session, study, parent).traces
+    from_nothing = bool(gone and state.settings.drdn)
     return Plan(
         study=state,
         parent=parent,
         history=_history(session, study, without=gone) + ((arrivals,) if arrivals else ()),
         arrivals=arrivals,
         leaving=tuple(name for name in study.leaving if name not in arriving),
-        traces=tuple(sorted(gone.union(traces))),
+        traces=() if from_nothing else tuple(sorted(gone.union(traces))),
+        from_nothing=from_nothing,
     )
 
 

@@ -13,6 +13,7 @@ from torch import Tensor
 
 from wardround.errors import InputError, MismatchError
 from wardround.model.encoder import Architecture, Encoder
+from wardround.protocol.study import NO_BACKBONE, NO_BACKBONE_SHA256
 
 _FILES = ("config.json", "model.safetensors")
 _HEAD_WIDTH = 64
@@ -64,6 +65,8 @@ def _download(repository: str, file: str) -> Path:
 
 
 def backbone_sha256(name: str) -> str:
+    if name == NO_BACKBONE:
+        return NO_BACKBONE_SHA256
     weights = find_backbone(name) / "model.safetensors"
     return _file_sha256(weights, weights.stat().st_mtime_ns)
 

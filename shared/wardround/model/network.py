@@ -7,10 +7,12 @@ from torch import Tensor
 
 from wardround.model import int8
 from wardround.model.adapter import fold
-from wardround.model.embedding import embed
+from wardround.model.embedding import cases_per_batch, embed
 from wardround.model.encoder import Encoder
 from wardround.model.fast_inference import in_floats, in_integers
+from wardround.model.heat import patch_evidence
 from wardround.model.prototypes import Head
+from wardround.protocol.study import Study
 
 # Between the two best logits.
 CLOSE_CALL = 0.15
@@ -24,6 +26,12 @@ class Network:
     @cached_property
     def _fast(self) -> Encoder:
         return in_integers(self.encoder)
+
+    def cases_per_batch(self, study: Study) -> int:
+        return cases_per_batch(self.encoder, study)
+
+    def evidence(self, head: Head, pixels: Tensor, column: int) -> Tensor:
+        return patch_evidence(self.encoder, head, pixels, column)
 
     def embed(self, pixels: Tensor) -> Tensor:
         """[cases, inputs, views, 3, size, size] to [cases, features]."""

@@ -12,11 +12,8 @@ from torch import Tensor
 from wardround.imaging.heat_map import heat_views
 from wardround.imaging.prepare import prepare_case
 from wardround.learning.trust import distances
-from wardround.model.backbone import load_backbone
 from wardround.model.batching import MODEL_THREAD, Batcher
-from wardround.model.embedding import cases_per_batch
-from wardround.model.heat import patch_evidence
-from wardround.model.network import Network
+from wardround.model.embedder import Embedder, open_embedder
 from wardround.model.prototypes import Head
 from wardround.model.version import read_class_means, read_manifest, read_weights
 from wardround.protocol.results import ClassScore, HeatView, Prediction
@@ -36,12 +33,11 @@ class Predictor:
         # A model outlives the protocol that made it, but not the preprocessing that it was taught on.
         Versions(preprocessing=self.manifest.versions.preprocessing).require_same("The model")
         study = self.manifest.study
-        adapter, prototypes = read_weights(folder, self.manifest)
-        backbone = load_backbone(study.settings.backbone, study.backbone_sha256)
-        self._network = Network(backbone, torch.tensor(adapter.a), torch.tensor(adapter.b))
+        weights, prototypes = read_weights(folder, self.manifest)
+        self._network = network = open_embedder(study.settings, study.backbone_sha256, weights)
         self._head = Head.from_message(prototypes)
         self._class_means = torch.tensor(read_class_means(folder, self.manifest))
-        self._embed = Batcher(partial(_decide, self._network, self._head), cases_per_batch(backbone, study.settings))
+        self._embed = Batcher(partial(_decide, network, self._head), network.cases_per_batch(study.settings))
 
     def warm_up(self) -> None:
         """Does now what would make the first prediction seconds slower."""
@@ -92,9 +88,9 @@ class Predictor:
 
     def _heat_map(self, pixels: Tensor, embedding: Tensor) -> tuple[HeatView, ...]:
         column = int(self._head.logits(embedding).argmax())
-        evidence = MODEL_THREAD.submit(patch_evidence, self._network.encoder, self._head, pixels, column).result()
+        evidence = MODEL_THREAD.submit(self._network.evidence, self._head, pixels, column).result()
         return heat_views(self.manifest.study.settings, pixels.numpy(), evidence.numpy())
 
 
-def _decide(network: Network, head: Head, pixels: Tensor) -> Tensor:
+def _decide(network: Embedder, head: Head, pixels: Tensor) -> Tensor:
     return network.settle(head, network.embed(pixels), lambda rows: pixels[list(rows)])

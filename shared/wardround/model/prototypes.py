@@ -57,5 +57,15 @@ class Head:
         return Prototypes(**{name: tensor.numpy() for name, tensor in vars(self).items()})
 
     @classmethod
-    def from_message(cls, message: Prototypes) -> Self:
-        return cls(**{name: torch.tensor(array) for name, array in message})
+    def from_message(cls, message: Prototypes) -> "Head":
+        kind = cls if message.projection.size else TrainedHead
+        return kind(**{name: torch.tensor(array) for name, array in message})
+
+
+class TrainedHead(Head):
+    """A network's own heads. Nothing is whitened: `centre` and `projection` are empty, and `prototypes` is
+    [classes, features].
+    """
+
+    def whiten(self, embeddings: Tensor) -> Tensor:
+        return embeddings

@@ -9,15 +9,16 @@ import safetensors.numpy
 
 from wardround.errors import InputError
 from wardround.protocol.results import MODEL_FORMAT, Manifest
-from wardround.protocol.tasks import Adapter, Prototypes
+from wardround.protocol.tasks import Adapter, Prototypes, Weights
 from wardround.protocol.versions import require_format
+from wardround.protocol.whole_network import WholeNetwork
 
 MANIFEST_FILE = "manifest.json"
 WEIGHTS_FILE = "model.safetensors"
 
 
-def pack_weights(adapter: Adapter, prototypes: Prototypes, class_means: np.ndarray) -> bytes:
-    arrays = (*adapter, *prototypes, ("class_means", class_means))
+def pack_weights(weights: Weights, prototypes: Prototypes, class_means: np.ndarray) -> bytes:
+    arrays = (*weights, *prototypes, ("class_means", class_means))
     return safetensors.numpy.save({name: array.copy() for name, array in arrays})
 
 
@@ -30,9 +31,11 @@ def read_manifest(folder: Path) -> Manifest:
         raise _unusable(folder, MANIFEST_FILE) from error
 
 
-def read_weights(folder: Path, manifest: Manifest) -> tuple[Adapter, Prototypes]:
+def read_weights(folder: Path, manifest: Manifest) -> tuple[Weights, Prototypes]:
     arrays = _read_arrays(folder, manifest)
-    return Adapter(a=arrays["a"], b=arrays["b"]), Prototypes(**{name: arrays[name] for name in Prototypes.model_fields})
+    kind = WholeNetwork if manifest.study.settings.drdn else Adapter
+    weights = kind(**{name: arrays[name] for name in kind.model_fields})
+    return weights, Prototypes(**{name: arrays[name] for name in Prototypes.model_fields})
 
 
 def read_class_means(folder: Path, manifest: Manifest) -> np.ndarray:

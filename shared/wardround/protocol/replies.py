@@ -5,6 +5,7 @@ from typing import Annotated, Literal
 from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveFloat, TypeAdapter
 
 from wardround.protocol.base import Frozen
+from wardround.protocol.whole_network import WholeNetwork
 from wardround.protocol.wire import Array
 
 FailureCode = Literal[
@@ -94,6 +95,14 @@ class Factors(Frozen):
     v_rows: Array
 
 
+class Taught(Frozen):
+    """The whole network and its flat decoder, after a domain's training. Only a DRDN study has this reply."""
+
+    step: Literal["network"] = "network"
+    weights: WholeNetwork
+    decoder: Array
+
+
 class Comparison(Frozen):
     """Of the held-out `patients` in classes that the previous version knew, how many fare better and worse."""
 
@@ -118,7 +127,7 @@ class Histograms(Frozen):
 class Scores(Frozen):
     """`confusion[true, predicted]` counts the `test` cases by label id.
 
-    `right_alone` counts those that the domain's own prototypes get right on the frozen backbone.
+    `right_alone` counts those that the domain's own prototypes get right on the frozen backbone; 0 in DRDN.
     """
 
     step: Literal["scores"] = "scores"
@@ -127,7 +136,7 @@ class Scores(Frozen):
 
 
 Reply = Annotated[
-    Means | Directions | Scatter | Losses | Factors | Comparison | Histograms | Scores | Failure,
+    Means | Directions | Scatter | Losses | Factors | Taught | Comparison | Histograms | Scores | Failure,
     Field(discriminator="step"),
 ]
 REPLY: TypeAdapter[Reply] = TypeAdapter(Reply)

@@ -14,6 +14,7 @@ MODEL_FORMAT = 1
 
 Plane = Literal["axial", "coronal", "sagittal"]
 PLANES: tuple[Plane, ...] = get_args(Plane)
+CandidateKind = Literal["merged", "statistics", "heads", "prototypes"]
 
 
 class DomainResult(Frozen):
@@ -37,7 +38,7 @@ class Verdict(Frozen):
     """The gate's decision. A version that is not `accepted` is kept but not published."""
 
     accepted: bool
-    candidate: Literal["merged", "statistics"]
+    candidate: CandidateKind
     reason: str
     comparison: Comparison | None = None
 

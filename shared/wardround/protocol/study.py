@@ -9,9 +9,12 @@ from pydantic import Field, StringConstraints, ValidationError, field_validator,
 from wardround.errors import InputError
 from wardround.protocol.base import Frozen, Name, describe
 from wardround.protocol.labels import MAX_LABELS, NewLabel
-from wardround.protocol.recipe import Recipe
+from wardround.protocol.recipe import DrdnRecipe, Recipe
 
 DEFAULT_BACKBONE = "timm/vit_base_patch16_224.augreg_in21k"
+NO_BACKBONE = "none"
+NO_BACKBONE_SHA256 = "0" * 64
+MAX_PATCHES_PER_SIDE = 24
 MIN_PATIENTS_PER_CLASS = 5
 MAX_STUDY_FILE_BYTES = 1 << 20
 
@@ -31,10 +34,18 @@ class Study(Frozen):
     size_px: int = Field(default_factory=lambda study: 112 if study.get("kind") == "volume" else 224, ge=16, le=518)
     slices_per_plane: int = Field(default_factory=lambda study: 1 if study.get("mask") else 3, ge=1, le=16)
     backbone: str = Field(default=DEFAULT_BACKBONE, min_length=1, max_length=1024)
-    method: Literal["dk-ddil"] = "dk-ddil"
+    method: Literal["dk-ddil", "drdn"] = "dk-ddil"
     seed: int = Field(default=0, ge=0, lt=2**32)
     recipe: Recipe = Recipe()
+    drdn: DrdnRecipe | None = Field(default=None, description="Set exactly when the method is drdn")
     labels: tuple[NewLabel, ...] = Field(default=(), max_length=MAX_LABELS, description="The first labels")
+
+    @model_validator(mode="before")
+    @classmethod
+    def _defaults_of_the_method(cls, fields: Any) -> Any:
+        if isinstance(fields, dict) and fields.get("method") == "drdn":
+            return {"backbone": NO_BACKBONE, **fields, "drdn": fields.get("drdn") or {}}
+        return fields
 
     @field_validator("kind", mode="before")
     @classmethod
@@ -62,6 +73,23 @@ class Study(Frozen):
             raise ValueError("two labels share a name or an alias")
         return self
 
+    @model_validator(mode="after")
+    def _fits_the_method(self) -> Self:
+        if not self.drdn:
+            if self.backbone == NO_BACKBONE:
+                raise ValueError('only method = "drdn" learns without a backbone')
+            return self
+        if self.method != "drdn":
+            raise ValueError('[drdn] needs method = "drdn"')
+        if self.backbone != NO_BACKBONE:
+            raise ValueError("DRDN learns from scratch, so leave backbone out")
+        if self.recipe != Recipe(prior_weight=self.recipe.prior_weight):
+            raise ValueError("DRDN reads only prior_weight from [recipe]; its other settings go under [drdn]")
+        side, rest = divmod(self.size_px, self.drdn.patch_px)
+        if rest or not 2 <= side <= MAX_PATCHES_PER_SIDE:
+            raise ValueError(f"size_px must be a multiple of drdn.patch_px, from 2 to {MAX_PATCHES_PER_SIDE} times")
+        return self
+
     @property
     def views(self) -> int:
         """How many 2D pictures stand for one input of a case."""
@@ -75,7 +103,8 @@ def read_study(path: Path) -> Study:
             raise InputError("study_invalid", f"{path} is over 1 MiB, too large for a study file.", remedy)
         study = Study.model_validate(tomllib.loads(path.read_text(encoding="utf-8-sig")))
         beside = path.parent / Path(study.backbone).expanduser()
-        return study.model_copy(update={"backbone": str(beside.resolve())}) if beside.is_dir() else study
+        is_beside = not study.drdn and beside.is_dir()
+        return study.model_copy(update={"backbone": str(beside.resolve())}) if is_beside else study
     except OSError as error:
         raise InputError("study_missing", f"Cannot open {path}: {error.strerror}.", "Check the path.") from None
     except ValidationError as error:

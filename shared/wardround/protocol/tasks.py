@@ -10,6 +10,7 @@ from wardround.protocol.domains import DomainRef
 from wardround.protocol.labels import Label
 from wardround.protocol.study import Study
 from wardround.protocol.versions import Versions
+from wardround.protocol.whole_network import WholeNetwork
 from wardround.protocol.wire import Array
 
 
@@ -32,6 +33,9 @@ class Adapter(Frozen):
         return hashlib.sha256(self.a.tobytes() + self.b.tobytes()).hexdigest()
 
 
+Weights = Adapter | WholeNetwork
+
+
 class Prototypes(Frozen):
     """The classes that have a prototype. `wardround.model.prototypes.Head` gives the shapes."""
 
@@ -50,10 +54,10 @@ class Classifier(Frozen):
 
 
 class Embed(Frozen):
-    """Embed the training cases under `weights`. Later steps name the adapter by its digest."""
+    """Embed the training cases under `weights`. Later steps name them, as `adapter`, by their digest."""
 
     step: Literal["embed"] = "embed"
-    weights: Adapter
+    weights: Weights
 
 
 class Solve(Frozen):
@@ -83,6 +87,19 @@ class Train(Frozen):
     classifier: Classifier
 
 
+class Teach(Frozen):
+    """DRDN's training. Without `weights` and their flat `decoder` it starts from nothing.
+
+    `is_open` says that the last task began in this round. `replay` names the site's own earlier domains.
+    """
+
+    step: Literal["teach"] = "teach"
+    weights: WholeNetwork | None = None
+    decoder: Array | None = None
+    is_open: bool = False
+    replay: tuple[DomainRef, ...] = ()
+
+
 class Compare(Frozen):
     step: Literal["compare"] = "compare"
     previous: Classifier
@@ -102,7 +119,9 @@ class Score(Frozen):
     classifier: Classifier
 
 
-Request = Annotated[Embed | Solve | Project | Calibrate | Train | Compare | Gauge | Score, Field(discriminator="step")]
+Request = Annotated[
+    Embed | Solve | Project | Calibrate | Train | Teach | Compare | Gauge | Score, Field(discriminator="step")
+]
 
 
 class Task(Frozen):

@@ -1,0 +1,126 @@
+"""One domain's turn with the network: its cases and the site's exemplars, and then a short balanced stage."""
+
+import math
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+
+import torch
+from torch import Generator, Tensor
+
+from wardround.learning.augmentation import augment, choose_views
+from wardround.learning.drdn.distortion import distort
+from wardround.learning.drdn.learner import Learner
+from wardround.model.embedding import autocast
+
+_WARM_UP_SHARE = 0.05
+_LAST_RATE = 1e-6
+_BALANCING_RATE_SHARE = 0.1
+_WEIGHT_DECAY = 0.05
+_MAX_GRADIENT_NORM = 1.0
+
+
+@dataclass(frozen=True)
+class Lessons:
+    """`read` gives [cases, inputs, views, 3, size, size] for indices into `labels`, which holds label ids.
+
+    `balanced` indexes those of the second stage, and is empty if there is none.
+    """
+
+    read: Callable[[Sequence[int]], Tensor]
+    labels: Tensor
+    balanced: Tensor
+    may_mirror: bool
+
+
+@dataclass(frozen=True)
+class _Stage:
+    cases: Tensor
+    epochs: int
+    batches: int
+    peak_rate: float
+    log_prior: Tensor
+
+    @property
+    def steps(self) -> int:
+        return self.epochs * self.batches
+
+
+class DrdnTraining:
+    """A step at a time. Restored from its `state`, it goes on exactly as it would have."""
+
+    def __init__(self, learner: Learner, lessons: Lessons, seed: int, device: torch.device) -> None:
+        self.learner, self._lessons, self._seed, self._device = learner.to(device), lessons, seed, device
+        self._recipe = recipe = learner.network.recipe
+        self._columns = (lessons.labels[:, None] == torch.tensor(learner.network.label_ids)).int().argmax(dim=1)
+        self._stages = (
+            self._stage(torch.arange(len(lessons.labels)), recipe.epochs, recipe.learning_rate),
+            self._stage(lessons.balanced, recipe.balancing_epochs, _BALANCING_RATE_SHARE * recipe.learning_rate),
+        )
+        self._generator = Generator().manual_seed(seed)
+        self._weights = {name: weight for name, weight in learner.named_parameters() if weight.requires_grad}
+        matrices = {name for name, weight in self._weights.items() if name.endswith(".weight") and weight.ndim == 2}
+        decayed, others = ([w for name, w in self._weights.items() if (name in matrices) is x] for x in (True, False))
+        groups = [{"params": decayed, "weight_decay": _WEIGHT_DECAY}, {"params": others, "weight_decay": 0.0}]
+        self._optimizer = torch.optim.AdamW(groups, fused=True)
+        self.steps, self.done = sum(stage.steps for stage in self._stages), 0
+
+    def step(self) -> None:
+        first, second = self._stages
+        stage, step = (first, self.done) if self.done < first.steps else (second, self.done - first.steps)
+        epoch, place = divmod(step, stage.batches)
+        order = torch.randperm(len(stage.cases), generator=Generator().manual_seed(self._seed + 1 + epoch))
+        loss = self._loss(stage.cases[order.tensor_split(stage.batches)[place]], stage.log_prior)
+        self._optimizer.zero_grad()
+        loss.backward()
+        torch.nn.utils.clip_grad_norm_(self._weights.values(), _MAX_GRADIENT_NORM, foreach=True)
+        for group in self._optimizer.param_groups:
+            group["lr"] = learning_rate(stage.peak_rate, step, stage.steps)
+        self._optimizer.step()
+        self.done += 1
+
+    def state(self) -> dict[str, Tensor]:
+        place = {"done": torch.tensor(self.done), "generator": self._generator.get_state()}
+        moments = self._optimizer.state_dict()["state"]
+        flat = {f"{index} {name}": tensor for index, each in moments.items() for name, tensor in each.items()}
+        return place | {name: weight.detach() for name, weight in self._weights.items()} | flat
+
+    def restore(self, state: Mapping[str, Tensor]) -> None:
+        self.done = int(state["done"])
+        self._generator.set_state(state["generator"])
+        self.learner.load_state_dict({name: state[name] for name in self._weights}, strict=False)
+        # A weight that no loss reaches, such as an unused decoder's, has no moments.
+        moments = {
+            index: {name: state[f"{index} {name}"] for name in ("step", "exp_avg", "exp_avg_sq")}
+            for index in range(len(self._weights))
+            if f"{index} step" in state
+        }
+        self._optimizer.load_state_dict(self._optimizer.state_dict() | {"state": moments})
+
+    def _stage(self, cases: Tensor, epochs: int, peak_rate: float) -> _Stage:
+        counts = self._columns[cases].bincount(minlength=len(self.learner.network.label_ids))
+        # A class that the site lacks gets minus infinity, so nothing pushes its score down.
+        log_prior = counts.log() if self._recipe.adjust_logits else torch.zeros(len(counts))
+        batches = math.ceil(len(cases) / self._recipe.batch_size)
+        return _Stage(cases, epochs, batches, peak_rate, log_prior.to(self._device))
+
+    def _loss(self, batch: Tensor, log_prior: Tensor) -> Tensor:
+        device, generator = self._device, self._generator
+        pixels = choose_views(self._lessons.read(batch.tolist()), generator).to(device, non_blocking=True)
+        pictures = augment(pixels.flatten(0, 2), self._lessons.may_mirror, generator)
+        pixels = distort(pictures, self._recipe.distortion, generator).unflatten(0, pixels.shape[:3])
+        with _fast_arithmetic(device):
+            terms = self.learner(pixels, self._columns[batch].to(device, non_blocking=True), log_prior, generator)
+        return torch.stack(list(terms.values())).sum()
+
+
+def learning_rate(peak: float, step: int, steps: int) -> float:
+    """A linear warm-up, and half a cosine down."""
+    warm_up = min(1, (step + 1) / (_WARM_UP_SHARE * steps))
+    return warm_up * (_LAST_RATE + (peak - _LAST_RATE) * (1 + math.cos(math.pi * step / steps)) / 2)
+
+
+def _fast_arithmetic(device: torch.device) -> torch.autocast:
+    """bfloat16 where the hardware has it. Emulated, it is slower than float32."""
+    if device.type == "cpu":
+        return torch.autocast("cpu", torch.bfloat16, enabled=bool(torch.cpu.get_capabilities().get("avx512_bf16")))
+    return autocast(device)

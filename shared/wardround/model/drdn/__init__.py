@@ -1,0 +1,1 @@
+"""DRDN's network as it is served: a backbone, task tokens and heads."""
