@@ -19,7 +19,7 @@ _TIMEOUT = httpx.Timeout(600, connect=10)
 # A request that is refused with one of these has had no effect, so a batch waits its turn instead of failing.
 _TRY_LATER = {"busy", "rate_limited"}
 _TRIES = 15
-_LONGEST_PAUSE_S = 10
+_LONGEST_PAUSE_S = 120
 
 
 class Unreachable(WardroundError):
@@ -37,7 +37,7 @@ class Api:
         self.url = _checked_url(url)
         self._client = httpx.Client(
             base_url=self.url,
-            headers={"Authorization": f"Bearer {_checked_token(token)}"},
+            headers={"Authorization": f"Bearer {checked_token(token)}"},
             verify=_trust(ca_file),
             timeout=_TIMEOUT,
             trust_env=not is_loopback(self.url),
@@ -79,10 +79,10 @@ class Api:
                     if response.is_success:
                         yield response
                         return
-                    problem, pause = self._problem(response), response.headers.get("retry-after", "")
-                if not (tries_left and problem.code in _TRY_LATER and pause.isdecimal()):
+                    problem = self._problem(response)
+                if not tries_left or (pause_s := _pause_s(response, problem)) is None:
                     raise problem
-                time.sleep(min(int(pause), _LONGEST_PAUSE_S))
+                time.sleep(pause_s)
         except httpx.RequestError as error:
             raise self._no_answer(error) from None
 
@@ -119,6 +119,13 @@ class Api:
         )
 
 
+def _pause_s(response: httpx.Response, problem: WardroundError) -> int | None:
+    """How long a busy coordinator, or a proxy before it, asks to be left alone. None if waiting is of no use."""
+    pause = response.headers.get("retry-after", "")
+    is_busy = problem.code in _TRY_LATER or (isinstance(problem, Unreachable) and response.status_code in (429, 503))
+    return int(pause) if is_busy and pause.isdecimal() and int(pause) <= _LONGEST_PAUSE_S else None
+
+
 def _checked_url(text: str) -> str:
     text = text.strip().rstrip("/")
     try:
@@ -130,7 +137,7 @@ def _checked_url(text: str) -> str:
     raise InputError("url_invalid", f"{text} is no HTTPS address.", "Write it as https://host:port.")
 
 
-def _checked_token(text: str) -> str:
+def checked_token(text: str) -> str:
     if not re.fullmatch(r"[!-~]+", token := text.strip()):
         raise InputError(
             "token_invalid",

@@ -1,6 +1,7 @@
 """A study with two named inputs and a mask, from the form's fields to the command."""
 
 import json
+import shutil
 from types import SimpleNamespace
 
 import nibabel
@@ -10,6 +11,7 @@ from pydicom import Dataset, FileMetaDataset
 from pydicom.uid import ExplicitVRLittleEndian, MRImageStorage, generate_uid
 
 from tests.server.harness import InProcessLink, coordinator, problem, served, study_settings
+from wardround import InputError, load
 from wardround.model.predictor import Predictor
 
 PREDICTIONS = "/v1/studies/lesions/predictions"
@@ -78,6 +80,31 @@ def test_the_command_never_guesses_which_path_is_which_input(lesions, wardround)
     assert "t1=PATH t2=PATH" in wardround(*predict, lesions.t1, lesions.t2, status=2).err
     assert "lacks the input t2" in wardround(*predict, t1, t2, t1, status=2).err
     assert "one mask for each case" in wardround(*predict, t1, t2, status=2).err
+
+
+def test_a_sheet_lists_many_cases_with_their_inputs_and_masks(lesions, wardround, tmp_path):
+    shutil.copytree(lesions.t1, tmp_path / "Scans" / "T1")
+    lines = ["Cases of May", "", "Remark;Mask;T2;T1", f"a;{lesions.mask};{lesions.t2};scans\\t1"]
+    lines += [f"b;{lesions.mask};{lesions.t2};absent", f"c;;{lesions.t2};{lesions.t1}"]
+    (sheet := tmp_path / "cases.csv").write_text("\r\n".join(lines), "utf-16")
+    predict = "predict", "--model", lesions.model, "--sheet", sheet
+    found, absent, unmasked = json.loads(wardround(*predict, "--json", status=2).out)
+    assert found == {"path": f"{tmp_path}/Scans/T1 + {lesions.t2}", **lesions.expected}
+    assert (absent["path"], absent["error"]["code"]) == (f"{sheet}, row 5", "missing")
+    assert unmasked["error"]["cause"] == "The mask is empty."
+    sheet.write_text("t1,mask\na,b")
+    assert "t1, t2, mask" in wardround(*predict, status=2).err
+    sheet.write_text("t1,t2,T2,mask\na,b,c,d")
+    assert "several columns" in wardround(*predict, status=2).err
+
+
+def test_python_takes_named_inputs_and_a_mask(lesions):
+    model = load(lesions.model)
+    answer = model.predict({"t2": str(lesions.t2), "T1": lesions.t1}, mask=str(lesions.mask), heat_map=True)
+    assert answer.model_dump(mode="json") | {"heat_map": None} == lesions.expected
+    assert len({(view.input, view.plane) for view in answer.heat_map}) == 6
+    with pytest.raises(InputError, match='"t1": PATH, "t2": PATH'):
+        model.predict(lesions.t1, mask=lesions.mask)
 
 
 def test_a_served_model_and_the_offline_command_agree_with_the_predictor(lesions, wardround, tmp_path, monkeypatch):

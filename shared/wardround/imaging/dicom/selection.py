@@ -65,7 +65,7 @@ def choose_series(
     if rule:
         candidates = [series for series in found if series.matches(rule)]
     images = [instance for series in candidates for instance in series.instances]
-    images, localisers = _drop(images, _is_localiser, "localiser image(s)")
+    images, localisers = _drop(images, is_localiser, "localiser image(s)")
     candidates = group_series(images)
     if kind != "image":
         candidates = [series for series in candidates if series.is_stack] or candidates
@@ -96,7 +96,7 @@ def _drop(
     return kept, [f"Left out {len(instances) - len(kept)} {what}."] if len(kept) < len(instances) else []
 
 
-def _is_localiser(instance: Instance) -> bool:
+def is_localiser(instance: Instance) -> bool:
     return "LOCALIZER" in instance.image_type or bool(_LOCALISER_NAME.search(instance.text("SeriesDescription")))
 
 

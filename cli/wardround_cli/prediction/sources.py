@@ -1,0 +1,71 @@
+"""Where a case's images are, and how they become paths that the reader takes."""
+
+import os
+import re
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from wardround.errors import InputError
+
+_PACS = "pacs:"
+_UID = r"[0-9]+(?:\.[0-9]+)+"
+
+
+@dataclass(frozen=True)
+class Selection:
+    """The files of one DICOM series, which may lie among others."""
+
+    files: tuple[Path, ...]
+
+    @property
+    def folder(self) -> Path:
+        return Path(os.path.commonpath([file.parent for file in self.files]))
+
+    def linked_in(self, scratch: Path) -> Path:
+        """A folder with these files alone, under their own names, which the reader's errors quote."""
+        own = self.folder
+        linked = scratch / (own.resolve().name or "series")
+        for file in self.files:
+            (link := linked / file.relative_to(own)).parent.mkdir(parents=True, exist_ok=True)
+            link.symlink_to(file.absolute())
+        return linked
+
+
+@dataclass(frozen=True)
+class Remote:
+    """A series in the PACS, or one instance of it."""
+
+    study_uid: str
+    series_uid: str
+    instance_uid: str | None
+
+    def __str__(self) -> str:
+        return _PACS + "/".join(filter(None, (self.study_uid, self.series_uid, self.instance_uid)))
+
+
+Source = Path | Selection | Remote
+
+
+@dataclass(frozen=True)
+class Case:
+    """One with a `refusal` has no sources, and still gets its row."""
+
+    name: str
+    sources: Mapping[str, Source] = field(default_factory=dict)
+    mask: Path | None = None
+    refusal: InputError | None = None
+
+    @property
+    def is_remote(self) -> bool:
+        return any(isinstance(source, Remote) for source in self.sources.values())
+
+
+def remote(text: str) -> Remote | None:
+    """None when `text` is a path."""
+    if not text.lower().startswith(_PACS):
+        return None
+    if not (uids := re.fullmatch(rf"({_UID})/({_UID})(?:/({_UID}))?", text[len(_PACS) :].strip())):
+        remedy = f"Write {_PACS}STUDY_UID/SERIES_UID, and add /INSTANCE_UID for one image of the series."
+        raise InputError("pacs_series_invalid", f"{text} names no series.", remedy)
+    return Remote(*uids.groups())
