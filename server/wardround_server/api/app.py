@@ -20,6 +20,7 @@ from wardround_server.api import (
     tokens,
     unfamiliar,
 )
+from wardround_server.api.examples import add_examples
 from wardround_server.api.limits import Limits
 from wardround_server.api.problems import answer_failures_as_problems
 from wardround_server.console.mounting import add_console
@@ -51,4 +52,5 @@ def create_app(
     for router in (*routers, tokens.router, audit.router, health.router, metrics.router):
         app.include_router(router)
     add_console(app, service)
+    add_examples(app)
     return app
