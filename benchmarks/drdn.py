@@ -20,6 +20,7 @@ from wardround_cli.data_folder import DataFolder, read_data_folder
 from wardround_cli.simulation import Simulation, Version
 from wardround_server.rounds.gate import SIGNIFICANCE
 
+STUDIES = Path(__file__).parent / "studies"
 _ONE_TOKEN = {"task_tokens": "shared", "reconstruction_weight": 0, "distillation_weight": 0, "diversity_weight": 0}
 SEPARATE = "separate-sites"
 METHODS = {
@@ -71,6 +72,7 @@ def measure(data: DataFolder, state: Path, method: str, seed: int) -> Iterator[d
         "method": method,
         "seed": seed,
         **figures(confusions, tasks),
+        "test_cases": int(confusions[-1].sum()),
         "candidates": [each.candidate for each in verdicts],
         "steps_with_clear_harm": sum(chance < SIGNIFICANCE for chance in harms),
     }
@@ -109,7 +111,7 @@ def _spread(values: Sequence[float]) -> str:
 
 
 def add_options(parser: argparse.ArgumentParser, study: str, methods: Sequence[str]) -> None:
-    parser.add_argument("--study", type=Path, default=Path(__file__).parent / "studies" / study)
+    parser.add_argument("--study", type=Path, default=STUDIES / study)
     parser.add_argument("--state", type=Path, default=Path(".wardround/benchmarks"), help="lets a stopped run resume")
     parser.add_argument("--methods", nargs="+", choices=METHODS, default=methods)
     parser.add_argument("--seeds", nargs="+", type=int, default=[0, 1, 2])

@@ -98,10 +98,12 @@ class Answers:
 
     def _histograms(self, request: tasks.Gauge) -> replies.Histograms:
         head, adapter = Head.from_message(request.classifier.prototypes), request.classifier.adapter
-        taught = self._sample(adapter, "train")
+        taught, held_out = self._sample(adapter, "train"), self._held_out(adapter, head)
+        # A network that learns from scratch draws its own training cases closer than any new case will come.
+        like_new = held_out if self.embeddings.study.settings.drdn else taught
         return replies.Histograms(
-            surprises=trust.count_surprises(head, self._held_out(adapter, head)).numpy(),
-            distances=trust.count_distances(head, torch.tensor(request.class_means), taught).numpy(),
+            surprises=trust.count_surprises(head, held_out).numpy(),
+            distances=trust.count_distances(head, torch.tensor(request.class_means), like_new).numpy(),
             patients=taught.patients_by_label(len(self.embeddings.study.labels)).numpy(),
         )
 

@@ -13,6 +13,7 @@ from flwr.proto import message_pb2
 from flwr.supercore.inflatable.inflatable_object import get_object_body, get_object_head_values_from_object_content
 from sqlalchemy import MetaData, NullPool, create_engine
 
+from tests.drdn.tiny import TINY
 from tests.end_to_end.commands import wardround
 from tests.end_to_end.relay import Relay
 from tests.flower.fleet import PATIENCE_S, eventually, is_gone
@@ -301,6 +302,25 @@ def test_a_site_trusts_only_its_invitations_authority_and_keeps_its_key_private(
         assert stat.S_IMODE((consortium.folder / "east" / file).stat().st_mode) == 0o600
 
 
+def test_the_same_sites_teach_a_drdn_study_and_the_api_predicts_with_it(consortium, data):
+    settings = {"name": "scratch", "kind": "image", "inputs": ["front", "side"], "size_px": 32, "method": "drdn"}
+    api, study = consortium.api, "/v1/studies/scratch"
+    api.post("/v1/studies", settings | {"drdn": TINY, "labels": ["green", "red", "blue"]})
+    for name in ("north", "south"):
+        consortium.site(name, "add", data / name, "--study", "scratch")
+        consortium.site(name, "approve", "--study", "scratch", "--yes", "--accept-whole-network")
+        api.post(f"{study}/rounds", {"domains": [f"{name}/{name}"]})
+    eventually(lambda: api.get(f"{study}/rounds/2")["ended_at"], 10 * PATIENCE_S)
+    assert [each["state"] for each in api.get(f"{study}/rounds")] == ["succeeded", "succeeded"]
+    assert [each["absent"] for each in api.get(f"{study}/models/2")["domains"]] == [None, None]
+    for label in ("red", "blue"):
+        case = {view: next(data.glob(f"south/SECRET-FILE-{label}-15-{view}.*")) for view in ("front", "side")}
+        files = {view: (path.name, path.read_bytes()) for view, path in case.items()}
+        served = api.request("POST", f"{study}/predictions", files=files)
+        assert (served["classes"][0]["label"], served["model_version"]) == (label, 2)
+    assert not any(b"secret-" in stream.lower() for stream in consortium.relay.streams)
+
+
 def test_one_site_runs_per_state_folder_and_a_killed_one_leaves_nothing(consortium):
     second = consortium.site("south", "run", status=1).stderr
     assert ("Another" in second, "invitation" in second) == (True, False), "the spent invitation is passed over"
@@ -327,7 +347,8 @@ def test_no_marker_reaches_the_coordinator_even_after_errors(consortium, failed_
 def test_a_sites_withdrawal_publishes_a_version_without_it(consortium):
     embeddings = consortium.folder / "south" / "embeddings" / "colours" / "south"
     assert embeddings.exists()
-    [number] = re.findall(r"Round (\d+) publishes", consortium.site("south", "withdraw", "--yes").stdout)
+    said = consortium.site("south", "withdraw", "--study", "colours", "--yes").stdout
+    [number] = re.findall(r"Round (\d+) publishes", said)
     version = consortium.api.get(f"{STUDY}/models/{consortium.ended(number)['version']}")
     assert (version["published"], [each["domain"]["site"] for each in version["domains"]]) == (True, ["north"])
     assert not embeddings.exists()

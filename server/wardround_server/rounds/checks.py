@@ -52,7 +52,8 @@ class Checks:
                 return max(reply.better + reply.worse, reply.taken_for_new) <= patients <= MAX_CASES
             case replies.Histograms(surprises=surprises, distances=distances):
                 fits = _are_counts(surprises, len(SURPRISES)) and _are_counts(distances, len(DISTANCES))
-                return fits and _are_counts(reply.patients, self._labels) and bool(distances.any())
+                may_be_empty = bool(self._study.settings.drdn)
+                return fits and _are_counts(reply.patients, self._labels) and (may_be_empty or bool(distances.any()))
             case replies.Scores(confusion=confusion):
                 return _are_counts(confusion, self._labels, self._labels) and reply.right_alone <= confusion.sum()
         return True

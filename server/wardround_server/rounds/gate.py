@@ -43,7 +43,7 @@ def screen(roster: Roster, candidate: Candidate, kind: CandidateKind) -> Verdict
 def judge(roster: Roster, published: Published | None, candidates: dict[CandidateKind, Candidate]) -> Verdict:
     """The best candidate that does no clear harm or, when all do, the best one, not accepted."""
     drdn, verdicts = roster.study.settings.drdn, []
-    for kind in _best_first(candidates):
+    for kind in best_first(candidates):
         comparison = _compare(roster, published.classifier, candidates[kind].classifier) if published else None
         verdicts.append(_verdict(kind, comparison, drdn.max_forgetting if drdn else 0))
         if verdicts[-1].accepted:
@@ -62,7 +62,7 @@ def hears_most(roster: Roster, contributions: Contributions) -> bool:
     return bool((totals[True] <= totals[False]).all())
 
 
-def _best_first(candidates: dict[CandidateKind, Candidate]) -> list[CandidateKind]:
+def best_first(candidates: dict[CandidateKind, Candidate]) -> list[CandidateKind]:
     """By held-out cross-entropy at the domains that scored them all. With none, the earlier adapter is first."""
     judges = set.intersection(*(set(candidate.losses) for candidate in candidates.values()))
     loss = {kind: sum(each.losses[domain] for domain in judges) for kind, each in candidates.items()}

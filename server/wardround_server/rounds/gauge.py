@@ -22,19 +22,17 @@ def gauge(roster: Roster, chosen: Candidate) -> tuple[Candidate, Trust]:
     }
     surprises = sum((torch.tensor(each.surprises) for each in fresh.values()), torch.zeros_like(trust.SURPRISES))
     label_ids = chosen.classifier.prototypes.label_ids.tolist()
-    # Under a new DRDN network, a class that only absent domains hold has no mean.
-    has_every_mean = chosen.class_means.any(axis=1).all()
     return replace(chosen, contributions=contributions), Trust(
         min_probability=trust.min_probability(surprises),
         held_out_cases=int(surprises.sum()),
-        max_distance=_max_distance(contributions, label_ids) if has_every_mean else None,
+        max_distance=_max_distance(contributions, label_ids),
         support=[_support(contributions, label_id) for label_id in label_ids],
     )
 
 
 def _max_distance(contributions: Contributions, label_ids: list[int]) -> float | None:
-    """None if some class has only a noisy mean, from which its own cases would seem far."""
-    reports = [each.histograms for each in contributions.values() if each.histograms]
+    """None if some class has only a noisy mean, from which its own cases would seem far, or no distances."""
+    reports = [found for each in contributions.values() if (found := each.histograms) and found.distances.any()]
     if not all(any(_of(each.patients, label_id) for each in reports) for label_id in label_ids):
         return None
     return trust.max_distance(torch.tensor(np.sum([each.distances for each in reports], axis=0)))

@@ -14,7 +14,7 @@ from wardround.protocol.tasks import Embed, Teach
 from wardround.protocol.whole_network import WholeNetwork
 from wardround_server.rounds.contributions import Contribution
 from wardround_server.rounds.failures import explain
-from wardround_server.rounds.gate import hears_most, judge, screen
+from wardround_server.rounds.gate import best_first, hears_most, judge, screen
 from wardround_server.rounds.refresh import (
     Candidate,
     Contributions,
@@ -40,9 +40,10 @@ def choose(roster: Roster, start: Start) -> tuple[Candidate, Verdict]:
         # The gate needs these embeddings, and the answers show whose exemplars can be replayed.
         roster.ask(Embed(weights=start.published.adapter), Means, roster.earlier)
     candidates = _candidates(roster, _teach(roster, start), start.contributions)
-    # Only now: a network that has not met an arrival's classes may well be unable to tell them apart.
-    verdict = screen(roster, candidates["heads"], "heads") or judge(roster, start.published, candidates)
-    chosen = candidates[verdict.candidate]
+    # Both hold the same network, so harm by the better one is not to be dodged with the worse.
+    chosen = candidates[kind := best_first(candidates)[0]]
+    # The screen comes only now: a network that has not met an arrival's classes may be unable to tell them apart.
+    verdict = screen(roster, chosen, kind) or judge(roster, start.published, {kind: chosen})
     if verdict.accepted and not hears_most(roster, chosen.contributions):
         return chosen, verdict.model_copy(update={"accepted": False, "reason": _UNHEARD})
     return chosen, verdict

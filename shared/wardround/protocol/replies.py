@@ -115,7 +115,8 @@ class Comparison(Frozen):
 
 class Histograms(Frozen):
     """Counts on fixed grids: of held-out cases by how unlikely their true class was held to be, and of training cases
-    by their distance to the nearest class mean. `patients` counts the training patients by label id.
+    by their distance to the nearest class mean (in DRDN, of held-out cases). `patients` counts the training patients
+    by label id.
     """
 
     step: Literal["histograms"] = "histograms"
