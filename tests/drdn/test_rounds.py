@@ -77,6 +77,7 @@ def test_the_served_files_hold_no_decoder_and_predict_what_the_sites_scored(data
         confusion[true, names.index(prediction.classes[0].label)] += 1
     assert np.array_equal(confusion, predictor.manifest.domains[0].confusion)
     assert predictor.manifest.domains[0].right_alone is None
+    assert ["misses many images" in each for each in prediction.warnings] == [True]
     assert predictor.predict({"path": data / "b" / "b-blue-0.png"}).unfamiliar
 
 

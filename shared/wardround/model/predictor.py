@@ -24,6 +24,7 @@ _READING = threading.Semaphore(os.cpu_count() or 1)
 
 _UNFAMILIAR = "unfamiliar image: it is unlike those that the study learnt from, so its probabilities mean nothing."
 _CANNOT_TELL = "This model version cannot tell when an image is unlike those that it learnt from."
+_SELDOM_TELLS = "This model learnt from scratch, and misses many images that are unlike those that it learnt from."
 _UNCALIBRATED = "No site held patients out, so the probabilities are not calibrated, and no class is ruled out."
 
 
@@ -56,6 +57,7 @@ class Predictor:
         warnings = {
             _UNFAMILIAR: unfamiliar,
             _CANNOT_TELL: not trust.max_distance,
+            _SELDOM_TELLS: bool(trust.max_distance and study.settings.drdn and not unfamiliar),
             _UNCALIBRATED: not trust.held_out_cases,
         }
         return Prediction(
