@@ -4,7 +4,7 @@ from typing import Annotated, get_args
 
 from fastapi import Query, Response
 
-from wardround.protocol.recipe import Recipe
+from wardround.protocol.recipe import DrdnRecipe, Recipe
 from wardround.protocol.study import Study
 from wardround_server.api import models, rounds, sites, studies
 from wardround_server.api.access import MAX_INTEGER, NameInPath, TheCoordinator, allow_like
@@ -25,9 +25,9 @@ Number = Annotated[int, Query(ge=0, le=MAX_INTEGER)]
 @router.get("/console/new-study")
 @allow_like(studies.create_study)
 def new_study(viewer: Viewer) -> Response:
-    recipe = {name: field for name, field in Recipe.model_fields.items() if field.annotation in (int, float)}
+    recipes = {"recipe": Recipe.model_fields, "drdn": DrdnRecipe.model_fields}
     methods = get_args(Study.model_fields["method"].annotation)
-    return viewer.page("new_study.html", defaults=Study.model_fields, methods=methods, recipe=recipe)
+    return viewer.page("new_study.html", defaults=Study.model_fields, methods=methods, **recipes)
 
 
 @router.get("/console/sites")

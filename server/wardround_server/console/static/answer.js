@@ -21,7 +21,6 @@ export function drawAnswer(prediction, inputs) {
     unfamiliar,
     familiar: !unfamiliar,
     verdict: unfamiliar ? "Unfamiliar image" : prediction.label,
-    likeliest: unfamiliar ? "the nearest class" : prediction.label,
     version: prediction.model_version,
     warnings: warnings.length,
     notes: notes.length,
@@ -64,12 +63,14 @@ function drawStack(stack, title, hottest) {
   const show = () => {
     const view = stack.find((each) => each.slice === slider.valueAsNumber);
     const [top, left] = SIDES[view.plane] ?? [];
-    const slice = view.plane ? `${view.slice} of ${stack.length}${view === hottest ? " · hottest" : ""}` : "";
+    const facts = [stack.length > 1 && `${view.slice} of ${stack.length}`, view.plane && view === hottest && "hottest"];
+    const slice = facts.filter(Boolean).join(" · ");
     fill(figure, { title, slice, top, left });
     picture.src = `data:image/png;base64,${view.picture_png}`;
     overlay.src = `data:image/png;base64,${view.overlay_png}`;
     picture.alt = `${title || "The image"}${view.plane ? `, slice ${view.slice}` : ""}. ${whereHot(view)}`;
   };
+  figure.classList.toggle("hottest", stack[0] === hottest);
   Object.assign(slider, { value: stack[0].slice, ariaLabel: `Slice of ${title}`, oninput: show });
   show();
   return figure;

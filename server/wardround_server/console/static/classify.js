@@ -30,7 +30,7 @@ form.addEventListener("submit", (event) => {
     const prediction = await json(await upload("heat_map=true", signal));
     signal.throwIfAborted();
     const inputs = zones.map((zone) => zone.dataset.field).filter((field) => field !== "mask");
-    result.append(drawAnswer(prediction, inputs));
+    result.append(drawAnswer({ ...prediction, notes: prediction.notes.map(withNames) }, inputs));
     for (const button of result.querySelectorAll("[data-format]")) {
       button.onclick = () => downloadReport(button.dataset.format, prediction.model_version);
     }
@@ -62,11 +62,18 @@ async function attempt(part, place, work) {
   try {
     await work(signal);
   } catch (problem) {
-    if (!signal.aborted) showProblem(place, problem);
+    if (!signal.aborted) showProblem(place, { ...problem, message: withNames(problem.message) });
   } finally {
     part.ariaBusy = null;
     working.textContent = "";
   }
+}
+
+// The server knows a file only by its field and its number. Its name is put back here.
+function withNames(text) {
+  return text.replace(/(?:[\w-]+\/)?([\w-]+) \(part (\d+)\)/g, (whole, field, number) => {
+    return chosen.get(zones.find((zone) => zone.dataset.field === field))?.[number - 1]?.name ?? whole;
+  });
 }
 
 function upload(query, signal) {
