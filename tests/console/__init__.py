@@ -1,0 +1,1 @@
+"""A package, so that its coordinator stops when its tests have ended."""

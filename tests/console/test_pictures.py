@@ -1,0 +1,144 @@
+"""The figures of a version, what is withheld of them, and the model card."""
+
+import subprocess
+import sys
+
+import numpy as np
+import pytest
+from bs4 import BeautifulSoup
+from hypothesis import given
+from hypothesis import strategies as st
+from scipy.stats import binomtest
+
+from tests.console.harness import MARKUP, PAGES
+from tests.server.harness import STUDY, bearer
+from wardround.protocol import wire
+from wardround.protocol.results import Manifest
+from wardround.protocol.study import Study
+from wardround_server.console.figures import Results, Share
+from wardround_server.console.pages import templates
+from wardround_server.console.withholding import MIN_CASES, withheld_cells, withheld_classes
+from wardround_server.rounds.contributions import FEDERATION_FILE, read_federation
+
+
+def table(html, name):
+    found = BeautifulSoup(html, "html.parser").find("table", attrs={"aria-label": name})
+    return [[" ".join(cell.text.split()) for cell in row.select("th, td:not(.plot)")] for row in found("tr")]
+
+
+def with_results(hub, *changes):
+    """Version 2, as if its domains had reported this."""
+    manifest = {name: value for name, value in hub.version(2).items() if name in Manifest.model_fields}
+    domains = [domain | change for domain, change in zip(manifest["domains"], changes, strict=True)]
+    return Manifest.model_validate(manifest | {"domains": domains})
+
+
+def card(manifest):
+    contents = {"model": manifest, "results": Results(manifest), "traces": [], "min_patients": 5}
+    return templates.get_template("card_sections.html").render(contents)
+
+
+@pytest.mark.parametrize(("right", "cases"), [(0, 5), (7, 9), (40, 40), (650, 927)])
+def test_the_interval_is_wilsons(right, cases):
+    assert Share(right, cases).interval == pytest.approx(binomtest(right, cases).proportion_ci(method="wilson"))
+
+
+@given(st.lists(st.integers(0, 12), min_size=2, max_size=8).map(np.array))
+def test_the_total_never_gives_a_thin_class_away(cases):
+    withheld = withheld_classes(cases)
+    is_thin = (cases > 0) & (cases < MIN_CASES)
+    assert withheld[is_thin].all() and withheld.any() == is_thin.any()
+    if withheld.any() and cases[~withheld].any():
+        assert withheld.sum() >= 2 and cases[withheld].sum() >= MIN_CASES
+
+
+def test_a_lone_thin_mistake_takes_another_with_it():
+    confusion = np.array([[20, 1, 9, 6], [0, 20, 0, 7], [2, 3, 20, 0], [0, 4, 0, 20]])
+    assert np.argwhere(withheld_cells(confusion)).tolist() == [[0, 1], [0, 3], [2, 0], [2, 1], [3, 0], [3, 1]]
+
+
+def test_the_card_pools_the_sites_and_sets_each_against_itself_alone(hub):
+    north = {"confusion": [[8, 2, 0], [3, 7, 0], [0, 0, 0]], "right_alone": 17}
+    south = {"confusion": [[7, 3, 0], [0, 10, 0], [5, 0, 15]], "right_alone": 20}
+    html = card(with_results(hub, north, south))
+    assert table(html, "Recall per class")[1:] == [
+        ["red", "75.0% 15 of 20", "53.1% to 88.8%"],
+        ["green", "85.0% 17 of 20", "64.0% to 94.8%"],
+        [MARKUP, "75.0% 15 of 20", "53.1% to 88.8%"],
+        ["All classes", "78.3% 47 of 60", "66.4% to 86.9%"],
+    ]
+    hidden = "\N{MULTIPLICATION SIGN}withheld"
+    assert [row[1:] for row in table(html, "Confusion matrix")[1:]] == [
+        ["15", "5", "0"],
+        [hidden, "17", hidden],
+        ["5", "0", "15"],
+    ]
+    assert table(html, "Gain over a site alone")[1:] == [
+        ["north/main", "85.0% 17 of 20", "75.0% 15 of 20", "\N{MINUS SIGN}10.0"],
+        ["south/main", "50.0% 20 of 40", "80.0% 32 of 40", "+30.0"],
+    ]
+
+
+def test_a_thin_site_is_in_no_figure_and_a_thin_class_hides_the_balanced_accuracy(hub):
+    north = {"confusion": [[3, 0, 0], [0, 0, 0], [0, 0, 0]], "right_alone": 3}
+    south = {"confusion": [[30, 0, 0], [0, 9, 0], [1, 0, 1]], "right_alone": 20}
+    results = Results(with_results(hub, north, south))
+    assert results.domains == {"north/main": "withheld", "south/main": Share(40, 41)}
+    assert results.accuracy == Share(40, 41) and list(results.gains) == ["south/main"]
+    assert results.recalls == {"red": Share(30, 30), "green": "withheld", MARKUP: "withheld"}
+    assert results.balanced_accuracy == "withheld" and results.confusion["green"] == [None] * 3
+
+
+def test_a_card_with_no_results_says_why(hub):
+    silent = {"confusion": None, "right_alone": None}
+    html = card(with_results(hub, silent | {"epsilon": 2.5}, silent | {"absent": "site_offline"}))
+    assert [row[3:] for row in table(html, "Sites")[1:]] == [["private", "ε = 2.5"], ["did not report", "None"]]
+    assert "no results to show" in html and "south/main took no part in this round (site offline)" in html
+
+
+def test_a_card_of_the_second_method_has_its_recipe_and_no_gain(hub):
+    manifest = with_results(hub, {"right_alone": None}, {"right_alone": None})
+    settings = Study(name="colours", kind="image", method="drdn", drdn={"exemplars": 77})
+    html = card(manifest.model_copy(update={"study": manifest.study.model_copy(update={"settings": settings})}))
+    assert "exemplars 77" in html and "whole network" in html and "Gain over" not in html
+
+
+def test_long_histories_come_in_pages_the_newest_first(hub, monkeypatch):
+    monkeypatch.setattr("wardround_server.console.coordinator.ON_A_PAGE", 1)
+    for name in "round", "version":
+        newest, older = (hub.get(f"{PAGES}/{name}s{query}").text for query in ("", "?before=2"))
+        assert f'id="{name}-2"' in newest and f'id="{name}-1"' not in newest and "?before=2" in newest
+        assert f'id="{name}-1"' in older and f'id="{name}-2"' not in older and "Older" not in older
+
+
+def test_the_grid_has_every_site_at_every_version(hub):
+    grid = table(hub.get(f"{PAGES}/versions").text, "Accuracy of every site at every version")
+    assert [row[0] for row in grid[1:]] == ["north/main", "south/main", "All sites shown"]
+    assert "not in this version" in grid[2][1]
+    for version in 1, 2:
+        for row, domain in enumerate(hub.version(version)["domains"], 1):
+            assert grid[row][version].endswith(f" {np.trace(domain['confusion'])} of {np.sum(domain['confusion'])}")
+
+
+def test_ranks_are_for_coordinators_and_a_version_may_have_none(hub):
+    ranks = table(hub.get(f"{PAGES}/versions/2").text, "Adapter ranks of south/main")
+    assert [row[0] for row in ranks[1:]] == ["Query", "Key", "Value", "Projection"]
+    assert np.mean([list(map(int, row[1:])) for row in ranks[1:]]) == hub.version(2)["domains"][1]["mean_rank"]
+    assert "Adapter ranks" not in hub.get(f"{PAGES}/versions/2", headers=bearer(hub.token("clinician"))).text
+    assert "Adapter ranks" not in hub.get(f"{STUDY}/models/2/card").text
+
+    path = hub.service.study("colours")[1] / FEDERATION_FILE
+    content, federation = path.read_bytes(), read_federation(path.parent)
+    bare = tuple(each.model_copy(update={"factors": None}) for each in federation.contributions)
+    try:
+        path.write_bytes(wire.encode(federation.model_copy(update={"contributions": bare})))
+        assert "No domain of this version sent an adapter" in hub.get(f"{PAGES}/versions/2").text
+        path.write_bytes(content[:100])
+        assert "missing or damaged" in hub.get(f"{PAGES}/versions/2").text
+    finally:
+        path.write_bytes(content)
+
+
+def test_the_console_loads_no_torch():
+    script = "import sys, wardround_server.console.mounting; sys.exit('torch' in sys.modules)"
+    assert subprocess.run([sys.executable, "-c", script]).returncode == 0
