@@ -146,6 +146,11 @@ def test_from_a_new_study_to_a_rollback(hub, visit, tiny_backbone, tmp_path, mon
     ]
     assert entries[-2]["detail"]["override_reason"] == "Agreed with <both> sites"
 
+    hub.ok("POST", f"{TRIAL}/models/3/purge")
+    page.reload()
+    expect(page.get_by_role("article", name="Version 3")).to_contain_text("Purged")
+    expect(page.get_by_role("columnheader")).to_have_text(["Site/domain", "Version 2"])
+
 
 def test_a_form_on_another_origin_changes_nothing_and_a_revoked_token_loses_no_typing(hub, visit):
     issued = hub.ok("POST", "/v1/tokens", {"name": "leaver", "role": "coordinator"})

@@ -25,9 +25,9 @@ Number = Annotated[int, Query(ge=0, le=MAX_INTEGER)]
 @router.get("/console/new-study")
 @allow_like(studies.create_study)
 def new_study(viewer: Viewer) -> Response:
-    recipes = {"recipe": Recipe.model_fields, "drdn": DrdnRecipe.model_fields}
+    recipe, drdn = Recipe.model_fields, DrdnRecipe.model_fields
     methods = get_args(Study.model_fields["method"].annotation)
-    return viewer.page("new_study.html", defaults=Study.model_fields, methods=methods, **recipes)
+    return viewer.page("new_study.html", defaults=Study.model_fields, methods=methods, recipe=recipe, drdn=drdn)
 
 
 @router.get("/console/sites")
