@@ -51,7 +51,7 @@ def write_scan(folder: Path) -> dict[str, Path]:
     paths = {"dicom": folder / "dicom" / "series", "nifti": folder / "nifti" / "scan.nii.gz"}
     for path in paths.values():
         path.parent.mkdir(parents=True)
-    voxels = phantoms.scan(_SCANNER, "solid mass", np.random.default_rng(0))
+    voxels = phantoms.scan(_SCANNER, phantoms.LESIONS["solid mass"], np.random.default_rng(0))
     phantoms.write_series(paths["dicom"], voxels, _SCANNER, "phantom")
     Nifti1Image(voxels, _SCANNER.affine).to_filename(paths["nifti"])
     return paths

@@ -94,7 +94,7 @@ def _write_site(folder: Path, scanner: Scanner, rng: np.random.Generator) -> Non
     rows = [("path", "label", "patient", "split")]
     for number, label in enumerate(labels, start=1):
         patient = f"phantom-{scanner.site}-{number:02}"
-        voxels = scan(scanner, label, rng)
+        voxels = scan(scanner, LESIONS[label], rng)
         path = f"scans/{patient}" if scanner.writes_dicom else f"scans/{patient}.nii.gz"
         if scanner.writes_dicom:
             write_series(folder / path, voxels, scanner, patient)
@@ -105,9 +105,9 @@ def _write_site(folder: Path, scanner: Scanner, rng: np.random.Generator) -> Non
         csv.writer(sheet).writerows(rows)
 
 
-def scan(scanner: Scanner, label: str, rng: np.random.Generator) -> np.ndarray:
+def scan(scanner: Scanner, lesion: Lesion, rng: np.random.Generator) -> np.ndarray:
     """int16 [i, j, k], in the scanner's own order of axes."""
-    return _acquire(_head(scanner.points_mm, LESIONS[label], rng), scanner.points_mm, scanner, rng)
+    return _acquire(_head(scanner.points_mm, lesion, rng), scanner.points_mm, scanner, rng)
 
 
 def _radius(points_mm: np.ndarray, radii_mm: np.ndarray, centre_mm: np.ndarray | float = 0.0) -> np.ndarray:

@@ -5,16 +5,21 @@ import io
 
 import numpy as np
 from PIL import Image
+from scipy.ndimage import gaussian_filter
 
 from wardround.protocol.results import PLANES, HeatView
 from wardround.protocol.study import Study
 
 _MAX_OPACITY = 0.6
+# The evidence for a finding often lies along its rim, and one patch's is noisy.
+_BLUR_PATCHES = 0.75
 
 
 def heat_views(study: Study, pixels: np.ndarray, evidence: np.ndarray) -> tuple[HeatView, ...]:
     """`pixels` is [inputs, views, 3, size, size] and `evidence` [inputs, views, grid, grid]. The hottest is first."""
-    heat = evidence.clip(min=0) / max(evidence.max(), 1e-12)
+    heat = gaussian_filter(evidence.clip(min=0), _BLUR_PATCHES, mode="constant", axes=(2, 3))
+    heat = (heat - np.median(heat)).clip(min=0)
+    heat /= max(heat.max(), 1e-12)
     views = [
         HeatView(
             input=study.inputs[place],
