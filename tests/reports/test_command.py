@@ -41,6 +41,13 @@ def test_a_folder_gets_a_row_for_each_input_in_order(model, pictures, wardround)
     assert Path("out.csv").read_bytes().startswith(b"\xef\xbb\xbfpath,") and "12 answered, 1 failed" in printed.err
 
 
+def test_an_unexpected_error_fails_only_its_case(model, pictures, wardround, monkeypatch):
+    predict = Predictor.predict
+    monkeypatch.setattr(Predictor, "predict", lambda *given: {}[0] if "/1.png" in str(given[1]) else predict(*given))
+    wardround("predict", "--model", model, *pictures[:3], "--csv", "out.csv", status=1)
+    assert [row["label"] or row["error_code"] for row in rows()] == ["red", "internal_error", "red"]
+
+
 def test_a_decimal_comma_goes_with_semicolons(model, pictures, wardround):
     wardround("predict", "--model", model, pictures[0], "--csv", "out.csv", "--decimal-comma")
     assert rows(";")[0]["probability"][1] == ","

@@ -38,7 +38,7 @@ def values(content):
 def test_every_body_and_refusal_has_examples_that_fit_the_schema(schema):
     for route, operation in operations(schema).items():
         bodies = list(operation.get("requestBody", {}).get("content", {}).values())
-        answers = [content for answer in operation["responses"].values() for content in answer["content"].values()]
+        answers = [each for answer in operation["responses"].values() for each in answer.get("content", {}).values()]
         assert all(map(values, bodies)), route
         assert "security" not in operation or any(map(values, answers)), route
         for content in *bodies, *answers:

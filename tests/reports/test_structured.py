@@ -113,6 +113,13 @@ def test_old_dates_are_rewritten_and_what_an_anonymiser_left_is_dropped(report_o
     assert [report[keyword].value for keyword in (*odd, "PatientID")] == ["19941105", "112000", "", "", ""]
 
 
+@pytest.mark.parametrize("sop_class", ["1.2.840.10008.5.1.4.1.1.6", "1.2.392.200036.9125.1.1.2"])
+def test_an_image_of_a_retired_or_private_class_gets_a_report(report_on, image_with, sop_class):
+    report = report_on(image_with(SOPClassUID=sop_class, StudyDescription="Thorax"))
+    (image,) = report.CurrentRequestedProcedureEvidenceSequence[0].ReferencedSeriesSequence[0].ReferencedSOPSequence
+    assert (report.StudyDescription, image.ReferencedSOPClassUID) == ("Thorax", sop_class)
+
+
 def test_only_the_series_that_was_read_is_referenced(report_on, tmp_path):
     read = series()
     write_series(tmp_path / "export" / "a", series(SeriesInstanceUID="1.2.4", SeriesDescription="localizer"))

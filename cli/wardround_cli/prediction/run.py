@@ -67,6 +67,9 @@ class Run:
         except WardroundError as error:
             # A copy, since the traceback holds the case's pixels.
             result.error = type(error)(error.code, error.cause, error.remedy)
+        except Exception as error:  # One odd file among a thousand must not cost the others their rows.
+            cause = f"wardround hit an unexpected error: {type(error).__name__}: {str(error)[:200]}."
+            result.error = WardroundError("internal_error", cause, "Report it, with the kind of file.")
         return result
 
     def _local(self, source: Source, folder: Path) -> Path:

@@ -7,7 +7,7 @@ from pathlib import Path
 from pydicom import Dataset, config
 from pydicom.valuerep import DA, TM, validate_value
 
-from wardround.imaging.dicom.instances import Instance, read_instance
+from wardround.imaging.dicom.instances import Instance, read_instance, values
 from wardround.imaging.dicom.selection import choose_series
 from wardround.imaging.entries import open_entries, reading, source_name
 from wardround.imaging.formats import find_images
@@ -17,9 +17,9 @@ from wardround.protocol.study import Study
 UIDS = ("StudyInstanceUID", "SeriesInstanceUID", "SOPInstanceUID", "SOPClassUID")
 # A report must have these, though they may be empty.
 _REQUIRED = ("PatientID", "PatientName", "AccessionNumber", "StudyID", "ReferringPhysicianName")
-_OPTIONAL = ("IssuerOfPatientID", "StudyDescription")
+OPTIONAL = ("IssuerOfPatientID", "StudyDescription")
 _MOMENTS: dict[str, type[DA] | type[TM]] = {"PatientBirthDate": DA, "StudyDate": DA, "StudyTime": TM}
-_KEYWORDS = (*UIDS, *_REQUIRED, *_OPTIONAL, *_MOMENTS, "PatientSex")
+_KEYWORDS = (*UIDS, *_REQUIRED, *OPTIONAL, *_MOMENTS, "PatientSex")
 
 
 def read_origin(study: Study, sources: Mapping[str, Path]) -> list[Dataset]:
@@ -44,8 +44,8 @@ def _identity(instance: Instance) -> Dataset:
     """Decoded, so that the source's character set no longer counts."""
     header, source = Dataset(), instance.header
     with reading(instance.entry.name):
-        for keyword in (*UIDS, *_REQUIRED, *(keyword for keyword in _OPTIONAL if source.get(keyword))):
-            setattr(header, keyword, str(source.get(keyword) or ""))
+        for keyword in (*UIDS, *_REQUIRED, *(keyword for keyword in OPTIONAL if source.get(keyword))):
+            setattr(header, keyword, "\\".join(map(str, values(source, keyword))))
         for keyword, kind in _MOMENTS.items():
             setattr(header, keyword, _moment(instance.text(keyword), kind))
         header.PatientSex = sex if (sex := instance.text("PatientSex").upper()) in ("M", "F", "O") else ""

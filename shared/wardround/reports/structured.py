@@ -16,7 +16,7 @@ from wardround.protocol.labels import Label
 from wardround.protocol.results import ClassScore, Prediction
 from wardround.reports import concepts
 from wardround.reports.concepts import Concept
-from wardround.reports.origin import UIDS
+from wardround.reports.origin import OPTIONAL, UIDS
 from wardround.reports.wording import RESEARCH_USE, conclusion, model_name
 
 # After a scanner's own series in a viewer's list.
@@ -30,11 +30,18 @@ _NO_UNITS = sr.CodedConcept("1", "UCUM", "no units")
 warnings.filterwarnings("ignore", module=r"highdicom\.")
 
 
+class _Report(sr.ComprehensiveSR):
+    def copy_patient_and_study_information(self, dataset: Dataset) -> None:
+        """highdicom looks the attributes up by the image's class, and knows no retired or private one."""
+        for keyword in filter(dataset.get, OPTIONAL):
+            self.add(dataset[keyword])
+
+
 def structured_report(prediction: Prediction, labels: Iterable[Label], origin: Sequence[Dataset]) -> Dataset:
     """`labels` are the study's, and `origin` is what `read_origin` gives for the case."""
     _require_references(origin)
     classes = concepts.label_concepts(prediction.study, labels)
-    return sr.ComprehensiveSR(
+    return _Report(
         evidence=origin,
         content=_content(prediction, classes, origin),
         series_instance_uid=generate_uid(None),
@@ -75,7 +82,10 @@ def _require_references(origin: Sequence[Dataset]) -> None:
 
 
 def _content(prediction: Prediction, classes: Mapping[str, Concept], origin: Sequence[Dataset]) -> Dataset:
-    images = dict.fromkeys((header.SOPClassUID, header.SOPInstanceUID) for header in origin)
+    # DCMTK refuses a whole report whose content has an image of a private class, so only the evidence lists those.
+    images = dict.fromkeys(
+        (each.SOPClassUID, each.SOPInstanceUID) for each in origin if not each.SOPClassUID.is_private
+    )
     group = sr.MeasurementsAndQualitativeEvaluations(
         sr.TrackingIdentifier(generate_uid(None), model_name(prediction)),
         finding_type=_code(classes[prediction.label] if prediction.label else concepts.UNFAMILIAR_IMAGE),
