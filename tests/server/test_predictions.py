@@ -188,8 +188,12 @@ def test_every_process_answers_from_one_version_and_follows_a_publish_at_once(ta
         for version in 1, 2, 1, 2, 1:
             meanwhile = [pool.submit(each.predict, red_picture) for each in (taught, other) * 4]
             taught.ok("POST", f"{STUDY}/models/{version}/publish")
-            assert other.predict(red_picture).json() == expected[version - 1]
-            assert all(answer.result().json() in expected for answer in meanwhile)
+            at_once = other.predict(red_picture).json()
+            assert at_once["model_version"] == version
+            for answer in (at_once, *(each.result().json() for each in meanwhile)):
+                alone = expected[answer["model_version"] - 1]
+                # Cases that share a batch are summed in another order.
+                assert answer == alone | {"classes": [pytest.approx(item, abs=1e-4) for item in alone["classes"]]}
 
 
 def test_a_version_that_is_purged_while_it_loads_gives_way_to_its_successor(taught, red_picture, monkeypatch):
