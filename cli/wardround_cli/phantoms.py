@@ -4,6 +4,7 @@ import csv
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cached_property
+from itertools import cycle
 from pathlib import Path
 
 import numpy as np
@@ -11,7 +12,8 @@ from nibabel.nifti1 import Nifti1Image
 from pydicom import uid
 from pydicom.dataset import Dataset
 
-TEST_SHARE = 0.3
+# At each site, for the gate and as many for the results.
+HELD_OUT_CASES = 12
 HEAD_RADII_MM = np.array([68.0, 82.0, 66.0])
 EXTENT_MM = np.array([160.0, 180.0, 156.0])
 
@@ -44,7 +46,7 @@ Lesion = Callable[[np.ndarray, np.random.Generator], list[tuple[np.ndarray, floa
 class Scanner:
     site: str
     classes: int
-    cases_per_class: int
+    taught_per_class: int
     orientation: str
     spacing_mm: tuple[float, float, float]
     full_scale: float
@@ -74,9 +76,9 @@ class Scanner:
 
 
 SCANNERS = (
-    Scanner("1-north", 2, 20, "LPS", (2.0, 2.0, 5.0), 900, gamma=1.0, noise=0.02, bias=0.1, writes_dicom=True),
-    Scanner("2-east", 3, 13, "RAS", (3.0, 3.0, 3.0), 3000, gamma=0.8, noise=0.035, bias=0.2),
-    Scanner("3-south", 4, 10, "PIR", (2.5, 2.5, 4.0), 400, gamma=1.2, noise=0.025, bias=0.3),
+    Scanner("1-north", 2, 12, "LPS", (2.0, 2.0, 5.0), 900, gamma=1.0, noise=0.02, bias=0.1, writes_dicom=True),
+    Scanner("2-east", 3, 8, "RAS", (3.0, 3.0, 3.0), 3000, gamma=0.8, noise=0.035, bias=0.2),
+    Scanner("3-south", 4, 7, "PIR", (2.5, 2.5, 4.0), 400, gamma=1.2, noise=0.025, bias=0.3),
 )
 
 
@@ -89,10 +91,11 @@ def write_phantom_study(folder: Path, seed: int = 0) -> None:
 
 def _write_site(folder: Path, scanner: Scanner, rng: np.random.Generator) -> None:
     (folder / "scans").mkdir(parents=True, exist_ok=True)
-    labels = list(LESIONS)[: scanner.classes] * scanner.cases_per_class
-    tests = scanner.classes * round(TEST_SHARE * scanner.cases_per_class)
+    splits = (
+        ["train"] * scanner.classes * scanner.taught_per_class + ["val"] * HELD_OUT_CASES + ["test"] * HELD_OUT_CASES
+    )
     rows = [("path", "label", "patient", "split")]
-    for number, label in enumerate(labels, start=1):
+    for number, (split, label) in enumerate(zip(splits, cycle(list(LESIONS)[: scanner.classes])), start=1):
         patient = f"phantom-{scanner.site}-{number:02}"
         voxels = scan(scanner, LESIONS[label], rng)
         path = f"scans/{patient}" if scanner.writes_dicom else f"scans/{patient}.nii.gz"
@@ -100,7 +103,7 @@ def _write_site(folder: Path, scanner: Scanner, rng: np.random.Generator) -> Non
             write_series(folder / path, voxels, scanner, patient)
         else:
             Nifti1Image(voxels, scanner.affine).to_filename(folder / path)
-        rows.append((path, label, patient, "test" if number > len(labels) - tests else "train"))
+        rows.append((path, label, patient, split))
     with (folder / "labels.csv").open("w", encoding="utf-8", newline="") as sheet:
         csv.writer(sheet).writerows(rows)
 
