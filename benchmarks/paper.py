@@ -1,6 +1,6 @@
 """DK-DDIL as published: an adapter for each domain, with A trained too, and one pass per domain to predict.
 
-It follows the paper's equations at the study's learning rate. Q, K and V share one A, as in our encoder.
+It follows the paper's equations. Q, K and V share one A, as in our encoder.
 """
 
 import math
@@ -25,6 +25,8 @@ from wardround_client.embeddings import Embeddings
 
 EPOCHS = 20
 BATCH_SIZE = 64
+# Picked on held-out training rows. At ours, the adapters' cosines cannot be compared, and one domain takes every case.
+LEARNING_RATE = 2e-5
 MAX_RANK, MIN_RANK = 128, 4
 INITIAL_ALPHA = 0.1
 CROSS_DOMAIN_WEIGHT = 1e-4
@@ -81,7 +83,7 @@ def _train(site: Embeddings, earlier: Sequence[Expert], label_count: int) -> Exp
     past = torch.stack([each.means for each in earlier]).sum(dim=0).to(device) if earlier else torch.zeros_like(head)
     # V stays the identity, so U is the paper's B.
     trained = [a, adapter.u, adapter.scores, adapter.thresholds, head]
-    optimizer = torch.optim.AdamW(trained, settings.recipe.learning_rate)
+    optimizer = torch.optim.AdamW(trained, LEARNING_RATE)
     steps = EPOCHS * math.ceil(len(indices) / BATCH_SIZE)
     schedule = torch.optim.lr_scheduler.CosineAnnealingLR(optimizer, steps)
     fast = for_training(encoder)
