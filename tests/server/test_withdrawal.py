@@ -192,6 +192,10 @@ def test_a_rebuild_equals_a_federation_that_the_site_never_joined(both, history,
         client.offer("east", client.enrol("east"), east)
         return client.version(client.ended(client.start_round("east/main"))["version"])
 
+    def easts_b(client, version):
+        [folder] = client.service.state.models.glob(f"*/{version['version']}")
+        return read_federation(folder).contributions[-1].factors.u_columns.tobytes()
+
     teach_east(both)
     dropped = both.version(both.ended(both.withdraw("south")["number"])["version"])
     both.link.offline.add("east")
@@ -203,5 +207,6 @@ def test_a_rebuild_equals_a_federation_that_the_site_never_joined(both, history,
     copy_state(history.state, tmp_path / "never")
     with coordinator(tmp_path / "never", history.new_link(tmp_path / "other-sites")) as never:
         expected = teach_east(never)
-    assert rebuilt["weights_sha256"] == expected["weights_sha256"] != dropped["weights_sha256"]
+        assert easts_b(both, rebuilt) == easts_b(never, expected) != easts_b(both, dropped)
+    assert rebuilt["weights_sha256"] == expected["weights_sha256"]
     assert (dropped["traces"], rebuilt["traces"]) == (["south/main"], [])

@@ -131,7 +131,8 @@ class Training:
         pictures = augment(pixels.flatten(0, 2), self._cases.may_mirror, generator)
         weights = centre_weights(pixels.shape[-1] // self._encoder.shape.patch_px).expand(len(pictures), -1)
         kept = choose_patches(weights, self._recipe.patch_share, generator)
-        return _Batch(pictures, *(each.to(device, non_blocking=True) for each in (kept, indices)), pixels.shape[1:3])
+        kept, indices = (each.to(device, non_blocking=True) for each in (kept, indices))
+        return _Batch(pictures, kept, indices, pixels.shape[1:3])
 
     def _room(self, batch: _Batch) -> int:
         """How many pictures to try at once. A CPU cannot find out by trying, since its system would end the process."""

@@ -37,7 +37,7 @@ _KEYWORDS = (
     "PerFrameFunctionalGroupsSequence",
 )
 # With group 0028, which describes the pixels. Skipping the rest keeps a long series quick and small.
-_WANTED_TAGS = [Tag(tag) for tag in (*_KEYWORDS, *(tag for tag in DicomDictionary if tag >> 16 == 0x28))]
+_WANTED_TAGS = [Tag(name) for name in _KEYWORDS] + [Tag(tag) for tag in DicomDictionary if tag >> 16 == 0x28]
 _SYNTAX_BY_ENCODING = {
     (True, True): uid.ImplicitVRLittleEndian,
     (False, True): uid.ExplicitVRLittleEndian,
