@@ -6,19 +6,24 @@ import shutil
 from collections.abc import Collection, Iterator
 from pathlib import Path
 
+import numpy as np
+from scipy.special import softmax
+
 from benchmarks import membership
 from benchmarks.baselines import BASELINES
 from benchmarks.figures import Predictions, Truth, bootstrap, figures, interval
 from benchmarks.observer import Observer, join
 from benchmarks.paper import class_tokens
-from benchmarks.predictions import predict, published_after_each, truth_of
+from benchmarks.predictions import files_of, predict, published_after_each, truth_of
 from benchmarks.tables import plot, tables
 from benchmarks.variants import VARIANTS, Variants
+from wardround.imaging.reader import read_volume
 from wardround.protocol.tasks import Adapter
 from wardround_cli.data_folder import DataFolder, read_data_folder
 from wardround_cli.simulation import Simulation
 
 OURS = "wardround"
+SIZE_ALONE = "The mask's size alone"
 
 
 def measure(data: DataFolder, state: Path, variants: Collection[str] = (), skip: Collection[str] = ()) -> dict:
@@ -37,6 +42,7 @@ def measure(data: DataFolder, state: Path, variants: Collection[str] = (), skip:
         observer.exchanges.clear()
     if "baselines" not in skip:
         methods |= dict(_baselines(observer, frozen=next(iter(observer.adapters.values()))))
+        methods |= {SIZE_ALONE: _size_alone(data, observer)} if data.study.mask else {}
     methods |= {name: Variants(data, state, simulation).predictions(name) for name in variants}
     return {
         "labels": [label.name for label in observer.labels],
@@ -60,6 +66,16 @@ def _baselines(observer: Observer, frozen: Adapter) -> Iterator[tuple[str, Predi
         yield name, [baseline(*each, len(observer.labels)).numpy() for each in rounds]
 
 
+def _size_alone(data: DataFolder, observer: Observer) -> Predictions:
+    """The class whose mean log volume is nearest."""
+    cases = [(case, paths[-1]) for each in observer.simulation.arrivals for case, _, paths in files_of(data, each)]
+    masks = (read_volume(Path(path)) for _, path in cases)
+    sizes = np.log([np.count_nonzero(mask.voxels) * mask.spacing_mm.prod() for mask in masks])
+    labels, tested = np.array([case.label for case, _ in cases]), np.array([case.split == "test" for case, _ in cases])
+    means = [sizes[~tested & (labels == label.id)].mean() for label in observer.labels]
+    return [softmax(-((sizes[tested, None] - means) ** 2), axis=1)]
+
+
 def _compare(truth: Truth, methods: dict[str, Predictions]) -> dict:
     ours = bootstrap(truth, methods[OURS][-1])
     results = {}
@@ -69,7 +85,7 @@ def _compare(truth: Truth, methods: dict[str, Predictions]) -> dict:
         key = "interval" if name == OURS else "difference_interval"
         results[name][key] = {"accuracy": interval(resampled[:, 0]), "balanced_accuracy": interval(resampled[:, 1])}
         results[name]["same_label"] = 100 * float((predictions[-1].argmax(1) == methods[OURS][-1].argmax(1)).mean())
-        if name in (*BASELINES, "paper"):
+        if name in (*BASELINES, SIZE_ALONE, "paper"):
             # These scores are no probabilities, so their calibration says nothing.
             del results[name]["calibration_error"]
     return results

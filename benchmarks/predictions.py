@@ -9,13 +9,24 @@ from benchmarks.figures import Predictions, Truth
 from benchmarks.observer import Observer, join
 from wardround.model.prototypes import Head
 from wardround.model.version import read_weights
+from wardround_cli.data_folder import DataFolder
 from wardround_cli.simulation import Arrival, Version
-from wardround_client.dataset.records import Case
+from wardround_client.dataset.listing import open_listing
+from wardround_client.dataset.records import Case, Row
 
 
 def held_out_cases(arrivals: Iterable[Arrival]) -> list[tuple[int, Case]]:
     """Each with its domain's place in `arrivals`."""
     return [(n, case) for n, each in enumerate(arrivals) for case in each.domain.cases if case.split == "test"]
+
+
+def files_of(data: DataFolder, arrival: Arrival) -> Iterator[tuple[Case, Row, list[str]]]:
+    """Each case's row, and its files: the inputs, and then any mask."""
+    listing = open_listing(data.sites[arrival.ref.name], data.study)
+    rows = {row.number or row.shown: row for row in listing.rows() if isinstance(row, Row)}
+    for case in arrival.domain.cases:
+        row = rows[case.row or case.path]
+        yield case, row, [listing.folder.full(listing.folder.find(path)) for path in row.paths]
 
 
 def truth_of(arrivals: Sequence[Arrival]) -> Truth:

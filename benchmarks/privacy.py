@@ -1,7 +1,7 @@
 """What differential privacy costs in accuracy, and what a dishonest coordinator gains from a site's column budget."""
 
 import argparse
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 from tempfile import TemporaryDirectory
@@ -13,15 +13,18 @@ from torch import Tensor
 
 from benchmarks.figures import auc, figures
 from benchmarks.observer import Observer, join
-from benchmarks.predictions import predict, truth_of
+from benchmarks.predictions import probabilities, truth_of
 from benchmarks.tables import table
 from wardround.learning import statistics
 from wardround.learning.statistics import Sample
+from wardround.model.prototypes import Head
 from wardround.model.version import read_weights
+from wardround.protocol.domains import DomainRef
 from wardround.protocol.replies import Reply
 from wardround.protocol.tasks import Task
-from wardround_cli.data_folder import read_data_folder
-from wardround_cli.simulation import Simulation, Version
+from wardround_cli.data_folder import DataFolder, read_data_folder
+from wardround_cli.simulation import Arrival, Simulation, Version
+from wardround_client.dataset.domain import open_domain
 from wardround_client.policy import Policy
 from wardround_server.rounds.steps import run_round
 
@@ -33,13 +36,23 @@ DRAWS = 3
 @dataclass(frozen=True)
 class PrivateSites:
     simulation: Simulation
-    names: Collection[str]
+    private: Mapping[str, DomainRef]
     epsilon: float | None
 
     def ask(self, tasks: Sequence[Task]) -> list[Reply]:
-        policies = (Policy(epsilon=self.epsilon if task.domain.name in self.names else None) for task in tasks)
-        worker = self.simulation.sites.worker
-        return [worker.answer(task, lambda _: None, policy) for task, policy in zip(tasks, policies, strict=True)]
+        return [self._answer(task) for task in tasks]
+
+    def _answer(self, task: Task) -> Reply:
+        policy = Policy(epsilon=self.epsilon if task.domain.name in self.private else None)
+        if policy.epsilon:
+            task = task.model_copy(update={"domain": self.private[task.domain.name]})
+        return self.simulation.sites.worker.answer(task, lambda _: None, policy)
+
+
+def with_every_class(data: DataFolder, arrival: Arrival, cache: Path) -> DomainRef:
+    """A private domain keeps its smallest classes too, and so has other cases."""
+    domain = open_domain(data.sites[arrival.ref.name], data.study, arrival.study.labels, cache, patients_per_class=0)
+    return arrival.ref.model_copy(update={"digest": domain.digest})
 
 
 def one_round(sites: PrivateSites, folder: Path) -> Version:
@@ -50,10 +63,13 @@ def one_round(sites: PrivateSites, folder: Path) -> Version:
 
 def accuracy_with(sites: PrivateSites) -> str:
     """Accuracy and balanced accuracy, as means over several draws of the noise."""
-    arrivals, results = sites.simulation.arrivals, []
+    observer, arrivals, results = Observer(sites.simulation), sites.simulation.arrivals, []
     for _ in range(DRAWS if sites.epsilon else 1):
         with TemporaryDirectory() as scratch:
-            final = predict(Observer(sites.simulation), one_round(sites, Path(scratch) / "1"), arrivals)
+            version = one_round(sites, Path(scratch) / "1")
+            adapter, prototypes = read_weights(version.folder, version.manifest)
+        tested = join([observer.sample(each, adapter, "test") for each in arrivals])
+        final = probabilities(Head.from_message(prototypes), tested.embeddings, len(observer.labels))
         results.append([figures(truth_of(arrivals), [final])[name] for name in ("accuracy", "balanced_accuracy")])
     return "{:.1f} / {:.1f}".format(*np.mean(results, axis=0))
 
@@ -85,7 +101,7 @@ def budget_rows(simulation: Simulation) -> Iterator[list[str]]:
     """For the largest domain, against its `val` and `test` cases."""
     observer, arrivals = Observer(simulation), simulation.arrivals
     with TemporaryDirectory() as scratch:
-        version = one_round(PrivateSites(simulation, (), None), Path(scratch) / "1")
+        version = one_round(PrivateSites(simulation, {}, None), Path(scratch) / "1")
         frozen, _ = read_weights(version.folder, version.manifest)
     largest = max(arrivals, key=lambda each: len(each.domain.cases))
     own, everyone = (observer.sample(largest, frozen, *splits) for splits in (["train"], ["train", "val", "test"]))
@@ -110,10 +126,11 @@ def main() -> None:
     data = read_data_folder(options.data, options.study)
     frozen = data.study.model_copy(update={"recipe": data.study.recipe.model_copy(update={"epochs": 0})})
     simulation = Simulation(replace(data, study=frozen), options.state.absolute())
-    groups = {"Every site": list(data.sites), "The first site": list(data.sites)[:1]}
+    refs = [with_every_class(data, each, options.state.absolute() / "cache") for each in simulation.arrivals]
+    groups = {"Every site": {ref.name: ref for ref in refs}, "The first site": {refs[0].name: refs[0]}}
     rows = (
-        [title, *(accuracy_with(PrivateSites(simulation, names, epsilon)) for epsilon in (*EPSILONS, None))]
-        for title, names in groups.items()
+        [title, *(accuracy_with(PrivateSites(simulation, private, epsilon)) for epsilon in (*EPSILONS, None))]
+        for title, private in groups.items()
     )
     print(table(["Private", *(f"Epsilon {epsilon:g}" for epsilon in EPSILONS), "None"], rows), end="\n\n")
     print(table(["Covariance rebuilt, membership AUC", *(f"{n} columns" for n in COLUMNS)], budget_rows(simulation)))

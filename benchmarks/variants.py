@@ -14,7 +14,7 @@ import torch
 from benchmarks.figures import Predictions
 from benchmarks.observer import Observer
 from benchmarks.paper import papers_recipe
-from benchmarks.predictions import held_out_cases, predict_rounds, probabilities, published_after_each
+from benchmarks.predictions import files_of, held_out_cases, predict_rounds, probabilities, published_after_each
 from wardround.files import write_whole
 from wardround.model.network import Network
 from wardround.model.prototypes import Head
@@ -24,8 +24,6 @@ from wardround.protocol.replies import Directions, Failure, Reply, Scatter
 from wardround.protocol.tasks import Adapter, Embed, Project, Solve, Task
 from wardround_cli.data_folder import DataFolder
 from wardround_cli.simulation import Simulation
-from wardround_client.dataset.listing import open_listing
-from wardround_client.dataset.records import Row
 
 Answer = Callable[[Task], Reply]
 
@@ -123,11 +121,7 @@ class Variants:
             writer = csv.writer(sheet)
             writer.writerow(["label", "patient", "split", *study.inputs, *["mask"] * study.mask])
             for arrival in self.simulation.arrivals:
-                listing = open_listing(self.data.sites[arrival.ref.name], study)
-                rows = {row.number or row.shown: row for row in listing.rows() if isinstance(row, Row)}
-                for case in arrival.domain.cases:
-                    row = rows[case.row or case.path]
-                    paths = (listing.folder.full(listing.folder.find(path)) for path in row.paths)
+                for case, row, paths in files_of(self.data, arrival):
                     writer.writerow([row.label, f"{arrival.ref.name} {case.patient}", case.split, *paths])
         return self._final([{"pooled": folder}])
 

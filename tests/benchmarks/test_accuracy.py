@@ -1,7 +1,7 @@
 import numpy as np
 import pytest
 
-from benchmarks import figures
+from benchmarks import figures, privacy
 from benchmarks.accuracy import OURS, measure
 from benchmarks.membership import CONTROL, Attempt
 from benchmarks.tables import plot, tables
@@ -77,3 +77,12 @@ def test_results_come_as_tables_and_a_plot(results, tmp_path):
     assert "| Majority class | 40.0 (" in tables(results)
     plot(results, tmp_path / "plot.png")
     assert (tmp_path / "plot.png").read_bytes().startswith(b"\x89PNG")
+
+
+def test_the_privacy_benchmark_runs_where_a_class_is_too_small_to_send(tmp_path, tiny_backbone, monkeypatch, capsys):
+    write_site(tmp_path / "data" / "a", {"red": 60, "green": 60, "blue": 3})
+    write_study(tmp_path / "data", tiny_backbone)
+    monkeypatch.setattr("sys.argv", ["privacy", str(tmp_path / "data"), "--state", str(tmp_path / "state")])
+    monkeypatch.setattr(privacy, "EPSILONS", (50.0,))
+    privacy.main()
+    assert "| Every site | 66.7 / 66.7 | 66.7 / 66.7 |" in capsys.readouterr().out
