@@ -28,7 +28,7 @@ class Embedder(Protocol):
         ...
 
     def evidence(self, head: Head, pixels: Tensor, column: int) -> Tensor:
-        """[inputs, views, 3, size, size] to [inputs, views, grid, grid]: each patch's part in a class's log odds."""
+        """[inputs, views, 3, size, size] to [inputs, views, grid, grid]: how much each patch speaks for a class."""
         ...
 
 

@@ -3,15 +3,18 @@
 import os
 import threading
 from collections.abc import Mapping
+from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
 
+import numpy as np
 import torch
 from torch import Tensor
 
 from wardround.imaging.heat_map import heat_views
 from wardround.imaging.prepare import prepare_case
 from wardround.learning.trust import distances
+from wardround.model.backbone import backbone_sha256
 from wardround.model.batching import MODEL_THREAD, Batcher
 from wardround.model.embedder import Embedder, open_embedder
 from wardround.model.prototypes import Head
@@ -28,6 +31,13 @@ _SELDOM_TELLS = "This model learnt from scratch, and misses many images that are
 _UNCALIBRATED = "No site held patients out, so the probabilities are not calibrated, and no class is ruled out."
 
 
+@dataclass(frozen=True)
+class _Judgement:
+    probabilities: list[float]
+    cosines: list[float]
+    distance: float
+
+
 class Predictor:
     def __init__(self, folder: Path) -> None:
         self.manifest = read_manifest(folder)
@@ -35,24 +45,27 @@ class Predictor:
         Versions(preprocessing=self.manifest.versions.preprocessing).require_same("The model")
         study = self.manifest.study
         weights, prototypes = read_weights(folder, self.manifest)
-        self._network = network = open_embedder(study.settings, study.backbone_sha256, weights)
-        self._head = Head.from_message(prototypes)
-        self._class_means = torch.tensor(read_class_means(folder, self.manifest))
-        self._embed = Batcher(partial(_decide, network, self._head), network.cases_per_batch(study.settings))
+        # A download must not hold up the thread that other models share.
+        backbone_sha256(study.settings.backbone)
+        self._network = MODEL_THREAD.submit(open_embedder, study.settings, study.backbone_sha256, weights).result()
+        self._head = MODEL_THREAD.submit(Head.from_message, prototypes).result()
+        judge = partial(_judge, self._network, self._head, torch.from_numpy(read_class_means(folder, self.manifest)))
+        self._judge = Batcher(judge, self._network.cases_per_batch(study.settings))
 
     def warm_up(self) -> None:
         """Does now what would make the first prediction seconds slower."""
         settings = self.manifest.study.settings
-        self._embed(torch.zeros(len(settings.inputs), settings.views, 3, settings.size_px, settings.size_px).byte())
+        shape = len(settings.inputs), settings.views, 3, settings.size_px, settings.size_px
+        self._judge(torch.from_numpy(np.zeros(shape, np.uint8)))
 
     def predict(self, sources: Mapping[str, Path], mask: Path | None = None, heat_map: bool = False) -> Prediction:
         """`sources` has a file, folder or zip for each input of the study. Any number of threads may call this."""
         study, trust = self.manifest.study, self.manifest.trust
         with _READING:
             case = prepare_case(study.settings, sources, mask)
-        embedding = self._embed(pixels := torch.tensor(case.pixels))[None]
-        classes = self._scores(embedding)
-        unfamiliar = bool(trust.max_distance and distances(embedding, self._class_means).min() > trust.max_distance)
+        judgement = self._judge(pixels := torch.from_numpy(case.pixels))
+        classes = self._scores(judgement)
+        unfamiliar = bool(trust.max_distance and judgement.distance > trust.max_distance)
         possible = [classes[0], *(each for each in classes[1:] if each.probability >= trust.min_probability)]
         warnings = {
             _UNFAMILIAR: unfamiliar,
@@ -69,11 +82,10 @@ class Predictor:
             model_version=self.manifest.version,
             warnings=tuple(text for text, holds in warnings.items() if holds),
             notes=case.notes,
-            heat_map=self._heat_map(pixels, embedding) if heat_map else None,
+            heat_map=self._heat_map(pixels, judgement) if heat_map else None,
         )
 
-    def _scores(self, embedding: Tensor) -> tuple[ClassScore, ...]:
-        probabilities, cosines = self._head.logits(embedding)[0].softmax(dim=0), self._head.cosines(embedding)[0]
+    def _scores(self, judgement: _Judgement) -> tuple[ClassScore, ...]:
         scores = (
             ClassScore(
                 label=self.manifest.study.labels[support.label_id].name,
@@ -83,16 +95,25 @@ class Predictor:
                 sites=support.sites,
             )
             for support, probability, cosine in zip(
-                self.manifest.trust.support, probabilities.tolist(), cosines.tolist(), strict=True
+                self.manifest.trust.support, judgement.probabilities, judgement.cosines, strict=True
             )
         )
         return tuple(sorted(scores, key=lambda score: -score.probability))
 
-    def _heat_map(self, pixels: Tensor, embedding: Tensor) -> tuple[HeatView, ...]:
-        column = int(self._head.logits(embedding).argmax())
+    def _heat_map(self, pixels: Tensor, judgement: _Judgement) -> tuple[HeatView, ...]:
+        column = int(np.argmax(judgement.probabilities))
         evidence = MODEL_THREAD.submit(self._network.evidence, self._head, pixels, column).result()
         return heat_views(self.manifest.study.settings, pixels.numpy(), evidence.numpy())
 
 
-def _decide(network: Embedder, head: Head, pixels: Tensor) -> Tensor:
-    return network.settle(head, network.embed(pixels), lambda rows: pixels[list(rows)])
+def _judge(network: Embedder, head: Head, class_means: Tensor, pixels: Tensor) -> list[_Judgement]:
+    embeddings = network.settle(head, network.embed(pixels), lambda rows: pixels[list(rows)])
+    # One by one, so that not even the last digit depends on the other cases of a batch.
+    return [
+        _Judgement(
+            head.logits(each)[0].softmax(dim=0).tolist(),
+            head.cosines(each)[0].tolist(),
+            float(distances(each, class_means).min()),
+        )
+        for each in embeddings.split(1)
+    ]
