@@ -1,4 +1,4 @@
-"""Times wardround and its peers in turn, in one run. Use a machine that is doing nothing else."""
+"""Times wardround and its peers in turn, in one run. Use a Linux machine that is doing nothing else."""
 
 import argparse
 import json

@@ -1,12 +1,13 @@
 """A site's work: one training step beside transformers with peft, and a whole round."""
 
 import functools
-import resource
+import re
 import time
 from collections.abc import Callable
 from concurrent.futures import ProcessPoolExecutor
 from dataclasses import replace
 from multiprocessing import get_context
+from pathlib import Path
 
 import torch
 import torch.nn.functional as F
@@ -69,7 +70,8 @@ def _run_round(bench: Bench) -> Figures:
         "seconds": time.perf_counter() - start,
         "cases": sum(case.split != "test" for case in simulation.arrivals[0].domain.cases),
         "sent_bytes": sum(len(wire.encode(reply)) for _, reply in observer.exchanges),
-        "peak_gb": resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024 / 1e9,
+        # getrusage would give the parent's peak, which holds the peer's.
+        "peak_gb": int(re.findall(r"VmHWM:\s*(\d+)", Path("/proc/self/status").read_text())[0]) * 1024 / 1e9,
     }
 
 
