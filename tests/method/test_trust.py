@@ -59,6 +59,13 @@ def test_new_cases_are_familiar_and_others_are_not(cases):
     assert sum(shares) / 10 < 0.015
 
 
+def test_a_patients_own_embedding_as_a_mean_shows_in_no_near_bin():
+    head, means = model_of(taught := draw(90, seed=0))
+    honest, trap = (trust.count_distances(head, each, taught) for each in (means, taught.embeddings[:3]))
+    assert trap.nonzero().min() >= honest.nonzero().min()
+    assert trap.sum() == 90
+
+
 def test_a_domain_alone_knows_only_its_own_classes():
     own, new = draw(300, seed=0, apart=6), draw(90, seed=1, apart=6)
     predicted = classify_alone(own.where(own.labels > 0), new.embeddings, prior_weight=1)

@@ -29,7 +29,9 @@ def count_distances(head: Head, class_means: Tensor, taught: Sample) -> Tensor:
     """Of each case to the nearest class mean, as if its own class's had been made without it."""
     own = taught.labels[:, None] == head.label_ids
     without_it = torch.where(own, head.counts / (head.counts - 1).clamp(min=1), 1)
-    return _histogram((distances(taught.embeddings, class_means) * without_it).amin(dim=1), DISTANCES)
+    nearest = (distances(taught.embeddings, class_means) * without_it).amin(dim=1)
+    # Only the far end matters. The near end would show at once whether a "mean" is some known patient's embedding.
+    return _histogram(nearest.clamp(min=nearest.median()), DISTANCES)
 
 
 def min_probability(surprises: Tensor) -> float:
