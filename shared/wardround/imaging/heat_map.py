@@ -17,7 +17,8 @@ _BLUR_PATCHES = 0.75
 
 def heat_views(study: Study, pixels: np.ndarray, evidence: np.ndarray) -> tuple[HeatView, ...]:
     """`pixels` is [inputs, views, 3, size, size] and `evidence` [inputs, views, grid, grid]. The hottest is first."""
-    heat = gaussian_filter(evidence.clip(min=0), _BLUR_PATCHES, mode="constant", axes=(2, 3))
+    # The root tames the lone spikes that a transformer puts on empty background.
+    heat = gaussian_filter(np.sqrt(evidence.clip(min=0)), _BLUR_PATCHES, mode="constant", axes=(2, 3))
     heat = (heat - np.median(heat)).clip(min=0)
     heat /= max(heat.max(), 1e-12)
     views = [
