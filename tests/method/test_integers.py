@@ -34,6 +34,14 @@ def test_integers_give_nearly_the_plain_embeddings_and_floats_the_same(network, 
     torch.testing.assert_close(network.embed_exactly(pixels), plain, atol=1e-5, rtol=0)
 
 
+def test_an_mlp_that_does_not_divide_into_groups_still_embeds_rightly(pixels):
+    torch.manual_seed(0)
+    encoder = Encoder(Architecture(384, 4, 6, 528, 8, 4, (0.5,) * 3, (0.5,) * 3))
+    encoder.class_token.normal_(0, 0.1), encoder.positions.normal_(0, 0.1)
+    network = Network(encoder, make_a(encoder.shape, 4, seed=0), torch.zeros(4, 4, 384, 4))
+    torch.testing.assert_close(network.embed(pixels), embed(encoder, pixels), atol=1e-5, rtol=0)
+
+
 def test_a_case_hardly_depends_on_its_batch(network, pixels):
     together, alone = network.embed(pixels), torch.cat([network.embed(each) for each in pixels.split(1)])
     assert (together - alone).norm() < 0.01 * (together - together.mean(dim=0)).norm()

@@ -24,6 +24,8 @@ def in_integers(encoder: Encoder) -> Encoder:
     """An encoder that gives nearly the same embeddings faster, or this one where integers would be no gain."""
     if not int8.pays_off(encoder):
         return encoder
+    if encoder.shape.hidden % _GROUP:
+        return in_floats(encoder)
     fast, turn = in_floats(encoder), _rotation(encoder.shape.width)
     back = turn.T.contiguous()
     # The first block's inputs differ too little from each other to be rounded.
