@@ -27,11 +27,6 @@ def data(tmp_path_factory, tiny_backbone):
 
 
 @pytest.fixture(scope="module")
-def simulation(data, tmp_path_factory):
-    return simulation_of(data, tmp_path_factory.mktemp("state"))
-
-
-@pytest.fixture(scope="module")
 def last(simulation):
     """The third version. Sites favour each newer adapter, so that it holds every B."""
     seen = []

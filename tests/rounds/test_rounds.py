@@ -29,11 +29,6 @@ def data(tmp_path_factory, tiny_backbone):
 
 
 @pytest.fixture(scope="module")
-def simulation(data, tmp_path_factory):
-    return simulation_of(data, tmp_path_factory.mktemp("state"))
-
-
-@pytest.fixture(scope="module")
 def versions(simulation):
     return list(simulation.run())
 

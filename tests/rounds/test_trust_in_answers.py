@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 from PIL import Image
 
-from tests.rounds.federation import Altered, offline, simulation_of, write_site, write_study
+from tests.rounds.federation import Altered, offline, write_site, write_study
 from wardround.errors import RoundError
 from wardround.model.predictor import Predictor
 from wardround.protocol.replies import Histograms
@@ -19,11 +19,6 @@ def data(tmp_path_factory, tiny_backbone):
     write_site(folder / "b", {"red": 10, "blue": 120, "grey": 120}, looks={"grey": "blue"})
     write_study(folder, tiny_backbone, epochs=0)
     return folder
-
-
-@pytest.fixture(scope="module")
-def simulation(data, tmp_path_factory):
-    return simulation_of(data, tmp_path_factory.mktemp("state"))
 
 
 @pytest.fixture(scope="module")

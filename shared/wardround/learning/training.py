@@ -13,6 +13,7 @@ from torch.utils.checkpoint import checkpoint
 from wardround.learning.augmentation import augment, choose_patches, choose_views
 from wardround.learning.losses import contrastive_loss
 from wardround.learning.merge import fuse, fusion_alpha
+from wardround.learning.resuming import place_of, return_to
 from wardround.model.adapter import DynamicRank
 from wardround.model.embedding import autocast, halving, join_views
 from wardround.model.encoder import Encoder, centre_weights
@@ -109,20 +110,11 @@ class Training:
         self.done += 1
 
     def state(self) -> dict[str, Tensor]:
-        place = {"done": torch.tensor(self.done), "generator": self._generator.get_state()}
-        moments = self._optimizer.state_dict()["state"]
-        flat = {f"{index} {name}": tensor for index, each in moments.items() for name, tensor in each.items()}
-        return place | self.adapter.state_dict() | flat
+        return place_of(self.done, self._generator, self._optimizer) | self.adapter.state_dict()
 
     def restore(self, state: Mapping[str, Tensor]) -> None:
-        self.done = int(state["done"])
-        self._generator.set_state(state["generator"])
         self.adapter.load_state_dict({name: state[name] for name in self.adapter.state_dict()})
-        moments = {
-            index: {name: state[f"{index} {name}"] for name in ("step", "exp_avg", "exp_avg_sq")}
-            for index in range(len(self._optimizer.param_groups))
-        }
-        self._optimizer.load_state_dict(self._optimizer.state_dict() | {"state": moments})
+        self.done = return_to(state, self._generator, self._optimizer, range(len(self._optimizer.param_groups)))
 
     def _draw(self, indices: Tensor) -> _Batch:
         device, generator = self._encoder.device, self._generator

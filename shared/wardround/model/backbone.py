@@ -77,6 +77,10 @@ def _file_sha256(path: Path, changed_ns: int) -> str:
         return hashlib.file_digest(file, "sha256").hexdigest()
 
 
+def best_device() -> torch.device:
+    return torch.device("cuda" if torch.cuda.is_available() else "cpu")
+
+
 def load_backbone(name: str, sha256: str) -> Encoder:
     """The frozen encoder, on CUDA when there is one. Callers share it, and must not change it."""
     if backbone_sha256(name) != sha256:
@@ -85,7 +89,7 @@ def load_backbone(name: str, sha256: str) -> Encoder:
             f"The weights in {find_backbone(name)} are not the study's backbone (SHA-256 {sha256[:12]}).",
             "Copy the coordinator's backbone folder here, and name it in WARDROUND_BACKBONE.",
         )
-    return _load(find_backbone(name), sha256).to("cuda" if torch.cuda.is_available() else "cpu")
+    return _load(find_backbone(name), sha256).to(best_device())
 
 
 @functools.lru_cache(maxsize=2)

@@ -9,7 +9,6 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from wardround.model.encoder import Encoder
-from wardround.protocol.study import Study
 
 T = TypeVar("T")
 
@@ -42,10 +41,6 @@ def join_views(features: Tensor) -> Tensor:
 def pictures_per_batch(encoder: Encoder, size_px: int) -> int:
     tokens = _CUDA_TOKENS_PER_BATCH if encoder.device.type == "cuda" else _CPU_TOKENS_PER_BATCH
     return max(1, tokens // (1 + (size_px // encoder.shape.patch_px) ** 2))
-
-
-def cases_per_batch(encoder: Encoder, study: Study) -> int:
-    return max(1, pictures_per_batch(encoder, study.size_px) // (len(study.inputs) * study.views))
 
 
 @torch.no_grad()

@@ -7,7 +7,7 @@ from torch import Tensor
 
 from wardround.model import int8
 from wardround.model.adapter import fold
-from wardround.model.embedding import cases_per_batch, embed
+from wardround.model.embedding import embed, pictures_per_batch
 from wardround.model.encoder import Encoder
 from wardround.model.fast_inference import in_floats, in_integers
 from wardround.model.heat import patch_evidence
@@ -28,7 +28,7 @@ class Network:
         return in_integers(self.encoder)
 
     def cases_per_batch(self, study: Study) -> int:
-        return cases_per_batch(self.encoder, study)
+        return max(1, pictures_per_batch(self.encoder, study.size_px) // (len(study.inputs) * study.views))
 
     def evidence(self, head: Head, pixels: Tensor, column: int) -> Tensor:
         return patch_evidence(self.encoder, head, pixels, column)

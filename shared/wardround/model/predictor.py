@@ -18,7 +18,7 @@ from wardround.model.backbone import backbone_sha256
 from wardround.model.batching import MODEL_THREAD, Batcher
 from wardround.model.embedder import Embedder, open_embedder
 from wardround.model.prototypes import Head
-from wardround.model.version import read_class_means, read_manifest, read_weights
+from wardround.model.version import read_manifest, read_model
 from wardround.protocol.results import ClassScore, HeatView, Prediction
 from wardround.protocol.versions import Versions
 
@@ -44,12 +44,12 @@ class Predictor:
         # A model outlives the protocol that made it, but not the preprocessing that it was taught on.
         Versions(preprocessing=self.manifest.versions.preprocessing).require_same("The model")
         study = self.manifest.study
-        weights, prototypes = read_weights(folder, self.manifest)
+        weights, prototypes, class_means = read_model(folder, self.manifest)
         # A download must not hold up the thread that other models share.
         backbone_sha256(study.settings.backbone)
         self._network = MODEL_THREAD.submit(open_embedder, study.settings, study.backbone_sha256, weights).result()
         self._head = MODEL_THREAD.submit(Head.from_message, prototypes).result()
-        judge = partial(_judge, self._network, self._head, torch.from_numpy(read_class_means(folder, self.manifest)))
+        judge = partial(_judge, self._network, self._head, torch.from_numpy(class_means))
         self._judge = Batcher(judge, self._network.cases_per_batch(study.settings))
 
     def warm_up(self) -> None:
@@ -108,7 +108,7 @@ class Predictor:
 
 def _judge(network: Embedder, head: Head, class_means: Tensor, pixels: Tensor) -> list[_Judgement]:
     embeddings = network.settle(head, network.embed(pixels), lambda rows: pixels[list(rows)])
-    # One by one, so that not even the last digit depends on the other cases of a batch.
+    # One by one, since a product's rounding depends on how many rows it has.
     return [
         _Judgement(
             head.logits(each)[0].softmax(dim=0).tolist(),

@@ -32,25 +32,20 @@ def read_manifest(folder: Path) -> Manifest:
 
 
 def read_weights(folder: Path, manifest: Manifest) -> tuple[Weights, Prototypes]:
-    arrays = _read_arrays(folder, manifest)
-    kind = WholeNetwork if manifest.study.settings.drdn else Adapter
-    weights = kind(**{name: arrays[name] for name in kind.model_fields})
-    return weights, Prototypes(**{name: arrays[name] for name in Prototypes.model_fields})
+    return read_model(folder, manifest)[:2]
 
 
-def read_class_means(folder: Path, manifest: Manifest) -> np.ndarray:
-    """[classes, features], pooled over the domains."""
-    return _read_arrays(folder, manifest)["class_means"]
-
-
-def _read_arrays(folder: Path, manifest: Manifest) -> dict[str, np.ndarray]:
+def read_model(folder: Path, manifest: Manifest) -> tuple[Weights, Prototypes, np.ndarray]:
+    """With the class means [classes, features], pooled over the domains."""
     try:
         content = (folder / WEIGHTS_FILE).read_bytes()
     except OSError as error:
         raise _unusable(folder, WEIGHTS_FILE) from error
     if hashlib.sha256(content).hexdigest() != manifest.weights_sha256:
         raise _unusable(folder, WEIGHTS_FILE)
-    return safetensors.numpy.load(content)
+    arrays, kind = safetensors.numpy.load(content), WholeNetwork if manifest.study.settings.drdn else Adapter
+    weights = kind(**{name: arrays[name] for name in kind.model_fields})
+    return weights, Prototypes(**{name: arrays[name] for name in Prototypes.model_fields}), arrays["class_means"]
 
 
 def _unusable(folder: Path, file: str) -> InputError:

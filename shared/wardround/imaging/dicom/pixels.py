@@ -39,7 +39,8 @@ def stored_frames(instance: Instance) -> Iterator[np.ndarray]:
     """Each frame as [rows, columns], or as RGB [rows, columns, 3]."""
     name, header = instance.entry.name, instance.header
     with reading(name):
-        dataset = read_pixel_data(instance)
+        # A header that describes no pixels is refused first, and an unknown encoding before any is read.
+        _ = instance.shape
         syntax = header.file_meta.TransferSyntaxUID
         if syntax not in _DECODERS:
             raise ImageError(
@@ -47,6 +48,7 @@ def stored_frames(instance: Instance) -> Iterator[np.ndarray]:
                 f"{name} is compressed as {printable(syntax.name)}, which cannot be decoded here.",
                 "Export it uncompressed, or with lossless compression.",
             )
+        dataset = read_pixel_data(instance)
         if syntax.is_compressed and syntax != uid.RLELossless:
             _require_whole_codestreams(instance, dataset)
         decoded = get_decoder(syntax).iter_array(dataset, decoding_plugin=_DECODERS[syntax])

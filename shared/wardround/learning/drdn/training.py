@@ -10,6 +10,7 @@ from torch import Generator, Tensor
 from wardround.learning.augmentation import augment, choose_views
 from wardround.learning.drdn.distortion import distort
 from wardround.learning.drdn.learner import Learner
+from wardround.learning.resuming import place_of, return_to
 from wardround.model.embedding import autocast
 
 _WARM_UP_SHARE = 0.05
@@ -79,22 +80,14 @@ class DrdnTraining:
         self.done += 1
 
     def state(self) -> dict[str, Tensor]:
-        place = {"done": torch.tensor(self.done), "generator": self._generator.get_state()}
-        moments = self._optimizer.state_dict()["state"]
-        flat = {f"{index} {name}": tensor for index, each in moments.items() for name, tensor in each.items()}
-        return place | {name: weight.detach() for name, weight in self._weights.items()} | flat
+        weights = {name: weight.detach() for name, weight in self._weights.items()}
+        return place_of(self.done, self._generator, self._optimizer) | weights
 
     def restore(self, state: Mapping[str, Tensor]) -> None:
-        self.done = int(state["done"])
-        self._generator.set_state(state["generator"])
         self.learner.load_state_dict({name: state[name] for name in self._weights}, strict=False)
         # A weight that no loss reaches, such as an unused decoder's, has no moments.
-        moments = {
-            index: {name: state[f"{index} {name}"] for name in ("step", "exp_avg", "exp_avg_sq")}
-            for index in range(len(self._weights))
-            if f"{index} step" in state
-        }
-        self._optimizer.load_state_dict(self._optimizer.state_dict() | {"state": moments})
+        reached = (index for index in range(len(self._weights)) if f"{index} step" in state)
+        self.done = return_to(state, self._generator, self._optimizer, reached)
 
     def _stage(self, cases: Tensor, epochs: int, peak_rate: float) -> _Stage:
         counts = self._columns[cases].bincount(minlength=len(self.learner.network.label_ids))

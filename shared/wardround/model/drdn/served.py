@@ -5,6 +5,7 @@ from collections.abc import Callable, Sequence
 import torch
 from torch import Tensor
 
+from wardround.model.backbone import best_device
 from wardround.model.drdn.network import SCALE, join_tasks
 from wardround.model.drdn.packing import unpack
 from wardround.model.prototypes import Head, TrainedHead
@@ -12,10 +13,6 @@ from wardround.protocol.study import Study
 from wardround.protocol.whole_network import WholeNetwork
 
 _PATCHES_PER_BATCH = {"cpu": 1024, "cuda": 25_000}
-
-
-def best_device() -> torch.device:
-    return torch.device("cuda" if torch.cuda.is_available() else "cpu")
 
 
 class ServedNetwork:
