@@ -19,8 +19,8 @@ from benchmarks.tables import plot, tables
 from benchmarks.variants import VARIANTS, Variants
 from wardround.imaging.reader import read_volume
 from wardround.protocol.tasks import Adapter
-from wardround_cli.data_folder import DataFolder, read_data_folder
-from wardround_cli.simulation import Simulation
+from wardround_cli.simulation.data_folder import DataFolder, read_data_folder
+from wardround_cli.simulation.federation import Simulation
 
 OURS = "wardround"
 SIZE_ALONE = "The mask's size alone"

@@ -16,8 +16,8 @@ from wardround.learning.metrics import sign_test
 from wardround.model.drdn.packing import recipe_of
 from wardround.model.drdn.served import trained_head
 from wardround.model.version import read_weights
-from wardround_cli.data_folder import DataFolder, read_data_folder
-from wardround_cli.simulation import Simulation, Version
+from wardround_cli.simulation.data_folder import DataFolder, read_data_folder
+from wardround_cli.simulation.federation import Simulation, Version
 from wardround_server.rounds.gate import SIGNIFICANCE
 
 STUDIES = Path(__file__).parent / "studies"

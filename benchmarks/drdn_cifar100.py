@@ -10,7 +10,7 @@ import torch
 from PIL import Image
 
 from benchmarks.drdn import add_options, report
-from wardround.files import whole_folder
+from wardround.files import atomic_folder
 
 STEPS = 10
 _SIDE_PX = 32
@@ -35,7 +35,7 @@ def write_steps(archive: Path, state: Path) -> Path:
     names, rows = read_archive(archive)
     folder = state / f"cifar100-{hashlib.sha256(archive.read_bytes()).hexdigest()[:12]}"
     if not folder.exists():
-        with whole_folder(folder) as partial:
+        with atomic_folder(folder) as partial:
             order = np.random.RandomState(_ORDER_SEED).permutation(len(names))
             for step, classes in enumerate(np.split(order, STEPS), start=1):
                 _write_step(partial / f"{step:02}-step", {int(label): names[label] for label in classes}, rows)

@@ -15,9 +15,9 @@ from benchmarks.tables import table
 from wardround.imaging.prepare import prepare_case
 from wardround.model.predictor import Predictor
 from wardround.protocol.results import PLANES
-from wardround_cli import phantoms
-from wardround_cli.data_folder import read_data_folder
-from wardround_cli.simulation import Simulation
+from wardround_cli.demo import phantoms
+from wardround_cli.simulation.data_folder import read_data_folder
+from wardround_cli.simulation.federation import Simulation
 
 CASES_PER_CLASS = 15
 # The model has only seen lesions near the centre, where any map that favoured the centre would find them.

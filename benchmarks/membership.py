@@ -12,13 +12,13 @@ from benchmarks import attacks
 from benchmarks.figures import auc
 from benchmarks.observer import Observer, join
 from wardround.learning import statistics
-from wardround.model.adapter import expand_factors, fold
-from wardround.model.embedding import embed
-from wardround.model.fast_inference import in_integers
 from wardround.model.prototypes import Head
+from wardround.model.vit.adapter import expand_factors, fold
+from wardround.model.vit.embedding import embed
+from wardround.model.vit.fast_inference import in_integers
 from wardround.protocol.replies import Directions, Factors, Means, Reply, Scatter
 from wardround.protocol.tasks import Adapter, Embed, Request, Task
-from wardround_cli.simulation import Arrival
+from wardround_cli.simulation.federation import Arrival
 
 CONTROL = "exact covariance (never released)"
 SMALL_CLASS = 20

@@ -8,8 +8,8 @@ from wardround.learning.statistics import Sample
 from wardround.model.prototypes import Head
 from wardround.protocol.replies import Reply
 from wardround.protocol.tasks import Adapter, Embed, Task
-from wardround_cli.simulation import Arrival, Simulation
-from wardround_client.embeddings import Embeddings
+from wardround_cli.simulation.federation import Arrival, Simulation
+from wardround_client.work.embeddings import Embeddings
 
 
 class Observer:

@@ -16,12 +16,12 @@ from benchmarks.observer import Observer
 from wardround.learning import losses
 from wardround.learning.augmentation import augment, choose_views
 from wardround.learning.merge import fusion_alpha
-from wardround.model.adapter import DynamicRank, fold, make_a
-from wardround.model.embedding import autocast, embed, join_views
-from wardround.model.encoder import Encoder
-from wardround.model.fast_inference import in_floats
-from wardround.model.fast_training import for_training
-from wardround_client.embeddings import Embeddings
+from wardround.model.vit.adapter import DynamicRank, fold, make_a
+from wardround.model.vit.embedding import autocast, embed, join_views
+from wardround.model.vit.encoder import Encoder
+from wardround.model.vit.fast_inference import in_floats
+from wardround.model.vit.fast_training import for_training
+from wardround_client.work.embeddings import Embeddings
 
 EPOCHS = 20
 BATCH_SIZE = 64

@@ -9,8 +9,8 @@ from benchmarks.figures import Predictions, Truth
 from benchmarks.observer import Observer, join
 from wardround.model.prototypes import Head
 from wardround.model.version import read_weights
-from wardround_cli.data_folder import DataFolder
-from wardround_cli.simulation import Arrival, Version
+from wardround_cli.simulation.data_folder import DataFolder
+from wardround_cli.simulation.federation import Arrival, Version
 from wardround_client.dataset.listing import open_listing
 from wardround_client.dataset.records import Case, Row
 

@@ -22,11 +22,11 @@ from wardround.model.version import read_weights
 from wardround.protocol.domains import DomainRef
 from wardround.protocol.replies import Reply
 from wardround.protocol.tasks import Task
-from wardround_cli.data_folder import DataFolder, read_data_folder
-from wardround_cli.simulation import Arrival, Simulation, Version
+from wardround_cli.simulation.data_folder import DataFolder, read_data_folder
+from wardround_cli.simulation.federation import Arrival, Simulation, Version
+from wardround_client.consent.policy import Policy
 from wardround_client.dataset.domain import open_domain
-from wardround_client.policy import Policy
-from wardround_server.rounds.steps import run_round
+from wardround_server.rounds.run import run_round
 
 EPSILONS = (1.0, 4.0, 8.0)
 COLUMNS = (100, 300, 1000, 1500)

@@ -15,15 +15,15 @@ from benchmarks.figures import Predictions
 from benchmarks.observer import Observer
 from benchmarks.paper import papers_recipe
 from benchmarks.predictions import files_of, held_out_cases, predict_rounds, probabilities, published_after_each
-from wardround.files import write_whole
-from wardround.model.network import Network
+from wardround.files import write_atomically
 from wardround.model.prototypes import Head
 from wardround.model.version import read_weights
+from wardround.model.vit.network import Network
 from wardround.protocol.labels import NewLabel
 from wardround.protocol.replies import Directions, Failure, Reply, Scatter
 from wardround.protocol.tasks import Adapter, Embed, Project, Solve, Task
-from wardround_cli.data_folder import DataFolder
-from wardround_cli.simulation import Simulation
+from wardround_cli.simulation.data_folder import DataFolder
+from wardround_cli.simulation.federation import Simulation
 
 Answer = Callable[[Task], Reply]
 
@@ -49,7 +49,9 @@ class Variants:
         """They are kept with the simulation, so a benchmark that was stopped goes on with the next variant."""
         path = self.simulation.folder / "variants" / name
         if not path.exists():
-            write_whole(path, safetensors.numpy.save({str(n): each for n, each in enumerate(VARIANTS[name](self))}))
+            write_atomically(
+                path, safetensors.numpy.save({str(n): each for n, each in enumerate(VARIANTS[name](self))})
+            )
         rounds = safetensors.numpy.load_file(path)
         return [rounds[str(n)] for n in range(len(rounds))]
 
@@ -116,7 +118,7 @@ class Variants:
         """All cases at one site, which is what a federation can hope to reach."""
         study, folder = self.data.study, self.simulation.folder / "pooled"
         linked = json.dumps([str(each) for each in self.data.sites.values()], ensure_ascii=False)
-        write_whole(folder / "domain.toml", f"linked_folders = {linked}".encode())
+        write_atomically(folder / "domain.toml", f"linked_folders = {linked}".encode())
         with (folder / "labels.csv").open("w", newline="", encoding="utf-8") as sheet:
             writer = csv.writer(sheet)
             writer.writerow(["label", "patient", "split", *study.inputs, *["mask"] * study.mask])

@@ -10,8 +10,8 @@ from pathlib import Path
 from benchmarks.tiny import write_pictures
 from wardround.protocol.recipe import Recipe
 from wardround.protocol.study import Study
-from wardround_cli.data_folder import DataFolder, read_data_folder
-from wardround_cli.simulation import Simulation
+from wardround_cli.simulation.data_folder import DataFolder, read_data_folder
+from wardround_cli.simulation.federation import Simulation
 
 Figures = dict[str, float]
 

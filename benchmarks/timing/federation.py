@@ -7,12 +7,12 @@ from benchmarks.timing.bench import Bench, Figures, seconds
 from benchmarks.tiny import write_backbone, write_pictures
 from wardround.protocol.recipe import Recipe
 from wardround.protocol.study import Study
-from wardround_cli import site_calls
 from wardround_cli.api import Api
-from wardround_cli.demonstration.federation import Federation
-from wardround_client.consent import propose
+from wardround_cli.demo.federation import Federation
+from wardround_cli.site import calls as site_calls
+from wardround_client.consent.policy import DEFAULT_POLICY
+from wardround_client.consent.proposal import propose
 from wardround_client.dataset.domain import open_domain
-from wardround_client.policy import DEFAULT_POLICY
 
 TARGET_S = 45
 SITES = 20

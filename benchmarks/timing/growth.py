@@ -15,14 +15,14 @@ from benchmarks.timing.bench import Bench, Figures, in_turn
 from benchmarks.tiny import write_backbone, write_pictures
 from wardround.learning.merge import merge_b
 from wardround.learning.whitening import build_basis, build_head, pool_means
-from wardround.model.adapter import DynamicRank, active_factors, expand_factors
+from wardround.model.vit.adapter import DynamicRank, active_factors, expand_factors
 from wardround.protocol.domains import DomainOffer, DomainRef
 from wardround.protocol.recipe import Recipe
 from wardround.protocol.results import DomainResult, Manifest
 from wardround.protocol.study import Study
-from wardround_cli import phantoms
-from wardround_cli.data_folder import DataFolder
-from wardround_cli.simulation import Simulation, Version
+from wardround_cli.demo import phantoms
+from wardround_cli.simulation.data_folder import DataFolder
+from wardround_cli.simulation.federation import Simulation, Version
 from wardround_server.api.app import create_app
 from wardround_server.flower.link import Link
 from wardround_server.service import Coordinator

@@ -21,14 +21,14 @@ import torch
 from benchmarks.timing.bench import Bench, Figures, in_turn, seconds
 from benchmarks.timing.peer_server import ENGINES
 from benchmarks.tiny import write_pictures
-from wardround.model import int8
 from wardround.model.predictor import Predictor
+from wardround.model.vit import int8
 from wardround.processes import LOOPBACK, free_port
 from wardround.protocol.recipe import Recipe
 from wardround.protocol.study import Study
-from wardround_cli.data_folder import DataFolder
-from wardround_cli.simulation import Simulation
-from wardround_server.rounds.steps import run_round
+from wardround_cli.simulation.data_folder import DataFolder
+from wardround_cli.simulation.federation import Simulation
+from wardround_server.rounds.run import run_round
 from wardround_server.state import StateFolder, read_line
 
 CLIENTS = 16

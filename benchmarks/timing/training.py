@@ -16,10 +16,10 @@ from benchmarks.observer import Observer
 from benchmarks.paper import EPOCHS, MAX_RANK
 from benchmarks.timing.bench import Bench, Figures, in_turn
 from wardround.learning.training import Inheritance, Training
-from wardround.model.backbone import backbone_sha256, load_backbone
-from wardround.model.embedding import autocast
 from wardround.model.prototypes import Head
 from wardround.model.version import read_weights
+from wardround.model.vit.backbone import backbone_sha256, load_backbone
+from wardround.model.vit.embedding import autocast
 from wardround.protocol import wire
 from wardround.protocol.recipe import Recipe
 

@@ -75,7 +75,7 @@ def _facts(scan: "Picture | Volume") -> dict[str, object]:
 def _save(scan: "Picture | Volume", target: Path, source: Path) -> None:
     from nibabel.nifti1 import Nifti1Image
 
-    from wardround.files import write_whole
+    from wardround.files import write_atomically
     from wardround.imaging.nifti import nifti_bytes
     from wardround.imaging.scans import Picture
     from wardround.imaging.upload import png_bytes
@@ -86,6 +86,6 @@ def _save(scan: "Picture | Volume", target: Path, source: Path) -> None:
     if target.resolve() == source.resolve():
         raise InputError("save_failed", f"Saving would overwrite {source}.", "Give --save another name.")
     try:
-        write_whole(target, png_bytes(scan) if isinstance(scan, Picture) else nifti_bytes(scan, Nifti1Image))
+        write_atomically(target, png_bytes(scan) if isinstance(scan, Picture) else nifti_bytes(scan, Nifti1Image))
     except OSError as error:
         raise InputError("save_failed", f"Cannot write {target}: {error.strerror}.", "Check the path.") from None

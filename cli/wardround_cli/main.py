@@ -5,22 +5,13 @@ import sys
 import typer
 
 from wardround.errors import InputError, WardroundError
-from wardround_cli import (
-    audit,
-    backup,
-    check,
-    demo,
-    inspect,
-    invite,
-    model,
-    predict,
-    serve,
-    simulate,
-    site,
-    study,
-    token,
-)
-from wardround_cli import round as rounds
+from wardround_cli import inspect, predict
+from wardround_cli.coordinator import audit, backup, invite, model, serve, study, token
+from wardround_cli.coordinator import round as rounds
+from wardround_cli.demo import command as demo
+from wardround_cli.simulation import command as simulate
+from wardround_cli.site import check
+from wardround_cli.site import commands as site
 from wardround_cli.terminal import print_error
 
 app = typer.Typer(

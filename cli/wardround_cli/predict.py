@@ -6,7 +6,7 @@ from typing import Annotated, Any
 import typer
 
 from wardround.errors import InputError
-from wardround_cli.connection import CaFile, Token, Url
+from wardround_cli.coordinator.connection import CaFile, Token, Url
 from wardround_cli.terminal import AsJson
 
 

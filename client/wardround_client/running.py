@@ -6,7 +6,7 @@ from contextlib import contextmanager
 from filelock import FileLock, Timeout
 
 from wardround.errors import WardroundError
-from wardround_client.site_state import SiteState
+from wardround_client.state import SiteState
 
 
 def is_running(state: SiteState) -> bool:
@@ -40,11 +40,11 @@ def running(state: SiteState) -> Iterator[None]:
 
 @contextmanager
 def _working(state: SiteState) -> Iterator[None]:
+    from wardround_client.consent.guard import Guard
     from wardround_client.flower.client_app import client_app
     from wardround_client.flower.supernode import SuperNode
-    from wardround_client.guard import Guard
-    from wardround_client.jobs import Jobs
-    from wardround_client.worker import Worker
+    from wardround_client.work.jobs import Jobs
+    from wardround_client.work.worker import Worker
 
     guard = Guard(state, Worker(state.root, state.find_folder, find_policy=state.find_policy).perform)
     node = SuperNode(state, client_app(Jobs(guard.perform), guard.release), guard.release)

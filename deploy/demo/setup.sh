@@ -3,7 +3,7 @@ set -eu
 data=$1 invitations=$2
 
 if [ ! -f "$data/study.toml" ]; then
-    python -c 'import pathlib, sys; from wardround_cli.phantoms import write_phantom_study as write
+    python -c 'import pathlib, sys; from wardround_cli.demo.phantoms import write_phantom_study as write
 write(pathlib.Path(sys.argv[1]))' "$data"
 fi
 wardround study show phantoms >/dev/null 2>&1 || wardround study create "$data/study.toml"

@@ -4,9 +4,9 @@ Import this where it is used: the service then listens before torch has loaded, 
 at the same moment wait for one import instead of entering it from different ends.
 """
 
-from wardround.model.backbone import backbone_sha256
 from wardround.model.predictor import Predictor
+from wardround.model.vit.backbone import backbone_sha256
 from wardround_server.rounds.rebuild import rebuild
-from wardround_server.rounds.steps import run_round
+from wardround_server.rounds.run import run_round
 
 __all__ = ["Predictor", "backbone_sha256", "rebuild", "run_round"]

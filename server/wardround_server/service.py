@@ -19,15 +19,15 @@ from wardround.protocol.results import Manifest
 from wardround.protocol.tasks import StudyState
 from wardround_server.chores import repeating
 from wardround_server.flower.link import Link
-from wardround_server.predictors import Predictors
+from wardround_server.prediction.predictors import Predictors
+from wardround_server.prediction.tally import Tally
+from wardround_server.prediction.upload_space import UploadSpace
 from wardround_server.refusals import Conflict, NotFound, Unauthenticated, Unavailable
-from wardround_server.rounds.queue import RoundQueue
+from wardround_server.sequencer.queue import RoundQueue
 from wardround_server.state import StateFolder, keep_line, read_line
 from wardround_server.store import audit, sites, studies, tokens, versions
 from wardround_server.store.database import Database
 from wardround_server.store.tables import SiteRow, StudyRow, TokenRow
-from wardround_server.tally import Tally
-from wardround_server.upload_space import UploadSpace
 
 if TYPE_CHECKING:
     from wardround.model.predictor import Predictor

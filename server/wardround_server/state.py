@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from urllib.parse import quote
 
-from wardround.files import write_whole
+from wardround.files import write_atomically
 
 DEFAULT_STATE = "~/.local/share/wardround/coordinator"
 DEFAULT_RATE_PER_S = 200
@@ -95,4 +95,4 @@ def read_line(path: Path) -> str | None:
 def keep_line(path: Path, text: str) -> None:
     """Writes only what is new, so that a start needs no room on the disk for it."""
     if read_line(path) != text.strip():
-        write_whole(path, f"{text.strip()}\n".encode())
+        write_atomically(path, f"{text.strip()}\n".encode())

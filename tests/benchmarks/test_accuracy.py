@@ -7,8 +7,8 @@ from benchmarks.membership import CONTROL, Attempt
 from benchmarks.tables import plot, tables
 from benchmarks.variants import VARIANTS
 from tests.rounds.federation import simulation_of, write_site, write_study
-from wardround_cli import report
-from wardround_cli.data_folder import read_data_folder
+from wardround_cli.simulation import report
+from wardround_cli.simulation.data_folder import read_data_folder
 
 
 def test_auc_counts_ties_half():

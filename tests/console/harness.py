@@ -9,7 +9,7 @@ from fastapi.testclient import TestClient
 
 from tests.server.harness import bearer, wait_for, write_picture
 from wardround_server.api.cookies import CONSOLE_HEADER
-from wardround_server.certificates import ensure_certificate
+from wardround_server.tls.certificates import ensure_certificate
 
 MARKUP = '<img src=x onerror="alert(1)"> & <b>blue</b>'
 LABELS = {"red": "red", "green": "green", "blue": MARKUP}

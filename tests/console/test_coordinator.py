@@ -20,7 +20,7 @@ from tests.server.harness import STUDY
 from wardround.protocol.enrolment import Invitation
 from wardround.protocol.results import Verdict
 from wardround.protocol.versions import Versions
-from wardround_client.site_state import NodeKey
+from wardround_client.state import NodeKey
 from wardround_server import computing
 
 TRIAL = "/v1/studies/trial"

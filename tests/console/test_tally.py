@@ -13,13 +13,13 @@ from tests.operations.databases import database_url
 from tests.server.harness import STUDY, InProcessLink, coordinator, problem, write_picture
 from wardround.protocol.results import Prediction
 from wardround_server.api.unfamiliar import DailyCounts
-from wardround_server.backup import back_up, restore
 from wardround_server.console.timeline import Timeline
+from wardround_server.prediction.tally import Tally
 from wardround_server.state import StateFolder
 from wardround_server.store import answers
+from wardround_server.store.backup import back_up, restore
 from wardround_server.store.database import Database
 from wardround_server.store.tables import SignInRow, now
-from wardround_server.tally import Tally
 
 
 def prediction(version, unfamiliar):

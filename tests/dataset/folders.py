@@ -14,7 +14,7 @@ from typer.testing import CliRunner
 from wardround.errors import WardroundError
 from wardround.protocol.labels import Label
 from wardround.protocol.study import Study
-from wardround_cli.check import check
+from wardround_cli.site.check import check
 from wardround_client.dataset.domain import open_domain
 
 STUDY = Study(name="spots", kind="image", size_px=16)

@@ -9,7 +9,7 @@ import pytest
 
 from tests.dataset.folders import NAMES, as_csv, kinds, refusal, write_image, write_series
 from wardround.errors import InputError
-from wardround_cli.data_folder import read_data_folder
+from wardround_cli.simulation.data_folder import read_data_folder
 
 VOLUMES = 'name = "heads"\nkind = "volume"\nsize_px = 16\nslices_per_plane = 1\n'
 

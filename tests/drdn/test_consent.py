@@ -8,12 +8,12 @@ from tests.site.conftest import coordinator, joined, newcomer, no_outside_settin
 from tests.site.hospital import Hospital, embed, score, scripted, study_state
 from wardround.model.drdn.packing import pack
 from wardround.protocol.recipe import DrdnRecipe
-from wardround.protocol.replies import Taught
-from wardround.protocol.tasks import Embed, Teach
-from wardround_client.worker import Worker
+from wardround.protocol.replies import TrainedNetwork
+from wardround.protocol.tasks import Embed, TrainNetwork
+from wardround_client.work.worker import Worker
 
 DRDN = study_state(method="drdn", backbone="none", drdn=DrdnRecipe(**TINY | {"patch_px": 8, "epochs": 1}))
-TAUGHT = Taught(weights=pack(learner_of(study_of(), [0, 1]).network), decoder=np.zeros(3))
+TAUGHT = TrainedNetwork(weights=pack(learner_of(study_of(), [0, 1]).network), decoder=np.zeros(3))
 
 
 @pytest.fixture
@@ -43,15 +43,15 @@ def two_domains(offered, tmp_path):
 
 
 def replaying(hospital, *names):
-    return Teach(replay=[hospital.task(Teach(), name=name).domain for name in names])
+    return TrainNetwork(replay=[hospital.task(TrainNetwork(), name=name).domain for name in names])
 
 
 def test_a_plain_yes_does_not_send_the_network(offered):
     for refused in (offered.approve(status=2), offered.run("approve", typed="y\n", status=2)):
         assert "--accept-whole-network" in refused.text and "can memorise images" in refused.text
-    assert (offered.ask(Teach()), offered.worked, offered.last_offer()) == ("not_approved", [], {"name": "site"})
+    assert (offered.ask(TrainNetwork()), offered.worked, offered.last_offer()) == ("not_approved", [], {"name": "site"})
     assert "nothing is downloaded" in offered.approve("--accept-whole-network").text
-    assert offered.ask(Teach()) == "network"
+    assert offered.ask(TrainNetwork()) == "network"
     fields = {each["name"] for each in offered.json("log")[-1]["fields"]}
     assert fields == {
         "decoder",
@@ -62,26 +62,26 @@ def test_a_plain_yes_does_not_send_the_network(offered):
 
 def test_differential_privacy_is_refused_rather_than_pretended(offered):
     assert "no differential privacy" in offered.approve("--accept-whole-network", "--epsilon", "1", status=2).text
-    assert offered.ask(Teach()) == "not_approved"
+    assert offered.ask(TrainNetwork()) == "not_approved"
 
 
 def test_the_default_method_can_never_be_made_to_send_a_network(hospital):
     hospital.add()
     assert "whole network" not in hospital.approve("--accept-whole-network").text
     hospital.work = lambda *_: TAUGHT
-    assert hospital.ask(Teach()) == hospital.ask(Embed(weights=TAUGHT.weights)) == "policy_refused"
-    assert hospital.ask(Teach(), study=DRDN) == "not_approved"
+    assert hospital.ask(TrainNetwork()) == hospital.ask(Embed(weights=TAUGHT.weights)) == "policy_refused"
+    assert hospital.ask(TrainNetwork(), study=DRDN) == "not_approved"
     assert hospital.worked == []
     assert hospital.ask(embed()) == hospital.ask(score()) == "policy_refused", "even from a worker that made one"
 
     hospital.coordinator.studies["spots"] = DRDN
     assert "--accept-whole-network" in hospital.approve(status=2).text
-    assert hospital.ask(Teach()) == "not_approved"
+    assert hospital.ask(TrainNetwork()) == "not_approved"
     assert "network" not in {each["step"] for each in hospital.json("log")}
 
 
 def test_a_domain_that_lends_exemplars_pays_and_is_logged(two_domains):
-    alone = two_domains.answer(Teach())
+    alone = two_domains.answer(TrainNetwork())
     assert two_domains.answer(replaying(two_domains, "old")).weights.digest != alone.weights.digest
     assert (two_domains.spent("site"), two_domains.spent("old")) == (2, 1)
     assert two_domains.json("log", "--name", "old")[-1]["step"] == "network"
@@ -99,7 +99,7 @@ def test_exemplars_need_their_own_domains_consent(two_domains):
 
 def test_a_network_stays_when_a_domain_that_lent_exemplars_is_withdrawn_meanwhile(two_domains):
     task, guard = two_domains.task(replaying(two_domains, "old")), two_domains.guard()
-    assert isinstance(taught := guard.perform(task, lambda progress: None), Taught)
+    assert isinstance(taught := guard.perform(task, lambda progress: None), TrainedNetwork)
     two_domains.run("withdraw", "--name", "old", "--yes")
     assert guard.release(task, taught).code == "domain_not_offered"
     assert two_domains.spent("site") == 0

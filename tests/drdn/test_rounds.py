@@ -13,12 +13,13 @@ from wardround.errors import Cancelled, RoundError
 from wardround.learning.accuracy import accuracy
 from wardround.model.predictor import Predictor
 from wardround.model.version import read_weights
-from wardround.protocol.replies import Comparison, Taught
-from wardround.protocol.tasks import Teach
-from wardround_cli.data_folder import read_data_folder
-from wardround_cli.simulation import Simulation
-from wardround_client import checkpoints, teaching
-from wardround_server.rounds.steps import run_round
+from wardround.protocol.replies import Comparison, TrainedNetwork
+from wardround.protocol.tasks import TrainNetwork
+from wardround_cli.simulation.data_folder import read_data_folder
+from wardround_cli.simulation.federation import Simulation
+from wardround_client.work import checkpoints
+from wardround_client.work import drdn as teaching
+from wardround_server.rounds.run import run_round
 
 
 @pytest.fixture(scope="module")
@@ -91,7 +92,7 @@ def test_a_site_replays_only_its_own_domains(simulation, versions, tmp_path, sit
     arrival, requests = simulation.arrivals[1], []
     ref = arrival.ref.model_copy(update={"site": site})
     run_round(arrival.study, 2, [ref], recording(simulation.sites, requests), versions[0].folder, tmp_path / "2")
-    [request] = [each for each in requests if isinstance(each, Teach)]
+    [request] = [each for each in requests if isinstance(each, TrainNetwork)]
     assert [each.name for each in request.replay] == replayed
 
 
@@ -143,7 +144,7 @@ def test_a_network_that_an_offline_site_could_not_judge_is_held_back(data, simul
     manifest = second_round(simulation, versions, sites, tmp_path / "2")
     assert (manifest.verdict.accepted, manifest.verdict.candidate) == (False, "heads")
     assert "did not answer" in manifest.verdict.reason and "is offline" in manifest.verdict.reason
-    assert [each.replay for each in requests if isinstance(each, Teach)] == [()]
+    assert [each.replay for each in requests if isinstance(each, TrainNetwork)] == [()]
     assert (manifest.trust.max_distance, len(manifest.trust.support)) == (None, 4)
 
     last = simulation.arrivals[2]
@@ -189,7 +190,7 @@ def test_the_gate_holds_back_more_forgetting_than_the_study_allows(
 )
 def test_a_network_that_training_cannot_give_fails_the_round(simulation, versions, tmp_path, field, spoil):
     def alter(task, reply):
-        if not isinstance(reply, Taught):
+        if not isinstance(reply, TrainedNetwork):
             return reply
         weights = reply.weights.model_copy(update={field: spoil(getattr(reply.weights, field))})
         return reply.model_copy(update={"weights": weights})

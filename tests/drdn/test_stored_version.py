@@ -8,7 +8,7 @@ import pytest
 from tests.rounds.federation import simulation_of, write_site
 from wardround.model.predictor import Predictor
 from wardround.model.version import read_manifest, read_weights
-from wardround_server.rounds.steps import run_round
+from wardround_server.rounds.run import run_round
 
 STORED = Path(__file__).parent / "format-1"
 

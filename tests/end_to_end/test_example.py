@@ -7,7 +7,7 @@ import pytest
 from wardround.imaging.prepare import prepare_case
 from wardround.protocol.labels import Label
 from wardround.protocol.study import Study
-from wardround_cli.demonstration.example import write_example
+from wardround_cli.demo.example import write_example
 from wardround_client.dataset.domain import open_domain
 
 

@@ -20,8 +20,8 @@ from wardround.protocol.study import Study
 from wardround.protocol.tasks import Adapter, Embed, StudyState, Task
 from wardround_client.flower.client_app import client_app
 from wardround_client.flower.supernode import SuperNode
-from wardround_client.jobs import Jobs
-from wardround_client.site_state import NodeKey, SiteState
+from wardround_client.state import NodeKey, SiteState
+from wardround_client.work.jobs import Jobs
 from wardround_server.flower.gateway import fleet_router
 from wardround_server.flower.link import Link
 from wardround_server.flower.loopback_certificate import write_loopback_certificate

@@ -7,7 +7,7 @@ from wardround.errors import MismatchError
 from wardround.protocol import exchange
 from wardround.protocol.exchange import Status
 from wardround.protocol.replies import Failure
-from wardround_client.jobs import Jobs
+from wardround_client.work.jobs import Jobs
 
 
 def test_a_quick_task_is_answered_by_its_start():

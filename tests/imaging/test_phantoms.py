@@ -7,7 +7,7 @@ import pytest
 from tests.imaging.writers import pixels
 from wardround.imaging.reader import read_volume
 from wardround.protocol.study import read_study
-from wardround_cli.phantoms import write_phantom_study
+from wardround_cli.demo.phantoms import write_phantom_study
 
 
 @pytest.fixture(scope="module")

@@ -8,8 +8,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from wardround.learning.merge import fuse, fusion_alpha, merge_b
-from wardround.model.adapter import DynamicRank, active_factors, expand_factors, make_a
-from wardround.model.encoder import Architecture
+from wardround.model.vit.adapter import DynamicRank, active_factors, expand_factors, make_a
+from wardround.model.vit.encoder import Architecture
 
 LN3 = math.log(3)  # sigmoid(LN3) = 3/4, with a slope of 3/16
 

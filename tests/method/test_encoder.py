@@ -9,9 +9,9 @@ import torch.nn.functional as F
 import transformers
 
 from wardround.errors import InputError, MismatchError
-from wardround.model.adapter import fold, make_a
-from wardround.model.backbone import backbone_sha256, load_backbone
-from wardround.model.embedding import embed, join_views
+from wardround.model.vit.adapter import fold, make_a
+from wardround.model.vit.backbone import backbone_sha256, load_backbone
+from wardround.model.vit.embedding import embed, join_views
 
 
 def load(folder):

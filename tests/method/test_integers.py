@@ -1,12 +1,12 @@
 import pytest
 import torch
 
-from wardround.model import int8
-from wardround.model.adapter import make_a
-from wardround.model.embedding import embed
-from wardround.model.encoder import Architecture, Encoder
-from wardround.model.network import CLOSE_CALL, Network
 from wardround.model.prototypes import Head
+from wardround.model.vit import int8
+from wardround.model.vit.adapter import make_a
+from wardround.model.vit.embedding import embed
+from wardround.model.vit.encoder import Architecture, Encoder
+from wardround.model.vit.network import CLOSE_CALL, Network
 
 pytestmark = pytest.mark.skipif(not int8.is_supported(), reason="this processor computes in floats")
 
@@ -53,6 +53,6 @@ def test_only_close_calls_are_made_again(network, pixels):
     axis = torch.linalg.pinv(rough[1:] - rough[0]).sum(dim=1, keepdim=True)
     prototypes, scale = torch.tensor([[1.0, 0], [-1, 0]]), torch.tensor(10 * CLOSE_CALL)
     head = Head(torch.arange(2), torch.ones(2), rough[0], axis, prototypes, scale, torch.zeros(2))
-    settled = network.settle(head, rough, lambda rows: pixels[rows])
+    settled = network.recheck_close_calls(head, rough, lambda rows: pixels[rows])
     torch.testing.assert_close(settled[0], exact[0], atol=1e-5, rtol=0)
     assert torch.equal(settled[1:], rough[1:])

@@ -7,11 +7,11 @@ from wardround.learning.augmentation import choose_patches
 from wardround.learning.statistics import Sample, class_means
 from wardround.learning.training import Inheritance, Training, TrainingSet
 from wardround.learning.whitening import build_basis, build_head, pool_means
-from wardround.model.adapter import make_a
-from wardround.model.backbone import backbone_sha256, load_backbone
-from wardround.model.embedding import embed
-from wardround.model.encoder import Architecture, Encoder, centre_weights
-from wardround.model.fast_training import for_training
+from wardround.model.vit.adapter import make_a
+from wardround.model.vit.backbone import backbone_sha256, load_backbone
+from wardround.model.vit.embedding import embed
+from wardround.model.vit.encoder import Architecture, Encoder, centre_weights
+from wardround.model.vit.fast_training import for_training
 from wardround.protocol.recipe import Recipe
 
 

@@ -8,10 +8,10 @@ from cryptography import x509
 from cryptography.hazmat.primitives import serialization
 
 from wardround.errors import InputError
-from wardround_server.address import Origin
-from wardround_server.own_certificate import OwnCertificate, invitation_trust
 from wardround_server.state import StateFolder
-from wardround_server.tls import Tls
+from wardround_server.tls.address import Origin
+from wardround_server.tls.contexts import Tls
+from wardround_server.tls.own_certificate import OwnCertificate, invitation_trust
 
 HUB = "hub.example.org"
 LOCAL, PUBLIC = Origin("127.0.0.1", 8443), Origin(HUB, 8443)

@@ -17,13 +17,13 @@ from tests.server.harness import STUDY, bearer, study_settings, write_domain, wr
 from wardround.processes import free_port
 from wardround.protocol.enrolment import Invitation
 from wardround.protocol.replies import Progress
-from wardround_cli import site_calls
+from wardround_cli.site import calls as site_calls
 from wardround_client.dataset.domain import open_domain
 from wardround_client.flower.client_app import client_app
 from wardround_client.flower.supernode import SuperNode
-from wardround_client.jobs import Jobs
-from wardround_client.site_state import SiteState
-from wardround_client.worker import Worker
+from wardround_client.state import SiteState
+from wardround_client.work.jobs import Jobs
+from wardround_client.work.worker import Worker
 
 
 class Hub:

@@ -9,7 +9,7 @@ import pytest
 from fhir.resources.R4B.diagnosticreport import DiagnosticReport
 
 from tests.server.harness import InProcessLink, coordinator
-from wardround_client.site_state import NodeKey
+from wardround_client.state import NodeKey
 from wardround_server.api import examples
 
 PREDICTIONS = "/v1/studies/{study}/predictions"

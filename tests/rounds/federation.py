@@ -4,8 +4,8 @@ import numpy as np
 from PIL import Image
 
 from wardround.protocol.replies import Failure
-from wardround_cli.data_folder import read_data_folder
-from wardround_cli.simulation import Simulation
+from wardround_cli.simulation.data_folder import read_data_folder
+from wardround_cli.simulation.federation import Simulation
 
 COLOURS = {"red": (170, 90, 90), "green": (90, 170, 90), "blue": (90, 90, 170), "grey": (120, 120, 120)}
 

@@ -10,9 +10,9 @@ from tests.rounds.federation import Altered, simulation_of, write_site, write_st
 from wardround.errors import RoundError
 from wardround.learning.separation import Separation
 from wardround.learning.statistics import Sample, class_means
-from wardround.model.adapter import DynamicRank, active_factors, expand_factors, max_b_norm
 from wardround.model.version import read_weights
-from wardround_cli.report import figures
+from wardround.model.vit.adapter import DynamicRank, active_factors, expand_factors, max_b_norm
+from wardround_cli.simulation.report import figures
 
 # Each changes one field of one step's reply, past pydantic, as a faulty site might.
 FAULTS = {

@@ -3,7 +3,7 @@ from collections import Counter, namedtuple
 from hypothesis import given
 from hypothesis import strategies as st
 
-from wardround_client.holdout import split_cases
+from wardround_client.work.holdout import split_cases
 
 Case = namedtuple("Case", "label patient split")
 

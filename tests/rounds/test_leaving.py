@@ -13,7 +13,7 @@ from wardround.protocol import wire
 from wardround.protocol.replies import Losses
 from wardround_server.rounds.contributions import FEDERATION_FILE, read_federation
 from wardround_server.rounds.rebuild import rebuild
-from wardround_server.rounds.steps import run_round
+from wardround_server.rounds.run import run_round
 
 
 @pytest.fixture(scope="module")

@@ -2,7 +2,7 @@
 
 from tests.rounds.federation import simulation_of, write_site, write_study
 from wardround.model.predictor import Predictor
-from wardround_client.policy import Policy
+from wardround_client.consent.policy import Policy
 
 
 class SomePrivate:

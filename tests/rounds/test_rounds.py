@@ -14,7 +14,7 @@ from wardround.protocol.replies import Failure, Scores
 from wardround.protocol.tasks import Embed, Task
 from wardround.protocol.versions import Versions
 from wardround_cli.main import app
-from wardround_cli.report import figures
+from wardround_cli.simulation.report import figures
 from wardround_server.rounds.contributions import read_federation
 
 

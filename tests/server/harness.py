@@ -21,13 +21,13 @@ from wardround.protocol.enrolment import Invitation
 from wardround.protocol.replies import Failure, Progress
 from wardround.protocol.tasks import StudyState
 from wardround.protocol.versions import Versions
-from wardround_client.site_state import NodeKey
+from wardround_client.state import NodeKey
 from wardround_server.api.app import create_app
-from wardround_server.certificates import ensure_certificate
 from wardround_server.flower.link import LinkLost
 from wardround_server.service import Coordinator
 from wardround_server.state import StateFolder, read_line
 from wardround_server.store.tables import Row
+from wardround_server.tls.certificates import ensure_certificate
 
 COLOURS = {"red": (200, 40, 40), "green": (40, 200, 40), "blue": (40, 40, 200)}
 STUDY = "/v1/studies/colours"
@@ -102,7 +102,7 @@ class InProcessLink:
         return [self._perform(task) for task in tasks]
 
     def _perform(self, task):
-        from wardround_client.worker import Worker
+        from wardround_client.work.worker import Worker
 
         nodes, on_progress, _ = self.attempted
         site = task.domain.site

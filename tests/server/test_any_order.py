@@ -9,7 +9,7 @@ from wardround.errors import RoundError
 from wardround.protocol.domains import DomainRef
 from wardround.protocol.results import DomainResult, Manifest, Trust, Verdict
 from wardround_server import computing
-from wardround_server.audit_chain import verify
+from wardround_server.store.audit_chain import verify
 
 SITES = "east", "west", "north"
 

@@ -10,8 +10,8 @@ from sqlalchemy import text
 
 from tests.operations.databases import database_url
 from wardround.errors import WardroundError
-from wardround_server.audit_chain import BEFORE_FIRST, chain_hash, verify
 from wardround_server.store import audit
+from wardround_server.store.audit_chain import BEFORE_FIRST, chain_hash, verify
 from wardround_server.store.database import Database
 
 WRITER = """

@@ -11,10 +11,10 @@ from hypothesis import strategies as st
 from tests.operations.databases import database_url
 from tests.server.harness import InProcessLink, Running, coordinator
 from wardround.errors import InputError, MismatchError, WardroundError
-from wardround_server import backup
-from wardround_server.backup import back_up, restore
 from wardround_server.service import Coordinator
 from wardround_server.state import StateFolder
+from wardround_server.store import backup
+from wardround_server.store.backup import back_up, restore
 from wardround_server.store.tables import Row
 
 

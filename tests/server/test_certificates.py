@@ -6,9 +6,9 @@ from cryptography import x509
 from cryptography.x509.verification import PolicyBuilder, Store, VerificationError
 
 from wardround.errors import InputError, WardroundError
-from wardround_server.address import Origin
-from wardround_server.certificates import ensure_certificate
 from wardround_server.state import StateFolder
+from wardround_server.tls.address import Origin
+from wardround_server.tls.certificates import ensure_certificate
 
 
 @pytest.fixture

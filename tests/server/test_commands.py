@@ -12,8 +12,8 @@ from tests.operations.databases import copy_state
 from tests.server.harness import STUDY, bearer, served, write_picture
 from wardround.protocol.enrolment import Invitation
 from wardround_cli.api import Api
-from wardround_server.certificates import ensure_certificate
 from wardround_server.state import StateFolder
+from wardround_server.tls.certificates import ensure_certificate
 
 
 @pytest.fixture(scope="module")

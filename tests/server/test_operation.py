@@ -16,7 +16,7 @@ from wardround.errors import InputError
 from wardround_cli.api import Api
 from wardround_server.api import limits
 from wardround_server.api.app import create_app
-from wardround_server.predictors import Predictors
+from wardround_server.prediction.predictors import Predictors
 from wardround_server.service import Coordinator
 from wardround_server.state import DEFAULT_RATE_PER_S, StateFolder
 

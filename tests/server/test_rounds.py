@@ -18,7 +18,7 @@ from wardround.protocol.results import Verdict
 from wardround_server import computing
 from wardround_server.flower.link import LinkLost
 from wardround_server.rounds.failures import explain
-from wardround_server.rounds.queue import MAX_STALLS, RoundQueue
+from wardround_server.sequencer.queue import MAX_STALLS, RoundQueue
 from wardround_server.store import rounds, studies
 
 
@@ -156,7 +156,7 @@ def test_a_lost_link_is_tried_again_but_not_for_ever(taught, hurried, losses, co
 
 @pytest.mark.parametrize(("gain", "state"), [(1, "succeeded"), (0, "failed")])
 def test_interruptions_count_only_while_a_round_gets_no_further(taught, hurried, monkeypatch, gain, state):
-    monkeypatch.setattr("wardround_server.rounds.queue.MAX_STALLS", 2)
+    monkeypatch.setattr("wardround_server.sequencer.queue.MAX_STALLS", 2)
     ask, reached = taught.link.ask, [1 + gain * attempt for attempt in range(5)]
 
     def interrupted(tasks):

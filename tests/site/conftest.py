@@ -47,8 +47,8 @@ def approved(offered):
 @pytest.fixture
 def working(joined, tiny_backbone):
     """It has offered its folder, and has a real worker."""
-    from wardround.model.backbone import backbone_sha256
-    from wardround_client.worker import Worker
+    from wardround.model.vit.backbone import backbone_sha256
+    from wardround_client.work.worker import Worker
 
     backbone = str(tiny_backbone)
     joined.coordinator.studies["spots"] = study_state(backbone=backbone, backbone_sha256=backbone_sha256(backbone))

@@ -22,8 +22,8 @@ from wardround.protocol.replies import Directions, Means, Scatter, Scores
 from wardround.protocol.tasks import Adapter, Classifier, Embed, Project, Prototypes, Score, Solve, StudyState, Task
 from wardround.protocol.versions import Versions
 from wardround_cli.main import main
-from wardround_client.guard import Guard
-from wardround_client.site_state import SiteState
+from wardround_client.consent.guard import Guard
+from wardround_client.state import SiteState
 
 FEATURES = 4
 NAME = "coordinator.invalid"

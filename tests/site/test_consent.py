@@ -9,7 +9,7 @@ from tests.dataset.folders import NAMES
 from tests.site.hospital import Hospital, embed, project, score, scripted, solve, study_state
 from wardround.protocol.recipe import Recipe
 from wardround.protocol.replies import Directions, Failure, Progress
-from wardround_client.holdout import split_cases
+from wardround_client.work.holdout import split_cases
 
 TRAINING = Progress(activity="training", done=1, total=9)
 

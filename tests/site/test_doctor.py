@@ -10,9 +10,9 @@ import trustme
 from tests.flower.fleet import eventually
 from tests.site.hospital import NAME, serving_context, study_state
 from tests.site.proxy import Proxy
-from wardround.model.backbone import backbone_sha256
+from wardround.model.vit.backbone import backbone_sha256
 from wardround.protocol.versions import Versions
-from wardround_cli.diagnosis import machine
+from wardround_cli.site.diagnosis import machine
 from wardround_client.running import running
 
 

@@ -87,7 +87,7 @@ def test_the_mechanism_gets_every_teaching_case_under_the_frozen_backbone(workin
     working.add()
     working.approve("--epsilon", 50)
     monkeypatch.setattr(
-        "wardround_client.private_release.private_means",
+        "wardround_client.work.private_release.private_means",
         lambda sample, *rest: samples.append(sample) or private_means(sample, *rest),
     )
     replies = [working.guard().perform(working.task(real_embed(number)), print) for number in (0.0, 1.0)]

@@ -1,7 +1,7 @@
 from hypothesis import given
 from hypothesis import strategies as st
 
-from wardround_client.subtraction import Member, Release, fewest_exposed
+from wardround_client.consent.subtraction import Member, Release, fewest_exposed
 
 
 def release(*classes, preprocessing="same", images="first scan"):

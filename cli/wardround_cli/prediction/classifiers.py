@@ -14,7 +14,7 @@ from wardround.protocol.labels import Label
 from wardround.protocol.results import Prediction
 from wardround.protocol.study import Study
 from wardround_cli.api import Api, Unreachable
-from wardround_cli.connection import connect, route
+from wardround_cli.coordinator.connection import connect, route
 
 # A prediction changes nothing, so one whose connection drops is safe to send again.
 _PAUSES_S = (1, 2, 4)

@@ -7,7 +7,7 @@ from collections.abc import Iterable, Sequence
 from pathlib import Path
 
 from wardround.errors import InputError
-from wardround.files import write_whole
+from wardround.files import write_atomically
 from wardround.protocol.labels import Label
 from wardround_cli.prediction.outputs import private, writing
 from wardround_cli.prediction.results import Result
@@ -46,7 +46,9 @@ class Table:
             done = {_key(row) for row in rows if not row["error_code"]}
             todo = [case for case in cases if _key(_naming(case)) not in done]
             again = {_key(_naming(case)) for case in todo}
-            write_whole(self.path, (self._head() + self._lines(row for row in rows if _key(row) not in again)).encode())
+            write_atomically(
+                self.path, (self._head() + self._lines(row for row in rows if _key(row) not in again)).encode()
+            )
         return todo
 
     def add(self, result: Result) -> None:

@@ -13,7 +13,7 @@ from typing import Any
 import numpy as np
 
 from wardround.errors import InputError
-from wardround.files import write_whole
+from wardround.files import write_atomically
 from wardround.imaging.prepare import preprocessing_key
 from wardround.protocol.study import Study
 from wardround_client.dataset.folder import Folder
@@ -71,7 +71,7 @@ class Cache:
     def store(self, entry: bytes, stamp: str, facts: Any, pixels: bytes = b"") -> None:
         line = json.dumps([stamp, len(pixels), facts]).encode()
         try:
-            write_whole(Path(self._path(entry)), line + b"\n" + pixels)
+            write_atomically(Path(self._path(entry)), line + b"\n" + pixels)
         except OSError as error:
             raise self._unwritable(error) from None
 

@@ -11,7 +11,7 @@ from wardround.protocol import exchange, wire
 from wardround.protocol.exchange import Answer
 from wardround.protocol.replies import Failure
 from wardround.protocol.tasks import TASK, Task
-from wardround_client.jobs import Jobs
+from wardround_client.work.jobs import Jobs
 
 Release = Callable[[Task | None, Answer], Answer]
 

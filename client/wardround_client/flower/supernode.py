@@ -17,12 +17,12 @@ from flwr.supercore.runtime import RuntimeHttpClient
 from flwr.supernode.runtime.run_clientapp import pull_task_input, push_message, push_task_output
 
 from wardround.errors import WardroundError
-from wardround.files import write_whole
+from wardround.files import write_atomically
 from wardround.processes import LOOPBACK, Child, Supervisor, flower_environment, free_port, start_child
+from wardround_client.authorities import trusted_pem
 from wardround_client.failures import needing_room
 from wardround_client.flower.client_app import Release, answer
-from wardround_client.site_state import SiteState
-from wardround_client.trust import trusted_pem
+from wardround_client.state import SiteState
 
 _MESSAGE_STORED = "INFO : Received successfully"
 _RUN = re.compile(r"INFO : \[RUN (\d+)")
@@ -90,8 +90,8 @@ class SuperNode:
         coordinator = httpx.URL(membership.url)
         self._url = f"http://{LOOPBACK}:{port}"
         with needing_room(self._folder):
-            write_whole(self._folder / "executor.secret", self._secret)
-            write_whole(self._folder / "trusted.pem", trusted_pem(membership))
+            write_atomically(self._folder / "executor.secret", self._secret)
+            write_atomically(self._folder / "trusted.pem", trusted_pem(membership))
         host = coordinator.raw_host.decode()
         options = {
             "superlink": f"{f'[{host}]' if ':' in host else host}:{coordinator.port or 443}",

@@ -8,8 +8,8 @@ from wardround.protocol.base import Frozen, Name
 from wardround.protocol.enrolment import Enrolled, Enrolment, Invitation
 from wardround_server.api.access import Actor, NameInPath, TheCoordinator, allow, guarded_router
 from wardround_server.flower.node_keys import node_id_of
-from wardround_server.own_certificate import invitation_trust
 from wardround_server.store import sites, studies, versions
+from wardround_server.tls.own_certificate import invitation_trust
 
 router = guarded_router("sites")
 

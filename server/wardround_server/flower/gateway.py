@@ -103,7 +103,7 @@ class _Gateway:
         answer = await self._forward(call)
         if answer.status_code != status.HTTP_200_OK or answer.content:
             return answer
-        self._presence.settle(call.node, ticket)
+        self._presence.recheck_close_calls(call.node, ticket)
         return await self._forward(call) if await self._message_arrives(request, call.node, ticket) else answer
 
     async def _message_arrives(self, request: Request, node: str, ticket: int) -> bool:

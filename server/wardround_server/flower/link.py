@@ -9,7 +9,7 @@ from collections.abc import Callable, Collection, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
 
-from wardround.files import write_whole
+from wardround.files import write_atomically
 from wardround.processes import Child, Supervisor
 from wardround.protocol.domains import DomainRef
 from wardround.protocol.replies import Progress
@@ -118,7 +118,7 @@ class Link:
             awaited=frozenset(self.presence.awaited(self._round_began or time.monotonic())),
         )
         if notice != self.notice():
-            write_whole(self._notice_file, notice.model_dump_json().encode())
+            write_atomically(self._notice_file, notice.model_dump_json().encode())
 
     def _launch(self) -> Child:
         self._launched = SuperLink(self._folder)

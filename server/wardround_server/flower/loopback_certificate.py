@@ -8,7 +8,7 @@ from cryptography import x509
 from cryptography.hazmat.primitives import hashes, serialization
 from cryptography.hazmat.primitives.asymmetric import ec
 
-from wardround.files import write_whole
+from wardround.files import write_atomically
 from wardround.processes import LOOPBACK
 
 
@@ -23,5 +23,5 @@ def write_loopback_certificate(certificate_file: Path, key_file: Path) -> None:
         .sign(key, hashes.SHA256())
     )
     pem = serialization.Encoding.PEM
-    write_whole(certificate_file, certificate.public_bytes(pem))
-    write_whole(key_file, key.private_bytes(pem, serialization.PrivateFormat.PKCS8, serialization.NoEncryption()))
+    write_atomically(certificate_file, certificate.public_bytes(pem))
+    write_atomically(key_file, key.private_bytes(pem, serialization.PrivateFormat.PKCS8, serialization.NoEncryption()))

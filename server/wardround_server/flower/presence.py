@@ -79,7 +79,7 @@ class Presence:
                     wake()
             return self._sent[node]
 
-    def settle(self, node: str, ticket: int) -> None:
+    def recheck_close_calls(self, node: str, ticket: int) -> None:
         with self._changed:
             self._settled[node] = max(self._settled[node], ticket)
             self._changed.notify_all()

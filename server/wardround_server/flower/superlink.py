@@ -27,7 +27,7 @@ from flwr.superlink.grid import HttpGrid
 from google.protobuf.message import DecodeError
 
 from wardround.errors import MismatchError
-from wardround.files import write_whole
+from wardround.files import write_atomically
 from wardround.processes import LOOPBACK, Child, flower_environment, free_port, start_child
 from wardround.protocol import exchange
 from wardround_server.flower.loopback_certificate import write_loopback_certificate
@@ -193,7 +193,7 @@ class SuperLink:
         self._folder = folder
         self._port = free_port()
         self._secret = secrets.token_bytes(32)
-        write_whole(folder / "executor.secret", self._secret)
+        write_atomically(folder / "executor.secret", self._secret)
         # Flower checks node keys only over TLS, even on loopback.
         write_loopback_certificate(folder / "loopback.pem", folder / "loopback.key")
         self._connections = httpx.HTTPTransport(

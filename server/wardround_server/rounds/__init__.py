@@ -1,1 +1,1 @@
-"""The steps of a round, and the queue that runs them in order."""
+"""The algorithm of a round. It knows no SQL, threads or Flower."""

@@ -5,11 +5,11 @@ import torch
 
 from wardround.learning.calibration import SCALES
 from wardround.learning.trust import DISTANCES, SURPRISES
-from wardround.model.adapter import expand_factors, max_b_norm
 from wardround.model.embedder import embedding_shape
+from wardround.model.vit.adapter import expand_factors, max_b_norm
 from wardround.protocol import replies
 from wardround.protocol.replies import Reply
-from wardround.protocol.tasks import Adapter, Project, Request, StudyState, Teach, Weights
+from wardround.protocol.tasks import Adapter, Project, Request, StudyState, TrainNetwork, Weights
 from wardround_server.rounds.network_checks import could_be_taught
 
 MAX_CASES = 1_000_000
@@ -46,8 +46,8 @@ class Checks:
                 return fits and bool(((sums >= 0) & (sums <= cases * _MAX_LOSS)).all())
             case replies.Factors():
                 return self._factors(reply)
-            case replies.Taught():
-                return isinstance(request, Teach) and could_be_taught(self._study, request, reply)
+            case replies.TrainedNetwork():
+                return isinstance(request, TrainNetwork) and could_be_taught(self._study, request, reply)
             case replies.Comparison(patients=patients):
                 return max(reply.better + reply.worse, reply.taken_for_new) <= patients <= MAX_CASES
             case replies.Histograms(surprises=surprises, distances=distances):

@@ -5,7 +5,7 @@ from pathlib import Path
 import numpy as np
 from pydantic import TypeAdapter
 
-from wardround.files import write_whole
+from wardround.files import write_atomically
 from wardround.protocol import wire
 from wardround.protocol.base import Frozen, Sha256
 from wardround.protocol.domains import DomainRef
@@ -70,4 +70,4 @@ def read_decoder(folder: Path) -> np.ndarray:
 
 
 def write_decoder(folder: Path, weights: np.ndarray) -> None:
-    write_whole(folder / DECODER_FILE, wire.encode(_Decoder(weights=weights)))
+    write_atomically(folder / DECODER_FILE, wire.encode(_Decoder(weights=weights)))

@@ -7,9 +7,9 @@ from wardround.learning.separation import Separation
 from wardround.protocol.replies import Comparison
 from wardround.protocol.results import CandidateKind, Verdict
 from wardround.protocol.tasks import Classifier, Compare
-from wardround_server.rounds.refresh import Candidate, Contributions
 from wardround_server.rounds.roster import Roster
 from wardround_server.rounds.start import Published
+from wardround_server.rounds.statistics import Candidate, Contributions
 
 # Strict, because every round is a test, and a false alarm costs the study a whole hospital.
 SIGNIFICANCE = 0.01

@@ -4,16 +4,16 @@ import numpy as np
 
 from wardround.learning.drdn.decoder import Decoder
 from wardround.model.drdn.packing import count_weights, empty_network, recipe_of
-from wardround.protocol.replies import Taught
+from wardround.protocol.replies import TrainedNetwork
 from wardround.protocol.study import Study
-from wardround.protocol.tasks import StudyState, Teach
+from wardround.protocol.tasks import StudyState, TrainNetwork
 from wardround.protocol.whole_network import WholeNetwork
 
 # Weights start at about 1 or less. With these, no activation can overflow.
 MAX_WEIGHT = 1000
 
 
-def could_be_taught(study: StudyState, request: Teach, reply: Taught) -> bool:
+def could_be_taught(study: StudyState, request: TrainNetwork, reply: TrainedNetwork) -> bool:
     is_open = request.is_open or recipe_of(study.settings).task_tokens == "shared"
     return (
         _has_tasks(reply.weights, len(study.labels))
@@ -30,7 +30,7 @@ def _has_tasks(network: WholeNetwork, labels: int) -> bool:
     return bool(are_labels and sizes.min() > 0 and sum(sizes.tolist()) == len(classes))
 
 
-def _has_weights(study: Study, reply: Taught) -> bool:
+def _has_weights(study: Study, reply: TrainedNetwork) -> bool:
     recipe, network = recipe_of(study), reply.weights
     expected = (
         (network.backbone, (count_weights(empty_network(study)),)),

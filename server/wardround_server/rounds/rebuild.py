@@ -5,14 +5,14 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from wardround.errors import RoundError
-from wardround.files import whole_folder, write_whole
+from wardround.files import atomic_folder, write_atomically
 from wardround.model.version import MANIFEST_FILE, read_manifest
 from wardround.protocol.domains import DomainRef
 from wardround.protocol.results import Manifest
 from wardround.protocol.tasks import StudyState
 from wardround_server.rounds.failures import explain
+from wardround_server.rounds.run import run_round
 from wardround_server.rounds.sites import Sites
-from wardround_server.rounds.steps import run_round
 
 
 def rebuild(
@@ -42,9 +42,9 @@ def rebuild(
     reason = " ".join([f"Rebuilt from nothing, in {len(history)} round(s).", *notes])
     verdict = manifest.verdict.model_copy(update={"reason": reason, "comparison": None})
     manifest = manifest.model_copy(update={"parent": None, "verdict": verdict})
-    with whole_folder(folder) as version:
+    with atomic_folder(folder) as version:
         shutil.copytree(published or stage, version, dirs_exist_ok=True)
-        write_whole(version / MANIFEST_FILE, manifest.model_dump_json(indent=2).encode())
+        write_atomically(version / MANIFEST_FILE, manifest.model_dump_json(indent=2).encode())
     shutil.rmtree(stages)
     return manifest
 

@@ -10,7 +10,7 @@ from wardround.model.version import read_manifest, read_weights
 from wardround.protocol.domains import DomainRef
 from wardround.protocol.tasks import Classifier, Weights
 from wardround_server.rounds.contributions import Space, read_decoder, read_federation
-from wardround_server.rounds.refresh import Contributions
+from wardround_server.rounds.statistics import Contributions
 
 
 @dataclass(frozen=True)

@@ -5,7 +5,7 @@ from typing import Any
 from sqlalchemy import select
 from sqlalchemy.orm import Session
 
-from wardround_server.audit_chain import BEFORE_FIRST, FIELDS, chain_hash
+from wardround_server.store.audit_chain import BEFORE_FIRST, FIELDS, chain_hash
 from wardround_server.store.tables import AuditRow, now
 
 SYSTEM = "wardround"

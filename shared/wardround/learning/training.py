@@ -14,11 +14,11 @@ from wardround.learning.augmentation import augment, choose_patches, choose_view
 from wardround.learning.losses import contrastive_loss
 from wardround.learning.merge import fuse, fusion_alpha
 from wardround.learning.resuming import place_of, return_to
-from wardround.model.adapter import DynamicRank
-from wardround.model.embedding import autocast, halving, join_views
-from wardround.model.encoder import Encoder, centre_weights
-from wardround.model.fast_training import for_training
 from wardround.model.prototypes import Head
+from wardround.model.vit.adapter import DynamicRank
+from wardround.model.vit.embedding import autocast, halving, join_views
+from wardround.model.vit.encoder import Encoder, centre_weights
+from wardround.model.vit.fast_training import for_training
 from wardround.protocol.recipe import Recipe
 
 _WARM_UP_SHARE = 0.1

@@ -6,11 +6,11 @@ from typing import Protocol
 import torch
 from torch import Tensor
 
-from wardround.model.backbone import load_backbone
 from wardround.model.drdn.served import ServedNetwork
-from wardround.model.encoder import Encoder
-from wardround.model.network import Network
 from wardround.model.prototypes import Head
+from wardround.model.vit.backbone import load_backbone
+from wardround.model.vit.encoder import Encoder
+from wardround.model.vit.network import Network
 from wardround.protocol.study import Study
 from wardround.protocol.tasks import Weights
 from wardround.protocol.whole_network import WholeNetwork
@@ -23,7 +23,7 @@ class Embedder(Protocol):
         """[cases, inputs, views, 3, size, size] to [cases, features], on the CPU."""
         ...
 
-    def settle(self, head: Head, embeddings: Tensor, read: Callable[[Sequence[int]], Tensor]) -> Tensor:
+    def recheck_close_calls(self, head: Head, embeddings: Tensor, read: Callable[[Sequence[int]], Tensor]) -> Tensor:
         """`embeddings`, made again where rounding could change the label. `read` gives the pixels of some rows."""
         ...
 

@@ -14,11 +14,11 @@ from torch import Tensor
 from wardround.imaging.heat_map import heat_views
 from wardround.imaging.prepare import prepare_case
 from wardround.learning.trust import distances
-from wardround.model.backbone import backbone_sha256
 from wardround.model.batching import MODEL_THREAD, Batcher
 from wardround.model.embedder import Embedder, open_embedder
 from wardround.model.prototypes import Head
 from wardround.model.version import read_manifest, read_model
+from wardround.model.vit.backbone import backbone_sha256
 from wardround.protocol.results import ClassScore, HeatView, Prediction
 from wardround.protocol.versions import Versions
 
@@ -107,7 +107,7 @@ class Predictor:
 
 
 def _judge(network: Embedder, head: Head, class_means: Tensor, pixels: Tensor) -> list[_Judgement]:
-    embeddings = network.settle(head, network.embed(pixels), lambda rows: pixels[list(rows)])
+    embeddings = network.recheck_close_calls(head, network.embed(pixels), lambda rows: pixels[list(rows)])
     # One by one, since a product's rounding depends on how many rows it has.
     return [
         _Judgement(

@@ -95,7 +95,7 @@ class Factors(Frozen):
     v_rows: Array
 
 
-class Taught(Frozen):
+class TrainedNetwork(Frozen):
     """The whole network and its flat decoder, after a domain's training. Only a DRDN study has this reply."""
 
     step: Literal["network"] = "network"
@@ -137,7 +137,7 @@ class Scores(Frozen):
 
 
 Reply = Annotated[
-    Means | Directions | Scatter | Losses | Factors | Taught | Comparison | Histograms | Scores | Failure,
+    Means | Directions | Scatter | Losses | Factors | TrainedNetwork | Comparison | Histograms | Scores | Failure,
     Field(discriminator="step"),
 ]
 REPLY: TypeAdapter[Reply] = TypeAdapter(Reply)

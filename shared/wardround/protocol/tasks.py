@@ -82,12 +82,12 @@ class Calibrate(Frozen):
     classifier: Classifier
 
 
-class Train(Frozen):
+class TrainAdapter(Frozen):
     step: Literal["train"] = "train"
     classifier: Classifier
 
 
-class Teach(Frozen):
+class TrainNetwork(Frozen):
     """DRDN's training. Without `weights` and their flat `decoder` it starts from nothing.
 
     `is_open` says that the last task began in this round. `replay` names the site's own earlier domains.
@@ -106,7 +106,7 @@ class Compare(Frozen):
     classifier: Classifier
 
 
-class Gauge(Frozen):
+class CountHistograms(Frozen):
     """`class_means` is [classes, features], pooled over the domains."""
 
     step: Literal["gauge"] = "gauge"
@@ -120,7 +120,8 @@ class Score(Frozen):
 
 
 Request = Annotated[
-    Embed | Solve | Project | Calibrate | Train | Teach | Compare | Gauge | Score, Field(discriminator="step")
+    Embed | Solve | Project | Calibrate | TrainAdapter | TrainNetwork | Compare | CountHistograms | Score,
+    Field(discriminator="step"),
 ]
 
 

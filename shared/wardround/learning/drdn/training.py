@@ -11,7 +11,7 @@ from wardround.learning.augmentation import augment, choose_views
 from wardround.learning.drdn.distortion import distort
 from wardround.learning.drdn.learner import Learner
 from wardround.learning.resuming import place_of, return_to
-from wardround.model.embedding import autocast
+from wardround.model.vit.embedding import autocast
 
 _WARM_UP_SHARE = 0.05
 _LAST_RATE = 1e-6

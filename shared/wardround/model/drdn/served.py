@@ -5,10 +5,10 @@ from collections.abc import Callable, Sequence
 import torch
 from torch import Tensor
 
-from wardround.model.backbone import best_device
 from wardround.model.drdn.network import SCALE, join_tasks
 from wardround.model.drdn.packing import unpack
 from wardround.model.prototypes import Head, TrainedHead
+from wardround.model.vit.backbone import best_device
 from wardround.protocol.study import Study
 from wardround.protocol.whole_network import WholeNetwork
 
@@ -27,7 +27,7 @@ class ServedNetwork:
     def embed(self, pixels: Tensor) -> Tensor:
         return self._network.embed(pixels.to(self._device)).cpu()
 
-    def settle(self, head: Head, embeddings: Tensor, read: Callable[[Sequence[int]], Tensor]) -> Tensor:
+    def recheck_close_calls(self, head: Head, embeddings: Tensor, read: Callable[[Sequence[int]], Tensor]) -> Tensor:
         return embeddings
 
     def evidence(self, head: Head, pixels: Tensor, column: int) -> Tensor:

@@ -1,0 +1,60 @@
+"""`wardround serve`."""
+
+from pathlib import Path
+from typing import Annotated, Any
+
+import typer
+
+from wardround.errors import InputError
+from wardround_server.state import DEFAULT_RATE_PER_S, DEFAULT_STATE, StateFolder
+
+State = Annotated[
+    Path | None,
+    typer.Option(envvar="WARDROUND_STATE", show_default=DEFAULT_STATE, help="The coordinator's folder."),
+]
+
+
+def _tls_option(name: str, meaning: str) -> Any:
+    return typer.Option(envvar=f"WARDROUND_TLS_{name}", help=meaning, rich_help_panel="Your own certificate (PEM)")
+
+
+def serve(
+    state: State = None,
+    public_url: Annotated[
+        str | None,
+        typer.Option(envvar="WARDROUND_PUBLIC_URL", help="The https://host:port that others use. It is remembered."),
+    ] = None,
+    host: Annotated[
+        str | None,
+        typer.Option(envvar="WARDROUND_HOST", show_default="127.0.0.1, or all with a public URL", help="Listen here."),
+    ] = None,
+    port: Annotated[
+        int | None,
+        typer.Option(
+            envvar="WARDROUND_PORT",
+            min=0,
+            max=65535,
+            show_default="the public URL's, or 8443",
+            help="0 takes a free one.",
+        ),
+    ] = None,
+    model: Annotated[Path | None, typer.Option(help="Serve predictions only, from this downloaded version.")] = None,
+    rate_limit: Annotated[
+        int, typer.Option(envvar="WARDROUND_RATE_LIMIT", min=1, help="Requests a second for each token.")
+    ] = DEFAULT_RATE_PER_S,
+    tls_cert: Annotated[
+        Path | None, _tls_option("CERT", "The certificate, then its intermediates. Read again when it changes.")
+    ] = None,
+    tls_key: Annotated[Path | None, _tls_option("KEY", "Its key, unless that is in the same file.")] = None,
+    tls_ca: Annotated[Path | None, _tls_option("CA", "The root certificate, if its authority is private.")] = None,
+) -> None:
+    """Run the coordinator. Its first start makes the database, the certificates and an admin token."""
+    from wardround_server.logs import start_logging
+    from wardround_server.serving import Options, run_service
+    from wardround_server.tls.own_certificate import OwnCertificate
+
+    if (tls_key or tls_ca) and not tls_cert:
+        raise InputError("certificate_unusable", "--tls-key and --tls-ca go with --tls-cert.", "Give that too.")
+    own = OwnCertificate.given(tls_cert, tls_key, tls_ca) if tls_cert else None
+    start_logging()
+    run_service(StateFolder.find(state), Options(host, port, public_url, own, rate_limit, model))

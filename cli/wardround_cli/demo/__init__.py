@@ -1,0 +1,1 @@
+"""`wardround demo`: a coordinator and its hospitals on one machine."""

@@ -1,0 +1,206 @@
+"""Drives the demo's study through the REST API, as a coordinator and the hospitals would."""
+
+import json
+import shlex
+import shutil
+import tempfile
+import time
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any, Self
+
+from filelock import FileLock, Timeout
+
+from wardround.errors import InputError, RoundError
+from wardround.files import write_atomically
+from wardround.protocol.labels import MAX_LABELS, Label, NewLabel, numbered
+from wardround.protocol.results import Manifest
+from wardround.protocol.study import Study, read_study
+from wardround_cli.api import Api
+from wardround_cli.coordinator.connection import route
+from wardround_cli.coordinator.watch import watch_round
+from wardround_cli.demo.example import curl_command, write_example
+from wardround_cli.demo.federation import Federation
+from wardround_cli.simulation.data_folder import DataFolder, read_data_folder
+from wardround_cli.simulation.report import print_results
+from wardround_cli.site import calls as site_calls
+from wardround_cli.terminal import note, say
+from wardround_client.consent.policy import WIDEST_BASIS, Policy
+from wardround_client.consent.proposal import propose
+from wardround_client.dataset.domain import Domain, label_names, label_refusal, open_domain
+
+_ANOTHER_STATE = "Name a new folder with --state, or leave --state out."
+# Whoever runs the demo holds all the data, so no number of labels or rounds should make it differ from `simulate`.
+_POLICY = Policy(new_labels=MAX_LABELS, basis_width=WIDEST_BASIS, budget=10**6)
+
+
+@dataclass
+class Demo:
+    root: Path
+    data: DataFolder
+    federation: Federation
+    api: Api
+    domains: dict[str, Domain]
+    manifests: list[Manifest] = field(default_factory=list)
+
+    @classmethod
+    def begin(cls, stack: ExitStack, folder: Path | None, study_file: Path | None, state: Path | None) -> Self:
+        """Checks the data, and reads its images while the processes start. `stack` stops them."""
+        data = _checked(read_data_folder(folder, study_file)) if folder else None
+        if study_file:
+            read_study(study_file)
+        root = _claim(stack, state)
+        data = data or _checked(read_data_folder(_phantoms(root), study_file))
+        federation = Federation(root, data.sites)
+        stack.callback(federation.stop)
+        say(f"Starting a coordinator and {len(data.sites)} site(s), over Flower and TLS on loopback.")
+        started = ThreadPoolExecutor(max_workers=1).submit(_start, federation, data.study)
+        domains = {
+            name: site_calls.read_domain(site, name, data.sites[name], data.study, _labels(data, name), _POLICY)
+            for name, site in federation.sites.items()
+        }
+        if not started.done():
+            note("Waiting for the coordinator. It downloads the backbone if it has no copy.")
+        api = started.result()
+        federation.wait_for_sites(api)
+        return cls(root, data, federation, api, domains)
+
+    def run_rounds(self) -> None:
+        say(
+            "The demo approves the study's terms for its own sites. A hospital does that with `wardround site approve`."
+        )
+        for name in self.data.sites:
+            round_ = self._earlier_round(name) or self._start_round(name)
+            is_new = round_["version"] is None
+            round_ = watch_round(self.api, self.data.study.name, round_["number"])
+            if round_["version"] is None:
+                self.federation.require_alive()
+                error = round_["error"]
+                raise RoundError(error["code"], error["cause"], f"{error['remedy']} The logs are in {self.root}.")
+            self.manifests.append(self._manifest(round_["version"]))
+            ending = round_["state"] if is_new else f"{round_['state']} in an earlier run"
+            say(f"Round {round_['number']}, for {name}, {ending}. {self.manifests[-1].verdict.reason}")
+        print_results(self.manifests)
+
+    def finish(self, serve: bool) -> None:
+        tokens = {"admin": self.federation.coordinator.admin_token_file.read_text().strip()}
+        for role in ("coordinator", "clinician"):
+            tokens[role] = self.api.post(route("tokens"), {"name": f"demo-{role}", "role": role})["token"]
+        ca_file, study = self.federation.coordinator.ca_file, self.data.study.name
+        example = self._example(ca_file, tokens["clinician"]) if serve else None
+        access = {"url": self.api.url, "ca_file": str(ca_file), "study": study, "tokens": tokens}
+        write_atomically(self.root / "demo.json", json.dumps(access, indent=2).encode())
+        if not example:
+            say(f"To serve the model, repeat this with --state {shlex.quote(str(self.root))} and no --exit.")
+            return
+        say(f"Serving at {self.api.url} until Ctrl-C. Its tokens are in {self.root / 'demo.json'}.")
+        say(f"Open {self.api.url} in a browser for the console, and sign in with one of these tokens:")
+        for role in ("clinician", "coordinator"):
+            say(f"  {role}: {tokens[role]}")
+        say("The browser warns of the demo's own certificate; it is safe to go on to this address.")
+        say(f"The clinician's page takes the case in {self.root / 'example'}.")
+        for line in example:
+            say(line)
+        while True:
+            time.sleep(1)
+            self.federation.require_alive()
+
+    def _earlier_round(self, name: str) -> dict[str, Any] | None:
+        """The site's round from an earlier run with this state, if it made a version or still may."""
+        for round_ in self.api.get(self._route("rounds")):
+            if round_["domains"] == [f"{name}/{name}"] and round_["state"] not in ("failed", "cancelled"):
+                self._require_same_data(name)
+                return dict(round_)
+        return None
+
+    def _require_same_data(self, name: str) -> None:
+        site, domain = self.federation.sites[name], self.domains[name]
+        for offered in site.offers():
+            if offered.terms and offered.terms.cases_sha256 != domain.digest:
+                cause = f"{self.root} holds a round on other cases than those in {self.data.sites[name]}."
+                raise InputError("state_mismatch", cause, _ANOTHER_STATE)
+            site.record(offered.model_copy(update={"folder": self.data.sites[name]}))
+
+    def _start_round(self, name: str) -> dict[str, Any]:
+        site, folder, study = self.federation.sites[name], self.data.sites[name], self.data.study
+        if self.data.labels_grow:
+            self.api.post(self._route("labels"), {"labels": label_names(folder, study)})
+        pinned = site_calls.fetch_study(site, study.name)
+        domain = open_domain(folder, study, pinned.labels, site.cache)
+        offered = site_calls.offer(site, study.name, name, folder, domain)
+        site_calls.approve(site, propose(site, offered, pinned, domain, _POLICY))
+        return dict(self.api.post(self._route("rounds"), {"domains": [f"{name}/{name}"]}))
+
+    def _manifest(self, version: int) -> Manifest:
+        view = self.api.get(self._route("models", version))
+        return Manifest.model_validate({name: view[name] for name in Manifest.model_fields})
+
+    def _example(self, ca_file: Path, token: str) -> list[str]:
+        cases = [(name, case) for name in reversed(self.domains) for case in self.domains[name].cases]
+        name, case = next((each for each in cases if each[1].split == "test"), cases[0])
+        folder, cache = self.data.sites[name], self.federation.sites[name].cache
+        files = write_example(self.data.study, folder, cache, case, self.root / "example")
+        kind = "a held-out case" if case.split == "test" else "a training case"
+        return [
+            f"This classifies {kind} of {name}, whose label is {_labels(self.data, name)[case.label].name}:",
+            curl_command(self.api.url + self._route("predictions"), ca_file, token, files),
+        ]
+
+    def _route(self, *parts: object) -> str:
+        return route("studies", self.data.study.name, *parts)
+
+
+def _claim(stack: ExitStack, state: Path | None) -> Path:
+    root = (state or Path(tempfile.mkdtemp(prefix="wardround-demo-"))).expanduser().absolute()
+    try:
+        root.mkdir(mode=0o700, parents=True, exist_ok=True)
+        stack.enter_context(FileLock(root / "demo.lock", timeout=0))
+    except Timeout:
+        raise InputError("state_in_use", f"Another demo is using {root}.", _ANOTHER_STATE) from None
+    except OSError as error:
+        raise InputError("state_unusable", f"Cannot use {root}: {error.strerror}.", _ANOTHER_STATE) from None
+    (root / "demo.json").unlink(missing_ok=True)
+    say(f"The demo keeps its state and logs in {root}")
+    return root
+
+
+def _phantoms(root: Path) -> Path:
+    from wardround_cli.demo.phantoms import write_phantom_study
+
+    folder, partial = root / "phantoms", root / ".phantoms"
+    say(f"The data is synthetic: MRI phantoms in {folder}. Results on it say nothing about real patients.")
+    if not folder.exists():
+        shutil.rmtree(partial, ignore_errors=True)
+        write_phantom_study(partial)
+        partial.rename(folder)
+    return folder
+
+
+def _checked(data: DataFolder) -> DataFolder:
+    """Refuses all that can be refused without reading an image."""
+    if data.defaults_note:
+        say(data.defaults_note)
+    for name, folder in data.sites.items():
+        if error := label_refusal(dict.fromkeys(label_names(folder, data.study), 1), _labels(data, name)):
+            raise InputError(error.code, f"{folder}: {error.cause}", error.remedy)
+    return data
+
+
+def _labels(data: DataFolder, site: str) -> list[Label]:
+    """Enough to read a site's folder before the coordinator has given its labels their ids."""
+    if data.labels_grow:
+        return numbered(NewLabel(name=name) for name in label_names(data.sites[site], data.study))
+    return numbered(data.study.labels)
+
+
+def _start(federation: Federation, study: Study) -> Api:
+    api = federation.start()
+    existing = [Study.model_validate(view["settings"]) for view in api.get(route("studies"))]
+    if not existing:
+        api.post(route("studies"), study.model_dump(mode="json"))
+    elif study not in existing:
+        cause = f"{federation.coordinator.root} holds a study with other settings."
+        raise InputError("state_mismatch", cause, _ANOTHER_STATE)
+    return api

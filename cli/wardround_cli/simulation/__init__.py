@@ -1,0 +1,1 @@
+"""`wardround simulate`: a whole study in one process."""

@@ -1,0 +1,151 @@
+"""Calls the coordinator as the site would, and names the first layer that fails."""
+
+import socket
+import ssl
+import urllib.request
+from collections.abc import Iterator
+from datetime import UTC, datetime
+from email.utils import parsedate_to_datetime
+from typing import TypeVar
+
+import httpx
+
+from wardround.errors import MismatchError
+from wardround.protocol.enrolment import Address
+from wardround.protocol.versions import Versions
+from wardround_cli.api import is_loopback
+from wardround_cli.site.diagnosis.finding import Finding, failed, passed
+from wardround_client.authorities import PROXY_CA_VARIABLE, trusted_pem
+from wardround_client.state import Membership
+
+# Flower refuses a node's signature outside these.
+MAX_FAST_S = 5
+MAX_SLOW_S = 300
+_TIMEOUT_S = 15
+_OUT_OF_DATE = (9, 10)  # OpenSSL's codes for a certificate that is not yet valid, and one that has expired
+_WRONG_NAME = (62, 64)
+_SET_CLOCK = "Set this machine's clock, with `timedatectl set-ntp true` for example."
+_NEW_INVITATION = "Ask the coordinator for a new invitation, and run `wardround site join` with it."
+
+Cause = TypeVar("Cause", bound=BaseException)
+
+
+def check_connection(coordinator: Address) -> Iterator[Finding]:
+    url, proxy = httpx.URL(coordinator.url), _proxy_for(coordinator.url)
+    trust = ssl.create_default_context(cadata=trusted_pem(coordinator).decode("ascii", "ignore"))
+    try:
+        with httpx.Client(base_url=url, verify=trust, proxy=proxy, trust_env=False, timeout=_TIMEOUT_S) as client:
+            health = client.get("/healthz")
+            yield from _check_answer(client, health, coordinator, proxy)
+    except (httpx.TransportError, httpx.InvalidURL, ValueError, ImportError) as error:
+        yield _explain(error, url, proxy)
+
+
+def _proxy_for(url: str) -> str | None:
+    proxies = urllib.request.getproxies()
+    if is_loopback(url) or urllib.request.proxy_bypass(httpx.URL(url).netloc.decode()):
+        return None
+    proxy = proxies.get("https") or proxies.get("all")
+    return f"http://{proxy}" if proxy and "://" not in proxy else proxy
+
+
+def _check_answer(
+    client: httpx.Client, health: httpx.Response, coordinator: Address, proxy: str | None
+) -> Iterator[Finding]:
+    received = datetime.now(UTC)
+    try:
+        versions = Versions.model_validate(health.json()["versions"])
+        fast_s = (received - parsedate_to_datetime(health.headers["date"])).total_seconds()
+    except (ValueError, KeyError, TypeError):
+        found = f"{coordinator.url} answers with HTTP {health.status_code}, but not as a coordinator does."
+        remedy = "Ask the coordinator whether it runs at this address, and your network's staff whether it is blocked."
+        yield failed("proxy" if proxy else "connection", found, remedy)
+        return
+    host = client.base_url.host
+    yield passed("proxy", f"{_shown(proxy)} passes calls on." if proxy else "None is used.")
+    yield passed("name lookup", f"{host} is known{' to the proxy' if proxy else ''}.")
+    yield passed("TLS", f"{coordinator.url} answers with a trusted certificate.")
+    yield _check_clock(fast_s, health.elapsed.total_seconds())
+    yield _check_versions(versions)
+    if isinstance(coordinator, Membership):
+        yield _check_key(client, coordinator.token)
+
+
+def _check_clock(fast_s: float, call_s: float) -> Finding:
+    """The Date header is rounded down and renewed once a second, so a true clock seems up to 2 s fast."""
+    if -MAX_SLOW_S <= fast_s <= MAX_FAST_S + 1 + call_s:
+        return passed("clock", "It agrees with the coordinator's.")
+    found = f"It is {abs(fast_s):,.0f} s {'ahead of' if fast_s > 0 else 'behind'} the coordinator's."
+    limits = f"It may be {MAX_FAST_S} s ahead or {MAX_SLOW_S} s behind."
+    return failed("clock", f"{found} {limits}", f"{_SET_CLOCK} If it is right, tell the coordinator.")
+
+
+def _check_versions(versions: Versions) -> Finding:
+    try:
+        versions.require_same("The coordinator")
+    except MismatchError as error:
+        return failed("version", error.cause, error.remedy)
+    return passed("version", f"Both sides use protocol {versions.protocol} and preprocessing {versions.preprocessing}.")
+
+
+def _check_key(client: httpx.Client, token: str) -> Finding:
+    """A site's token and key end together. A live token is refused here too, but for its role."""
+    status = client.get("/v1/studies", headers={"Authorization": f"Bearer {token}"}).status_code
+    if status in (httpx.codes.OK, httpx.codes.FORBIDDEN):
+        return passed("key", "The coordinator accepts this site.")
+    if status == httpx.codes.UNAUTHORIZED:
+        return failed("key", "The coordinator has revoked or replaced this site's key.", _NEW_INVITATION)
+    return failed("connection", f"The coordinator answers with HTTP {status}.", "Try again later, or tell it so.")
+
+
+def _explain(error: Exception, url: httpx.URL, proxy: str | None) -> Finding:
+    if certificate := _cause(error, ssl.SSLCertVerificationError):
+        return _explain_certificate(certificate, url)
+    if proxy:
+        return _explain_proxy(error, url, proxy)
+    if _cause(error, socket.gaierror):
+        remedy = "Check this machine's DNS. If it reaches the internet only through a proxy, set HTTPS_PROXY."
+        return failed("name lookup", f"The name {url.host} is not known here.", remedy)
+    if handshake := _cause(error, ssl.SSLError):
+        found = f"{url} does not speak TLS as a coordinator does ({handshake.reason})."
+        return failed("TLS", found, "Ask the coordinator whether this is its address and port.")
+    remedy = f"Open the firewall to port {url.port or 443}, or set HTTPS_PROXY. Ask the coordinator whether it runs."
+    return failed("connection", f"{url} does not answer: {_reason(error)}.", remedy)
+
+
+def _explain_certificate(error: ssl.SSLCertVerificationError, url: httpx.URL) -> Finding:
+    found = f"The certificate shown for {url.host} is refused: {error.verify_message.rstrip('.')}."
+    if error.verify_code in _OUT_OF_DATE:
+        today = f"This machine takes today for {datetime.now(UTC):%Y-%m-%d}."
+        return failed("clock", f"{found} {today}", f"{_SET_CLOCK} If it is right, the certificate needs renewing.")
+    if error.verify_code in _WRONG_NAME:
+        return failed("TLS", found, "Ask the coordinator to serve a certificate for this name: see its --public-url.")
+    remedy = f"If a proxy has its own certificate authority, name that file in {PROXY_CA_VARIABLE}. If not: "
+    return failed("TLS", found, remedy + _NEW_INVITATION.lower())
+
+
+def _explain_proxy(error: Exception, url: httpx.URL, proxy: str) -> Finding:
+    if not isinstance(error, httpx.TransportError):
+        return failed("proxy", "HTTPS_PROXY is no address of a proxy.", "Write it as http://host:port.")
+    if not isinstance(error, httpx.ProxyError):
+        found = f"The call through {_shown(proxy)} fails: {_reason(error)}."
+        return failed("proxy", found, "Check the scheme, name and port in HTTPS_PROXY, and that the proxy runs.")
+    found = f"{_shown(proxy)} refuses the call: {_reason(error)}."
+    if str(error).startswith("407"):
+        return failed("proxy", found, "Give its login, as in HTTPS_PROXY=http://user:password@host:port.")
+    return failed("proxy", found, f"Ask its operator to allow {url.host}, port {url.port or 443}, and to look it up.")
+
+
+def _cause(error: BaseException | None, kind: type[Cause]) -> Cause | None:
+    if error is None or isinstance(error, kind):
+        return error
+    return _cause(error.__cause__ or error.__context__, kind)
+
+
+def _reason(error: Exception) -> str:
+    return str(error).rstrip(".") or type(error).__name__
+
+
+def _shown(proxy: str) -> str:
+    """Without its password."""
+    return f"The proxy {httpx.URL(proxy).netloc.decode()}"

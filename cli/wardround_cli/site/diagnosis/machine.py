@@ -1,0 +1,70 @@
+"""Whether this machine can do a round's work. Nothing is downloaded."""
+
+import shutil
+import tempfile
+from collections.abc import Iterator
+from pathlib import Path
+
+import huggingface_hub.constants
+import torch
+
+from wardround.errors import WardroundError
+from wardround.model.vit.backbone import find_backbone, load_backbone
+from wardround_cli.site.diagnosis.finding import Finding, failed, passed
+from wardround_client.state import SiteState
+
+MIN_FREE_BYTES = 1 << 30
+NVIDIA_DEVICE = Path("/dev/nvidiactl")
+
+
+def check_machine(site: SiteState) -> Iterator[Finding]:
+    yield _check_disk(next(folder for folder in (site.root, *site.root.parents) if folder.exists()))
+    yield _check_gpu()
+    studies = [each.terms.study for each in site.offers() if each.terms]
+    backbones = sorted(
+        {(study.settings.backbone, study.backbone_sha256) for study in studies if not study.settings.drdn}
+    )
+    if not backbones:
+        yield passed("backbone", "DRDN needs none." if studies else "None is needed until a study is approved.")
+    for name, sha256 in backbones:
+        yield _check_backbone(name, sha256)
+
+
+def _check_disk(folder: Path) -> Finding:
+    try:
+        with tempfile.TemporaryFile(dir=folder, buffering=0) as probe:
+            probe.write(b"probe")
+    except OSError as error:
+        remedy = "Free some space, check the folder's owner, or name another folder with --state."
+        return failed("disk", f"Cannot write to {folder}: {error.strerror}.", remedy)
+    free = shutil.disk_usage(folder).free
+    found = f"{folder} has {free / 2**30:,.1f} GiB free."
+    if free < MIN_FREE_BYTES:
+        return failed("disk", found, "Keep at least 1 GiB free. Between rounds, cache/ and embeddings/ may be deleted.")
+    return passed("disk", found)
+
+
+def _check_gpu() -> Finding:
+    if torch.cuda.is_available():
+        try:
+            torch.ones(2, 2, device="cuda").matrix_power(2).cpu()
+        except RuntimeError as error:
+            remedy = "Free its memory or update its driver. To use the processor, set CUDA_VISIBLE_DEVICES to nothing."
+            return failed("GPU", f"It cannot compute: {str(error).splitlines()[0]}", remedy)
+        return passed("GPU", f"{torch.cuda.get_device_name()} is used.")
+    if not NVIDIA_DEVICE.exists():
+        return passed("GPU", "None is visible, so the processor is used. That works, more slowly.")
+    remedy = "Update the driver, and check CUDA_VISIBLE_DEVICES." if torch.version.cuda else "Install torch for CUDA."
+    return Finding("GPU", True, f"There is one, but torch {torch.__version__} cannot use it.", remedy)
+
+
+def _check_backbone(name: str, sha256: str) -> Finding:
+    huggingface_hub.constants.HF_HUB_OFFLINE = True
+    try:
+        load_backbone(name, sha256)
+    except WardroundError as error:
+        if error.code == "backbone_missing":
+            later = " A round would first try to download it." if error.__cause__ and "download" in error.cause else ""
+            return failed("backbone", f"{name} is not on this machine, or cannot be read.{later}", error.remedy)
+        return failed("backbone", error.cause, error.remedy)
+    return passed("backbone", f"{find_backbone(name)} holds the study's backbone.")

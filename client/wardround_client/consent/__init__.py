@@ -1,0 +1,1 @@
+"""Every rule about what may leave a site."""

@@ -1,0 +1,1 @@
+"""What serving predictions needs: loaded models, room for uploads, and counts."""

@@ -1,0 +1,1 @@
+"""The queue of rounds, and one attempt at a round."""

@@ -1,0 +1,1 @@
+"""The frozen vision transformer, its adapter, and its fast paths."""

@@ -1,0 +1,104 @@
+"""Embeds in 8-bit integers, and needs no image to calibrate on.
+
+A transformer keeps a few very large channels, beside which the rest would round to nothing. A rotation spreads them
+over all channels, and changes no result. So the whole residual stream is turned once, in the weights, and the MLP's
+hidden units are turned in small groups as they pass.
+"""
+
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from scipy.linalg import hadamard
+from torch import Tensor, nn
+
+from wardround.model.vit import int8
+from wardround.model.vit.encoder import LAYERS, Encoder
+
+# A normed and turned token is as good as Gaussian, so one scale serves all. This clip gives the least error.
+_CLIP_DEVIATIONS = 3.9
+_GROUP = 32
+
+
+def in_integers(encoder: Encoder) -> Encoder:
+    """An encoder that gives nearly the same embeddings faster, or this one where integers would be no gain."""
+    if not int8.pays_off(encoder):
+        return encoder
+    if encoder.shape.hidden % _GROUP:
+        return in_floats(encoder)
+    fast, turn = in_floats(encoder), _rotation(encoder.shape.width)
+    back = turn.T.contiguous()
+    # The first block's inputs differ too little from each other to be rounded.
+    first: Any = fast.blocks[0]
+    first.fc2 = _Writer(first.fc2, torch.eye(len(turn)), mixes=True)
+    first.register_forward_hook(lambda _, inputs, output: int8.in_floats(output, back))
+    block: Any
+    for block in fast.blocks[1:]:
+        block.qkv = _Reader(block.norm1, block.qkv, turn, then="none")
+        block.fc1 = _Reader(block.norm2, block.fc1, turn, then="gelu")
+        block.norm1 = block.norm2 = block.activation = nn.Identity()
+        block.proj, block.fc2 = _Writer(block.proj, turn, mixes=False), _Writer(block.fc2, turn, mixes=True)
+    fast.norm.register_forward_pre_hook(lambda _, inputs: inputs[0] @ back)
+    fast.norm.register_forward_hook(lambda _, inputs, output: output @ turn)
+    fast.register_forward_hook(lambda _, inputs, output: (output.view(-1, len(turn)) @ back).view_as(output))
+    return fast
+
+
+def in_floats(encoder: Encoder) -> Encoder:
+    """An encoder that gives the same embeddings and no gradients. It shares its weights with this one."""
+    if not int8.pays_off(encoder):
+        return encoder
+    exact = encoder.sharing_weights()
+    for block in exact.blocks:
+        for name in LAYERS:
+            setattr(block, name, _Exact(getattr(block, name)))
+    return exact
+
+
+class _Exact(nn.Module):
+    def __init__(self, layer: nn.Linear) -> None:
+        super().__init__()
+        self.weight, self.bias = layer.weight, layer.bias
+
+    def forward(self, x: Tensor) -> Tensor:
+        return int8.in_floats(x, self.weight, self.bias)
+
+
+class _Reader(nn.Module):
+    """A norm and the layer after it, on the turned stream."""
+
+    def __init__(self, norm: nn.LayerNorm, layer: nn.Linear, turn: Tensor, then: str) -> None:
+        super().__init__()
+        gain = int8.INPUT_LEVELS / _CLIP_DEVIATIONS
+        self._gains, self._offsets = torch.full_like(norm.weight, gain), torch.full_like(norm.weight, int8.OFFSET)
+        self._product = int8.Product(int8.in_floats(layer.weight, turn.T * norm.weight / gain))
+        self._bias, self._eps, self._then = layer(norm.bias), norm.eps, then
+
+    def forward(self, x: Tensor) -> Tensor:
+        levels = F.layer_norm(x, x.shape[-1:], self._gains, self._offsets, self._eps).clamp_(0, 255)
+        return self._product.of_levels(levels, self._bias, self._then)
+
+
+class _Writer(nn.Module):
+    """A layer whose output is added to the turned stream. It `mixes` its inputs if they have outliers."""
+
+    def __init__(self, layer: nn.Linear, turn: Tensor, mixes: bool) -> None:
+        super().__init__()
+        signs = torch.randn(_GROUP, 1, generator=torch.Generator().manual_seed(0)).sign()
+        self._mixer = signs.T * torch.tensor(hadamard(_GROUP)) / _GROUP**0.5 if mixes else None
+        self._product = int8.Product(self._mixed(int8.in_floats(turn.T, layer.weight.T)))
+        self._bias = layer.bias @ turn
+
+    def forward(self, x: Tensor) -> Tensor:
+        return self._product(self._mixed(x)).add_(self._bias)
+
+    def _mixed(self, rows: Tensor) -> Tensor:
+        return rows if self._mixer is None else int8.in_floats(rows.view(-1, _GROUP), self._mixer).view_as(rows)
+
+
+def _rotation(width: int) -> Tensor:
+    """[width, width], random but for leaving a token's mean as it is, so that a layer norm does not notice it."""
+    noise = torch.randn(2, width, width, generator=torch.Generator().manual_seed(0))
+    noise[:, :, 0] = 1
+    first, second = torch.linalg.qr(noise).Q
+    return first @ second.T

@@ -1,0 +1,35 @@
+"""Which patches drove an answer: each token's gradient times its difference from the picture's mean token."""
+
+import torch
+from torch import Tensor, nn
+
+from wardround.model.prototypes import Head
+from wardround.model.vit.embedding import join_views
+from wardround.model.vit.encoder import Encoder
+
+
+def patch_evidence(encoder: Encoder, head: Head, pixels: Tensor, column: int) -> Tensor:
+    """[inputs, views, 3, size, size] to [inputs, views, grid, grid]: how much each patch speaks for one class.
+
+    Tokens are read half way up, where they are still about their own place, and all of the embedding is above them.
+    """
+    pictures = pixels.flatten(0, 1).to(encoder.device).split(1)
+    features = torch.cat([encoder(picture) for picture in pictures]).cpu().requires_grad_()
+    logits = head.logits(join_views(features.view(1, *pixels.shape[:2], -1)))[0]
+    (gradients,) = torch.autograd.grad(logits[column] - logits.mean(), features)
+    evidence = torch.cat([_evidence(encoder, *each) for each in zip(pictures, gradients.split(1), strict=True)])
+    grid = pixels.shape[-1] // encoder.shape.patch_px
+    return evidence.view(*pixels.shape[:2], grid, grid).cpu()
+
+
+def _evidence(encoder: Encoder, picture: Tensor, gradient: Tensor) -> Tensor:
+    """[1, patches]. One picture at a time, so that a volume takes no more memory than a photograph."""
+    kept: list[Tensor] = []
+
+    def keep(block: nn.Module, inputs: object, tokens: Tensor) -> None:
+        kept.append(tokens.requires_grad_())
+
+    with encoder.blocks[encoder.shape.depth // 2 - 1].register_forward_hook(keep):
+        (pull,) = torch.autograd.grad(encoder(picture), kept, gradient.to(encoder.device))
+    tokens = kept[0].detach()[:, 1:]
+    return (pull[:, 1:] * (tokens - tokens.mean(dim=1, keepdim=True))).relu().sum(dim=-1)

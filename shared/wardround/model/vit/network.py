@@ -1,0 +1,51 @@
+"""A backbone under one adapter. It embeds in integers, and again in floats where rounding could change the label."""
+
+from collections.abc import Callable, Sequence
+from functools import cached_property
+
+from torch import Tensor
+
+from wardround.model.prototypes import Head
+from wardround.model.vit import int8
+from wardround.model.vit.adapter import fold
+from wardround.model.vit.embedding import embed, pictures_per_batch
+from wardround.model.vit.encoder import Encoder
+from wardround.model.vit.fast_inference import in_floats, in_integers
+from wardround.model.vit.heat import patch_evidence
+from wardround.protocol.study import Study
+
+# Between the two best logits.
+CLOSE_CALL = 0.15
+
+
+class Network:
+    def __init__(self, backbone: Encoder, a: Tensor, b: Tensor) -> None:
+        self.encoder = fold(backbone, a, b)
+        self._exact = in_floats(self.encoder)
+
+    @cached_property
+    def _fast(self) -> Encoder:
+        return in_integers(self.encoder)
+
+    def cases_per_batch(self, study: Study) -> int:
+        return max(1, pictures_per_batch(self.encoder, study.size_px) // (len(study.inputs) * study.views))
+
+    def evidence(self, head: Head, pixels: Tensor, column: int) -> Tensor:
+        return patch_evidence(self.encoder, head, pixels, column)
+
+    def embed(self, pixels: Tensor) -> Tensor:
+        """[cases, inputs, views, 3, size, size] to [cases, features]."""
+        return embed(self._fast, pixels)
+
+    def embed_exactly(self, pixels: Tensor) -> Tensor:
+        return embed(self._exact, pixels)
+
+    def recheck_close_calls(self, head: Head, embeddings: Tensor, read: Callable[[Sequence[int]], Tensor]) -> Tensor:
+        """`embeddings`, with the close calls made again exactly. `read` gives the pixels of some of its rows."""
+        if not int8.pays_off(self.encoder):
+            return embeddings
+        best, second = head.logits(embeddings).topk(2).values.T
+        settled = embeddings.clone()
+        for row in (best - second < CLOSE_CALL).nonzero().flatten().tolist():
+            settled[row] = self.embed_exactly(read([row]))[0]
+        return settled
