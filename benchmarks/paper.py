@@ -21,6 +21,7 @@ from wardround.model.vit.embedding import autocast, embed, join_views
 from wardround.model.vit.encoder import Encoder
 from wardround.model.vit.fast_inference import in_floats
 from wardround.model.vit.fast_training import for_training
+from wardround.model.vit.pooling import PARTS, pool
 from wardround_client.work.embeddings import Embeddings
 
 EPOCHS = 20
@@ -59,7 +60,7 @@ def papers_recipe(observer: Observer) -> Predictions:
 
 
 def class_tokens(embeddings: Tensor, site: Embeddings) -> Tensor:
-    parts = embeddings.unflatten(1, (len(site.study.settings.inputs), Encoder.PARTS, -1))
+    parts = embeddings.unflatten(1, (len(site.study.settings.inputs), PARTS, -1))
     return F.normalize(parts[:, :, 0].flatten(1), dim=1)
 
 
@@ -94,7 +95,7 @@ def _train(site: Embeddings, earlier: Sequence[Expert], label_count: int) -> Exp
         for batch in torch.tensor(indices)[torch.randperm(len(indices), generator=generator)].split(BATCH_SIZE):
             pixels = choose_views(torch.from_numpy(site.domain.pixels(batch.tolist())), generator).to(device)
             with autocast(device):
-                features = fast(augment(pixels.flatten(0, 2), settings.may_mirror, generator), a, adapter())
+                features = pool(fast(augment(pixels.flatten(0, 2), settings.may_mirror, generator), a, adapter()))
             points = class_tokens(join_views(features.unflatten(0, pixels.shape[:3])), site)
             labels = torch.tensor([site.domain.cases[index].label for index in batch], device=device)
             loss = _loss(points, labels, head, local, past, schedule.last_epoch / steps) + adapter.sparsity()

@@ -12,6 +12,7 @@ from wardround.errors import InputError, MismatchError
 from wardround.model.vit.adapter import fold, make_a
 from wardround.model.vit.backbone import backbone_sha256, load_backbone
 from wardround.model.vit.embedding import embed, join_views
+from wardround.model.vit.pooling import pool
 
 
 def load(folder):
@@ -61,7 +62,7 @@ def test_a_timm_vit_equals_transformers(tiny_backbone, tmp_path, size_px):
     pixels = pictures(size_px)
     reference = as_transformers_vit(tiny_backbone, tmp_path)
     output = reference(pixels / 127.5 - 1, output_hidden_states=True, interpolate_pos_encoding=True)
-    torch.testing.assert_close(load(tiny_backbone)(pixels), joined(output), atol=1e-5, rtol=0)
+    torch.testing.assert_close(pool(load(tiny_backbone)(pixels)), joined(output), atol=1e-5, rtol=0)
 
 
 def test_dinov2_equals_transformers(tmp_path):
@@ -74,19 +75,19 @@ def test_dinov2_equals_transformers(tmp_path):
     pixels = pictures(28)
     mean, std = torch.tensor([[0.485, 0.456, 0.406], [0.229, 0.224, 0.225]]).view(2, 3, 1, 1)
     output = reference((pixels / 255 - mean) / std, output_hidden_states=True)
-    torch.testing.assert_close(load(tmp_path)(pixels), joined(output), atol=1e-5, rtol=0)
+    torch.testing.assert_close(pool(load(tmp_path)(pixels)), joined(output), atol=1e-5, rtol=0)
 
 
 @pytest.mark.parametrize("layer", range(4), ids=["q", "k", "v", "projection"])
 def test_a_folded_adapter_equals_its_branch_and_leaves_the_backbone_alone(tiny_backbone, layer):
     encoder, pixels = load(tiny_backbone), pictures(32)
-    before = encoder(pixels)
+    before = pool(encoder(pixels))
     a, b = make_a(encoder.shape, 8, seed=0), torch.zeros(4, 4, 32, 8)
     b[:, layer] = torch.randn(4, 32, 8, generator=torch.Generator().manual_seed(2))
-    folded = fold(encoder, a, b)(pixels)
-    torch.testing.assert_close(folded, encoder(pixels, a, b), atol=1e-5, rtol=0)
+    folded = pool(fold(encoder, a, b)(pixels))
+    torch.testing.assert_close(folded, pool(encoder(pixels, a, b)), atol=1e-5, rtol=0)
     assert (folded - before).abs().max() > 1e-3
-    assert torch.equal(encoder(pixels), before)
+    assert torch.equal(pool(encoder(pixels)), before)
 
 
 def test_views_are_averaged_and_inputs_joined():

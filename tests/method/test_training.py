@@ -10,8 +10,9 @@ from wardround.learning.whitening import build_basis, build_head, pool_means
 from wardround.model.vit.adapter import make_a
 from wardround.model.vit.backbone import backbone_sha256, load_backbone
 from wardround.model.vit.embedding import embed
-from wardround.model.vit.encoder import Architecture, Encoder, centre_weights
+from wardround.model.vit.encoder import Architecture, Encoder
 from wardround.model.vit.fast_training import for_training
+from wardround.model.vit.pooling import PARTS, centre_weights, pool
 from wardround.protocol.recipe import Recipe
 
 
@@ -25,7 +26,7 @@ def training(tiny_backbone):
     counts, means = class_means(Sample(embeddings, labels, torch.arange(32)), 2)
 
     def start(shift=0.0):
-        pooled = pool_means(counts[None], means[None] + shift, Encoder.PARTS, torch.zeros(1))
+        pooled = pool_means(counts[None], means[None] + shift, PARTS, torch.zeros(1))
         basis = build_basis(pooled, torch.zeros_like(means))
         head = build_head(pooled, basis, 0.01 * torch.eye(basis.shape[1]), prior_weight=1)
         inherited = Inheritance(make_a(encoder.shape, 8, seed=0), torch.zeros(4, 4, 32, 8), head)
@@ -81,14 +82,14 @@ def test_central_patches_are_nearly_always_kept_and_corners_sometimes():
 def test_integer_products_agree_with_floats_forwards_and_backwards():
     torch.manual_seed(0)
     encoder = Encoder(Architecture(384, 4, 6, 512, 8, 4, (0.5,) * 3, (0.5,) * 3))
-    encoder.class_token.normal_(0, 0.1), encoder.positions.normal_(0, 0.1)
+    encoder.stem.class_token.normal_(0, 0.1), encoder.stem.positions.normal_(0, 0.1)
     if (fast := for_training(encoder)) is encoder:
         pytest.skip("this processor trains in floats")
     pixels, a, goal = torch.randint(256, (4, 3, 32, 32)), make_a(encoder.shape, 4, seed=0), torch.randn(4, 4 * 384)
     results = []
     for each in (encoder, fast):
         b = torch.zeros(4, 4, 384, 4, requires_grad=True)
-        (features := each(pixels, a, b)).mul(goal).sum().backward()
+        (features := pool(each(pixels, a, b))).mul(goal).sum().backward()
         results.append((features.detach() - features.mean(dim=0), b.grad))
     for exact, rounded in zip(*results, strict=True):
         assert 0 < (exact - rounded).norm() < 0.05 * exact.norm()

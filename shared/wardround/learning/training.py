@@ -17,8 +17,9 @@ from wardround.learning.resuming import place_of, return_to
 from wardround.model.prototypes import Head
 from wardround.model.vit.adapter import DynamicRank
 from wardround.model.vit.embedding import autocast, halving, join_views
-from wardround.model.vit.encoder import Encoder, centre_weights
+from wardround.model.vit.encoder import Encoder
 from wardround.model.vit.fast_training import for_training
+from wardround.model.vit.pooling import centre_weights, pool
 from wardround.protocol.recipe import Recipe
 
 _WARM_UP_SHARE = 0.1
@@ -146,7 +147,7 @@ class Training:
         parts = list(zip(batch.pictures.split(at_once), batch.kept.split(at_once), strict=True))
         encode = self._encoder if len(parts) == 1 else partial(checkpoint, self._encoder, use_reentrant=False)
         with autocast(self._encoder.device):
-            return torch.cat([encode(pictures, self._a, b, kept) for pictures, kept in parts])
+            return torch.cat([pool(encode(pictures, self._a, b, kept)) for pictures, kept in parts])
 
     def _anchored(self, embeddings: Tensor, batch: Tensor) -> Tensor:
         """Without the batch's common shift.

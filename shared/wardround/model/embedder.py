@@ -9,8 +9,8 @@ from torch import Tensor
 from wardround.model.drdn.served import ServedNetwork
 from wardround.model.prototypes import Head
 from wardround.model.vit.backbone import load_backbone
-from wardround.model.vit.encoder import Encoder
 from wardround.model.vit.network import Network
+from wardround.model.vit.pooling import PARTS
 from wardround.protocol.study import Study
 from wardround.protocol.tasks import Weights
 from wardround.protocol.whole_network import WholeNetwork
@@ -42,4 +42,4 @@ def embedding_shape(study: Study, weights: Weights) -> tuple[int, int]:
     """How many parts an embedding joins, each of length 1, and the width of each."""
     if isinstance(weights, WholeNetwork):
         return len(study.inputs) * len(weights.tokens), weights.tokens.shape[2]
-    return len(study.inputs) * Encoder.PARTS, weights.b.shape[2]
+    return len(study.inputs) * PARTS, weights.b.shape[2]

@@ -18,16 +18,16 @@ from wardround.protocol.study import NO_BACKBONE, NO_BACKBONE_SHA256
 _FILES = ("config.json", "model.safetensors")
 _HEAD_WIDTH = 64
 _TIMM_NAMES = {
-    "cls_token": "class_token",
-    "pos_embed": "positions",
-    "patch_embed.proj.": "patches.",
+    "cls_token": "stem.class_token",
+    "pos_embed": "stem.positions",
+    "patch_embed.proj.": "stem.patches.",
     ".attn.": ".",
     ".mlp.": ".",
 }
 _DINOV2_NAMES = {
-    "embeddings.cls_token": "class_token",
-    "embeddings.position_embeddings": "positions",
-    "embeddings.patch_embeddings.projection.": "patches.",
+    "embeddings.cls_token": "stem.class_token",
+    "embeddings.position_embeddings": "stem.positions",
+    "embeddings.patch_embeddings.projection.": "stem.patches.",
     "encoder.layer.": "blocks.",
     ".attention.attention.": ".",
     ".attention.output.dense.": ".proj.",
@@ -113,7 +113,7 @@ def _load(folder: Path, sha256: str) -> Encoder:
 
 def _read_timm(config: dict[str, Any], stored: dict[str, Tensor]) -> tuple[Architecture, dict[str, Tensor]]:
     weights = {key: value for key, value in _rename(stored, _TIMM_NAMES).items() if not key.startswith("head.")}
-    heads = config.get("model_args", {}).get("num_heads", weights["positions"].shape[-1] // _HEAD_WIDTH)
+    heads = config.get("model_args", {}).get("num_heads", weights["stem.positions"].shape[-1] // _HEAD_WIDTH)
     pixels = config["pretrained_cfg"]
     return _architecture(weights, heads, tuple(pixels["mean"]), tuple(pixels["std"])), weights
 
@@ -143,13 +143,13 @@ def _rename(weights: dict[str, Tensor], names: dict[str, str]) -> dict[str, Tens
 def _architecture(
     weights: dict[str, Tensor], heads: int, mean: tuple[float, ...], std: tuple[float, ...]
 ) -> Architecture:
-    _, positions, width = weights["positions"].shape
+    _, positions, width = weights["stem.positions"].shape
     return Architecture(
         width=width,
         depth=sum(key.endswith(".qkv.weight") for key in weights),
         heads=heads,
         hidden=len(weights["blocks.0.fc1.bias"]),
-        patch_px=weights["patches.weight"].shape[-1],
+        patch_px=weights["stem.patches.weight"].shape[-1],
         grid=round((positions - 1) ** 0.5),
         pixel_mean=mean,
         pixel_std=std,

@@ -9,6 +9,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from wardround.model.vit.encoder import Encoder
+from wardround.model.vit.pooling import PARTS, pool
 
 T = TypeVar("T")
 
@@ -34,7 +35,7 @@ def halving(work: Callable[[int], T], at_once: int) -> tuple[T, int]:
 
 def join_views(features: Tensor) -> Tensor:
     """[cases, inputs, views, PARTS * width] to [cases, inputs * PARTS * width]: views are averaged, inputs joined."""
-    parts = features.mean(dim=2).unflatten(-1, (Encoder.PARTS, -1))
+    parts = features.mean(dim=2).unflatten(-1, (PARTS, -1))
     return F.normalize(parts, dim=-1).flatten(1)
 
 
@@ -49,7 +50,8 @@ def embed(encoder: Encoder, pixels: Tensor) -> Tensor:
 
     def encode(at_once: int) -> Tensor:
         with autocast(encoder.device):
-            return torch.cat([encoder(batch.to(encoder.device)) for batch in pixels.flatten(0, 2).split(at_once)])
+            batches = pixels.flatten(0, 2).split(at_once)
+            return torch.cat([pool(encoder(batch.to(encoder.device))) for batch in batches])
 
     features, _ = halving(encode, pictures_per_batch(encoder, pixels.shape[-1]))
     return join_views(features.unflatten(0, pixels.shape[:3])).cpu()

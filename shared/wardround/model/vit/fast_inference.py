@@ -13,7 +13,7 @@ from scipy.linalg import hadamard
 from torch import Tensor, nn
 
 from wardround.model.vit import int8
-from wardround.model.vit.encoder import LAYERS, Encoder
+from wardround.model.vit.encoder import LAYERS, Encoder, attend
 
 # A normed and turned token is as good as Gaussian, so one scale serves all. This clip gives the least error.
 _CLIP_DEVIATIONS = 3.9
@@ -21,31 +21,16 @@ _GROUP = 32
 
 
 def in_integers(encoder: Encoder) -> Encoder:
-    """An encoder that gives nearly the same embeddings faster, or this one where integers would be no gain."""
+    """An encoder that gives nearly the same tokens faster, or this one where integers would be no gain."""
     if not int8.pays_off(encoder):
         return encoder
     if encoder.shape.hidden % _GROUP:
         return in_floats(encoder)
-    fast, turn = in_floats(encoder), _rotation(encoder.shape.width)
-    back = turn.T.contiguous()
-    # The first block's inputs differ too little from each other to be rounded.
-    first: Any = fast.blocks[0]
-    first.fc2 = _Writer(first.fc2, torch.eye(len(turn)), mixes=True)
-    first.register_forward_hook(lambda _, inputs, output: int8.in_floats(output, back))
-    block: Any
-    for block in fast.blocks[1:]:
-        block.qkv = _Reader(block.norm1, block.qkv, turn, then="none")
-        block.fc1 = _Reader(block.norm2, block.fc1, turn, then="gelu")
-        block.norm1 = block.norm2 = block.activation = nn.Identity()
-        block.proj, block.fc2 = _Writer(block.proj, turn, mixes=False), _Writer(block.fc2, turn, mixes=True)
-    fast.norm.register_forward_pre_hook(lambda _, inputs: inputs[0] @ back)
-    fast.norm.register_forward_hook(lambda _, inputs, output: output @ turn)
-    fast.register_forward_hook(lambda _, inputs, output: (output.view(-1, len(turn)) @ back).view_as(output))
-    return fast
+    return _IntegerEncoder(in_floats(encoder))
 
 
 def in_floats(encoder: Encoder) -> Encoder:
-    """An encoder that gives the same embeddings and no gradients. It shares its weights with this one."""
+    """An encoder that gives the same tokens and no gradients. It shares its weights with this one."""
     if not int8.pays_off(encoder):
         return encoder
     exact = encoder.sharing_weights()
@@ -53,6 +38,54 @@ def in_floats(encoder: Encoder) -> Encoder:
         for name in LAYERS:
             setattr(block, name, _Exact(getattr(block, name)))
     return exact
+
+
+class _IntegerEncoder(Encoder):
+    """Its first block turns the stream, the others work on it as it is, and what is read from it is turned back."""
+
+    def __init__(self, encoder: Encoder) -> None:
+        nn.Module.__init__(self)
+        self.shape, self.stem, self.norm = encoder.shape, encoder.stem, encoder.norm
+        self._turn = _rotation(encoder.shape.width)
+        self.blocks = nn.ModuleList([_FirstBlock(encoder.blocks[0], self._turn)])
+        self.blocks.extend(_TurnedBlock(block, self._turn) for block in encoder.blocks[1:])
+
+    def read(self, stream: Tensor) -> Tensor:
+        return int8.in_floats(stream, self._turn)
+
+
+class _FirstBlock(nn.Module):
+    """Mostly in floats, because its inputs differ too little from each other to be rounded."""
+
+    def __init__(self, block: Any, turn: Tensor) -> None:
+        super().__init__()
+        self.heads, self.norm1, self.norm2 = block.heads, block.norm1, block.norm2
+        self.qkv, self.proj, self.fc1 = block.qkv, block.proj, block.fc1
+        self.fc2 = _Writer(block.fc2, torch.eye(len(turn)), mixes=True)
+        self._turn = turn.T.contiguous()
+
+    def forward(self, x: Tensor, queries: int) -> Tensor:
+        attended = attend(self.qkv(self.norm1(x)), self.heads, queries)
+        x = x[:, :queries] + self.proj(attended)
+        x = x + self.fc2(F.gelu(self.fc1(self.norm2(x))))
+        return int8.in_floats(x, self._turn)
+
+
+class _TurnedBlock(nn.Module):
+    """A block in integers, whose input and output are turned."""
+
+    def __init__(self, block: Any, turn: Tensor) -> None:
+        super().__init__()
+        self.heads = block.heads
+        self.qkv = _Reader(block.norm1, block.qkv, turn, then="none")
+        self.proj = _Writer(block.proj, turn, mixes=False)
+        self.fc1 = _Reader(block.norm2, block.fc1, turn, then="gelu")
+        self.fc2 = _Writer(block.fc2, turn, mixes=True)
+
+    def forward(self, x: Tensor, queries: int) -> Tensor:
+        attended = attend(self.qkv(x), self.heads, queries)
+        x = self.proj(attended).add_(x[:, :queries])
+        return self.fc2(self.fc1(x)).add_(x)
 
 
 class _Exact(nn.Module):

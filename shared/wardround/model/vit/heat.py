@@ -6,6 +6,7 @@ from torch import Tensor, nn
 from wardround.model.prototypes import Head
 from wardround.model.vit.embedding import join_views
 from wardround.model.vit.encoder import Encoder
+from wardround.model.vit.pooling import pool
 
 
 def patch_evidence(encoder: Encoder, head: Head, pixels: Tensor, column: int) -> Tensor:
@@ -14,7 +15,7 @@ def patch_evidence(encoder: Encoder, head: Head, pixels: Tensor, column: int) ->
     Tokens are read half way up, where they are still about their own place, and all of the embedding is above them.
     """
     pictures = pixels.flatten(0, 1).to(encoder.device).split(1)
-    features = torch.cat([encoder(picture) for picture in pictures]).cpu().requires_grad_()
+    features = torch.cat([pool(encoder(picture)) for picture in pictures]).cpu().requires_grad_()
     logits = head.logits(join_views(features.view(1, *pixels.shape[:2], -1)))[0]
     (gradients,) = torch.autograd.grad(logits[column] - logits.mean(), features)
     evidence = torch.cat([_evidence(encoder, *each) for each in zip(pictures, gradients.split(1), strict=True)])
@@ -30,6 +31,7 @@ def _evidence(encoder: Encoder, picture: Tensor, gradient: Tensor) -> Tensor:
         kept.append(tokens.requires_grad_())
 
     with encoder.blocks[encoder.shape.depth // 2 - 1].register_forward_hook(keep):
-        (pull,) = torch.autograd.grad(encoder(picture), kept, gradient.to(encoder.device))
-    tokens = kept[0].detach()[:, 1:]
-    return (pull[:, 1:] * (tokens - tokens.mean(dim=1, keepdim=True))).relu().sum(dim=-1)
+        (pull,) = torch.autograd.grad(pool(encoder(picture)), kept, gradient.to(encoder.device))
+    leading = encoder.shape.leading_tokens
+    tokens = kept[0].detach()[:, leading:]
+    return (pull[:, leading:] * (tokens - tokens.mean(dim=1, keepdim=True))).relu().sum(dim=-1)
