@@ -34,4 +34,5 @@ def pool(tokens: Tokens) -> Tensor:
 
 def _weighted_sum(patches: Tensor, weights: Tensor) -> Tensor:
     """[pictures, patches, width] and [pictures or 1, patches] to [pictures, width]."""
-    return (weights[:, None] @ patches)[:, 0]
+    # Not a batched product: on CUDA its gradient, with an inner size of 1, would need a C compiler.
+    return (weights[..., None] * patches).sum(dim=1)
