@@ -8,14 +8,15 @@ import time
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import TypeVar
 
 import psutil
 
 from benchmarks.faults.network import Network
+from wardround import Client, Unreachable, connect
+from wardround.files import read_line
 from wardround.processes import LOOPBACK, Child, start_child, stop_children
-from wardround_cli.api import Api, Unreachable
-from wardround_server.state import StateFolder, read_line
+from wardround_server.state import StateFolder
 
 T = TypeVar("T")
 _PATIENCE_S = 120
@@ -87,7 +88,7 @@ class Consortium:
         self.wait_for("the coordinator", lambda: self.services["coordinator"].has_said("Serving at"))
         self.network.start()
         for site in self.sites:
-            self.at_site(site, "join", self.ask("POST", "/v1/invitations", json={"site": site})["invitation"])
+            self.at_site(site, "join", self.ask(lambda client, site=site: client.invite(site).invitation))
             self._start(site, "site", "run", "--state", self.root / site)
 
     def stop(self) -> None:
@@ -104,11 +105,12 @@ class Consortium:
     def at_site(self, site: str, *arguments: object) -> str:
         return self.command("site", *arguments, "--state", self.root / site)
 
-    def ask(self, method: str, path: str, **options: Any) -> Any:
+    def ask(self, call: Callable[[Client], T]) -> T | None:
         """The admin's request, past the relay. None while the coordinator is down."""
         url, token = (read_line(file) or "" for file in (self.state.local_url_file, self.state.admin_token_file))
-        with suppress(Unreachable), Api(url, token, self.state.ca_file) as api:
-            return api.request(method, path, **options)
+        with suppress(Unreachable), connect(url, token, self.state.ca_file) as client:
+            return call(client)
+        return None
 
     def wait_for(self, what: str, condition: Callable[[], T | None]) -> T:
         deadline = time.monotonic() + _PATIENCE_S
@@ -121,7 +123,7 @@ class Consortium:
 
     def wait_for_sites(self) -> None:
         def are_online() -> bool:
-            online = {site["name"] for site in self.ask("GET", "/v1/sites") or () if site["online"]}
+            online = {site.name for site in self.ask(Client.sites) or () if site.online}
             return all(site in online and self.services[site].has_said("Connected") for site in self.sites)
 
         self.wait_for("the sites to connect", are_online)

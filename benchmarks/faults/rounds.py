@@ -6,7 +6,6 @@ from collections.abc import Callable, Sequence
 from contextlib import suppress
 from pathlib import Path
 from queue import Empty
-from typing import Any
 
 import psutil
 import safetensors.numpy
@@ -14,6 +13,7 @@ import safetensors.numpy
 from benchmarks.faults.consortium import Consortium, NotSurvived, Service
 from benchmarks.faults.network import Message
 from benchmarks.faults.plan import Fault
+from wardround.protocol.views import RoundView
 
 CUT_S = 120
 FULL_DISK_S = 40
@@ -28,8 +28,7 @@ class Round:
         self._consortium, self._study, self._site, self._domain = consortium, study, site, domain
         self._viewed_at = self._excused_until = 0.0
         self.resumed_at: list[int] = []
-        self.view: dict[str, Any] = {}
-        self.refused: list[dict[str, Any]] = []
+        self.refused: list[RoundView] = []
         self._start()
 
     def suffer(self, faults: Sequence[Fault], on_strike: Callable[[Fault], None]) -> None:
@@ -48,10 +47,10 @@ class Round:
             message.passes.set()
 
     def cancel(self) -> None:
-        self._consortium.ask("POST", f"{self._path}/cancel")
+        self._consortium.ask(lambda client: client.cancel_round(self._study, self.view.number))
 
     def has_ended(self) -> bool:
-        return bool(self.view["ended_at"])
+        return self.view.has_ended
 
     def carry_until(self, is_due: Callable[[str | None], bool], look_s: float = _LOOK_S) -> Message | None:
         """Lets messages pass. The one at which `is_due` holds, if it holds at one, is returned still waiting."""
@@ -74,18 +73,15 @@ class Round:
         if message := self.carry_until(lambda _: time.monotonic() > until):
             message.passes.set()
 
-    @property
-    def _path(self) -> str:
-        return f"/v1/studies/{self._study}/rounds/{self.view['number']}"
-
     def _start(self) -> None:
-        body, path = {"domains": [f"{self._site}/{self._domain}"]}, f"/v1/studies/{self._study}/rounds"
         self._consortium.wait_for_sites()
-        self.view = self._consortium.ask("POST", path, json=body)
+        self.view = self._consortium.ask(
+            lambda client: client.start_round(self._study, [f"{self._site}/{self._domain}"])
+        )
 
     def _look(self) -> None:
         self._consortium.require_alive()
-        self.view = self._consortium.ask("GET", self._path) or self.view
+        self.view = self._consortium.ask(lambda client: client.round(self._study, self.view.number)) or self.view
         self._viewed_at = time.monotonic()
 
     def _is_due(self, fault: Fault, step: str | None) -> bool:
@@ -93,7 +89,7 @@ class Round:
             return self._checkpoint() is not None
         if fault.phase == "store":
             # The version's files are in place, and the database is about to learn of them.
-            return any(self._consortium.state.models.glob(f"*/{self.view['number']}"))
+            return any(self._consortium.state.models.glob(f"*/{self.view.number}"))
         return step == fault.message
 
     def _strike(self, fault: Fault, message: Message) -> None:
@@ -132,7 +128,7 @@ class Round:
         message.passes.set()
         self.finish()
         site.limit_files(psutil.RLIM_INFINITY)
-        if (self.view["error"] or {}).get("code") != "disk_full":
+        if not self.view.error or self.view.error.code != "disk_full":
             raise NotSurvived(f"The round did not end by naming the site's full disk: {self.view}")
         self.refused.append(self.view)
         self._start()

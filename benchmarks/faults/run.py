@@ -10,7 +10,6 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
 
 from benchmarks.faults.consortium import Consortium, NotSurvived
 from benchmarks.faults.plan import Plan
@@ -18,6 +17,7 @@ from benchmarks.faults.rounds import Round
 from benchmarks.tiny import write_backbone, write_pictures, write_study
 from wardround.model.version import WEIGHTS_FILE
 from wardround.protocol import wire
+from wardround.protocol.views import RoundView
 from wardround_server.rounds.contributions import read_federation
 
 _LABELS = ("smooth", "grainy", "rough")
@@ -26,8 +26,8 @@ _STUDY = "noise"
 
 @dataclass(frozen=True)
 class Outcome:
-    rounds: list[dict[str, Any]]
-    refused: list[dict[str, Any]]
+    rounds: list[RoundView]
+    refused: list[RoundView]
     resumed_at: list[int]
     weights_sha256: str
 
@@ -57,12 +57,12 @@ def survive(consortium: Consortium, plan: Plan, report: Callable[[str], None]) -
         _offer(consortium, _STUDY, site, _domain(index))
         round_ = Round(consortium, _STUDY, site, _domain(index))
         round_.suffer(faults, lambda fault, index=index: report(f"Domain {index + 1}: {fault}"))
-        if round_.view["state"] != "succeeded":
+        if round_.view.state != "succeeded":
             raise NotSurvived(f"The round did not succeed: {round_.view}")
-        [version] = consortium.state.models.glob(f"*/{round_.view['version']}")
+        [version] = consortium.state.models.glob(f"*/{round_.view.version}")
         if (found := _fingerprint(version)) != (expected := _fingerprint(undisturbed.result() / str(index + 1))):
             raise NotSurvived(f"The version is {found}, and the undisturbed one {expected}.")
-        report(f"Domain {index + 1} is in, after {round_.view['attempts']} attempt(s), with the undisturbed weights.")
+        report(f"Domain {index + 1} is in, after {round_.view.attempts} attempt(s), with the undisturbed weights.")
         rounds.append(round_)
     refused = [view for each in rounds for view in each.refused]
     _require_each_once(consortium, [each.view for each in rounds], refused)
@@ -117,12 +117,12 @@ def _fingerprint(version: Path) -> dict[str, object]:
     return {"weights": hashlib.sha256((version / WEIGHTS_FILE).read_bytes()).hexdigest(), "domains": trained}
 
 
-def _require_each_once(consortium: Consortium, accepted: list[dict[str, Any]], refused: list[dict[str, Any]]) -> None:
+def _require_each_once(consortium: Consortium, accepted: list[RoundView], refused: list[RoundView]) -> None:
     """Every round still stands as it ended, and the versions form one line that ends in the published one."""
-    rounds, versions = (consortium.ask("GET", f"/v1/studies/{_STUDY}/{kind}") for kind in ("rounds", "models"))
-    if rounds != sorted(accepted + refused, key=lambda view: view["number"]):
+    rounds, versions = consortium.ask(lambda client: (client.rounds(_STUDY), client.versions(_STUDY)))
+    if rounds != sorted(accepted + refused, key=lambda view: view.number):
         raise NotSurvived(f"The rounds have changed since they ended: {rounds}")
-    numbers = [view["version"] for view in accepted]
+    numbers = [view.version for view in accepted]
     line = [(number, parent, number == numbers[-1]) for number, parent in zip(numbers, [None, *numbers], strict=False)]
-    if sorted((each["version"], each["parent"], each["published"]) for each in versions) != line:
+    if sorted((each.version, each.parent, each.published) for each in versions) != line:
         raise NotSurvived(f"The versions are not those of the rounds {numbers}, each built on the one before.")

@@ -6,7 +6,7 @@ import typer
 
 from wardround.errors import InputError, WardroundError
 from wardround_cli import inspect, predict
-from wardround_cli.coordinator import audit, backup, invite, model, serve, study, token
+from wardround_cli.coordinator import access, backup, model, serve, study
 from wardround_cli.coordinator import round as rounds
 from wardround_cli.demo import command as demo
 from wardround_cli.simulation import command as simulate
@@ -20,14 +20,17 @@ app = typer.Typer(
     add_completion=False,
     pretty_exceptions_enable=False,
 )
-for command in demo.demo, simulate.simulate, serve.serve, invite.invite, inspect.inspect, predict.predict:
+for command in demo.demo, simulate.simulate, serve.serve, access.invite, inspect.inspect, predict.predict:
     app.command()(command)
 for command in backup.backup, backup.restore:
     app.command()(command)
 site.app.command()(check.check)
-groups = {"study": study, "round": rounds, "model": model, "token": token, "audit": audit, "site": site}
-for name, group in groups.items():
-    app.add_typer(group.app, name=name)
+app.add_typer(study.app, name="study")
+app.add_typer(rounds.app, name="round")
+app.add_typer(model.app, name="model")
+app.add_typer(access.token_app, name="token")
+app.add_typer(access.audit_app, name="audit")
+app.add_typer(site.app, name="site")
 
 
 def main() -> None:

@@ -3,12 +3,14 @@
 import json
 import sys
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from typing import Annotated, Any
+from typing import Annotated, TypeVar
 
 import typer
 
 from wardround.errors import WardroundError
 
+Row = TypeVar("Row")
+Columns = Mapping[str, Callable[[Row], object]]
 AsJson = Annotated[bool, typer.Option("--json", help="Print JSON.")]
 
 
@@ -32,7 +34,8 @@ def print_error(error: WardroundError) -> None:
 
 
 def print_json(value: object) -> None:
-    print(json.dumps(value, indent=2))
+    """`value` may hold the protocol's models, which are printed as the REST API sends them."""
+    print(json.dumps(value, indent=2, default=lambda model: model.model_dump(mode="json")))
 
 
 def print_table(headings: Sequence[str], rows: Iterable[Sequence[object]]) -> None:
@@ -46,9 +49,7 @@ def print_table(headings: Sequence[str], rows: Iterable[Sequence[object]]) -> No
     Console(markup=False, emoji=False, highlight=False, width=width).print(table)
 
 
-def print_rows(
-    rows: Sequence[Any], columns: Mapping[str, Callable[[Any], object]], as_json: bool, if_none: str
-) -> None:
+def print_rows(rows: Sequence[Row], columns: Columns[Row], as_json: bool, if_none: str) -> None:
     """`columns` gives each heading, and how to get its cell from a row."""
     if as_json:
         print_json(rows)

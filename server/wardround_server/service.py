@@ -16,7 +16,7 @@ from sqlalchemy.orm import Session
 from wardround.errors import InputError
 from wardround.files import PARTIAL
 from wardround.protocol.results import Manifest
-from wardround.protocol.tasks import StudyState
+from wardround.protocol.views import StudyView
 from wardround_server.chores import repeating
 from wardround_server.flower.link import Link
 from wardround_server.prediction.predictors import Predictors
@@ -37,15 +37,6 @@ _FOLLOW_MODELS_EVERY_S = 1
 _SWEEP_EVERY_S = 10
 
 log = logging.getLogger(__name__)
-
-
-class StudyView(StudyState):
-    name: str
-    published_version: int | None
-
-    @classmethod
-    def of(cls, state: StudyState, published_version: int | None) -> "StudyView":
-        return cls(**dict(state), name=state.settings.name, published_version=published_version)
 
 
 class Service(ABC):

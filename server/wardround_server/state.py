@@ -5,27 +5,21 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from urllib.parse import quote
 
-from wardround.files import write_atomically
+from wardround.files import read_line, write_atomically
+from wardround.rest.access import AccessFiles, state_root
 
-DEFAULT_STATE = "~/.local/share/wardround/coordinator"
 DEFAULT_RATE_PER_S = 200
 
 
 @dataclass(frozen=True)
-class StateFolder:
+class StateFolder(AccessFiles):
     """With no `database`, which is a URL, the database is an SQLite file in the folder."""
 
-    root: Path
     database: str | None = field(default=None, repr=False)
 
     @classmethod
     def find(cls, given: Path | None = None) -> "StateFolder":
-        root = Path(given or os.environ.get("WARDROUND_STATE") or DEFAULT_STATE).expanduser().absolute()
-        return cls(root, os.environ.get("WARDROUND_DATABASE_URL"))
-
-    @property
-    def ca_file(self) -> Path:
-        return self.root / "ca.pem"
+        return cls(state_root(given), os.environ.get("WARDROUND_DATABASE_URL"))
 
     @property
     def ca_key_file(self) -> Path:
@@ -39,20 +33,6 @@ class StateFolder:
     def own_certificate_file(self) -> Path:
         """Where the operator's own certificate is, remembered like the public address."""
         return self.root / "own-certificate.json"
-
-    @property
-    def admin_token_file(self) -> Path:
-        return self.root / "admin.token"
-
-    @property
-    def local_url_file(self) -> Path:
-        """The address at which this machine reaches the coordinator."""
-        return self.root / "local.url"
-
-    @property
-    def public_url_file(self) -> Path:
-        """The last `--public-url`, so that a start without it does not lock the sites out."""
-        return self.root / "public.url"
 
     @property
     def sqlite_file(self) -> Path:
@@ -82,14 +62,6 @@ class StateFolder:
 
 def sqlite_url(path: Path) -> str:
     return f"sqlite:///{quote(str(path))}"
-
-
-def read_line(path: Path) -> str | None:
-    """What a one-line file of the state folder holds, or None if it is absent or another user's."""
-    try:
-        return path.read_text().strip()
-    except (OSError, UnicodeError):
-        return None
 
 
 def keep_line(path: Path, text: str) -> None:

@@ -1,21 +1,40 @@
 """One medical image classifier, taught by hospitals in turn. Research software; no medical device."""
 
+from importlib import import_module
 from typing import TYPE_CHECKING
 
-from wardround.errors import ImageError, InputError, WardroundError
+from wardround.errors import ImageError, InputError, Unreachable, WardroundError
 from wardround.interface import Model, load
+from wardround.rest.access import connect
+
+# These bring in pydantic and numpy, for which every command's start would wait.
+_ON_FIRST_USE = {
+    "Client": "wardround.rest.client",
+    "Prediction": "wardround.protocol.results",
+    "read_study": "wardround.protocol.study",
+}
 
 if TYPE_CHECKING:
     from wardround.protocol.results import Prediction
+    from wardround.protocol.study import read_study
+    from wardround.rest.client import Client
 else:
 
-    def __getattr__(name: str) -> type:
-        """`Prediction` brings in pydantic and numpy, for which every command's start would wait."""
-        if name != "Prediction":
+    def __getattr__(name: str) -> object:
+        if name not in _ON_FIRST_USE:
             raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-        from wardround.protocol.results import Prediction
-
-        return Prediction
+        return getattr(import_module(_ON_FIRST_USE[name]), name)
 
 
-__all__ = ["ImageError", "InputError", "Model", "Prediction", "WardroundError", "load"]
+__all__ = [
+    "Client",
+    "ImageError",
+    "InputError",
+    "Model",
+    "Prediction",
+    "Unreachable",
+    "WardroundError",
+    "connect",
+    "load",
+    "read_study",
+]

@@ -26,6 +26,10 @@ class MismatchError(WardroundError):
     """Two parties, or a program and a stored file, disagree on a version or a backbone."""
 
 
+class Unreachable(WardroundError):
+    """No answer came from the coordinator, so the request may or may not have had its effect."""
+
+
 class RoundError(WardroundError):
     """A round cannot finish."""
 

@@ -7,6 +7,8 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import IO
 
+StrPath = str | os.PathLike[str]
+
 PARTIAL = ".partial-"
 
 
@@ -36,7 +38,8 @@ def atomic_folder(folder: Path) -> Iterator[Path]:
     """An empty folder to fill, which becomes `folder` in one step if nothing is raised."""
     folder.parent.mkdir(parents=True, exist_ok=True)
     with tempfile.TemporaryDirectory(dir=folder.parent, prefix=PARTIAL) as scratch:
-        (partial := Path(scratch) / "folder").mkdir()
+        partial = Path(scratch) / "folder"
+        partial.mkdir()
         yield partial
         partial.rename(folder)
     _outlast_power_cut(folder.parent)
@@ -50,3 +53,11 @@ def _outlast_power_cut(folder: Path) -> None:
             os.fsync(descriptor)
         finally:
             os.close(descriptor)
+
+
+def read_line(path: Path) -> str | None:
+    """What a one-line file holds, or None if it is absent or another user's."""
+    try:
+        return path.read_text().strip()
+    except (OSError, UnicodeError):
+        return None

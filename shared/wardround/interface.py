@@ -1,18 +1,18 @@
 """For programmers: `wardround.load(folder).predict(path)`. Nothing heavy is imported until it is needed."""
 
 from collections.abc import Mapping
-from os import PathLike
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from wardround.errors import InputError
+from wardround.files import StrPath
 
 if TYPE_CHECKING:
     from pydicom import Dataset
 
     from wardround.protocol.results import Prediction
+    from wardround.protocol.study import Study
 
-StrPath = str | PathLike[str]
 Inputs = StrPath | Mapping[str, StrPath]
 
 
@@ -41,7 +41,8 @@ class Model:
 
     def predict(self, inputs: Inputs, *, mask: StrPath | None = None, heat_map: bool = False) -> "Prediction":
         """`inputs` is one case: a file, a zip or a series' folder, or one of those for each named input."""
-        return self._predictor.predict(self._sources(inputs), None if mask is None else Path(mask), heat_map)
+        sources = sources_of(self._state.settings, inputs)
+        return self._predictor.predict(sources, None if mask is None else Path(mask), heat_map)
 
     def fhir_report(self, prediction: "Prediction", inputs: Inputs | None = None) -> dict[str, Any]:
         """A FHIR R4 DiagnosticReport. With the DICOM `inputs` of `prediction`, it names their patient."""
@@ -58,12 +59,14 @@ class Model:
     def _origin(self, inputs: Inputs) -> list["Dataset"]:
         from wardround.reports.origin import read_origin
 
-        return read_origin(self._state.settings, self._sources(inputs))
+        return read_origin(self._state.settings, sources_of(self._state.settings, inputs))
 
-    def _sources(self, inputs: Inputs) -> dict[str, Path]:
-        named = inputs.items() if isinstance(inputs, Mapping) else [(self.inputs[0], inputs)]
-        if sorted(name.lower() for name, _ in named) != sorted(self.inputs):
-            example = ", ".join(f'"{name}": PATH' for name in self.inputs)
-            cause = f"The study {self.study} takes the input(s) {', '.join(self.inputs)}."
-            raise InputError("wrong_inputs", cause, f"Give a case as {{{example}}}.")
-        return {name.lower(): Path(path) for name, path in named}
+
+def sources_of(study: "Study", inputs: Inputs) -> dict[str, Path]:
+    """A case's path for each input of `study`."""
+    named = inputs.items() if isinstance(inputs, Mapping) else [(study.inputs[0], inputs)]
+    if sorted(name.lower() for name, _ in named) != sorted(study.inputs):
+        example = ", ".join(f'"{name}": PATH' for name in study.inputs)
+        cause = f"The study {study.name} takes the input(s) {', '.join(study.inputs)}."
+        raise InputError("wrong_inputs", cause, f"Give a case as {{{example}}}.")
+    return {name.lower(): Path(path) for name, path in named}

@@ -4,15 +4,14 @@ import shutil
 import signal
 import stat
 import subprocess
-from pathlib import Path
 from types import SimpleNamespace
 
 import pytest
 
 from tests.end_to_end.commands import wardround
 from tests.flower.fleet import PATIENCE_S, descendants, eventually
+from wardround import connect
 from wardround.model.version import read_manifest
-from wardround_cli.api import Api
 
 needs_curl = pytest.mark.skipif(not shutil.which("curl"), reason="curl is not installed")
 
@@ -24,8 +23,8 @@ def first_run(data, background, tmp_path_factory):
     demo = background("demo", "--data", data, "--state", state)
     demo.wait_for("\ncurl ")
     access = json.loads((state / "demo.json").read_text())
-    with Api(access["url"], access["tokens"]["coordinator"], Path(access["ca_file"])) as api:
-        versions = api.get(f"/v1/studies/{access['study']}/models")
+    with connect(access["url"], access["tokens"]["coordinator"], access["ca_file"]) as client:
+        versions = client.versions(access["study"])
     curl = subprocess.run(demo.output.splitlines()[-1], shell=True, capture_output=True, timeout=PATIENCE_S)
     processes = len(demo.family())
     left = demo.end(signal.SIGINT)
@@ -35,8 +34,8 @@ def first_run(data, background, tmp_path_factory):
 
 
 def test_the_demo_makes_the_model_that_the_simulation_makes(first_run, simulated_model):
-    [published] = [version for version in first_run.versions if version["published"]]
-    assert published["weights_sha256"] == read_manifest(simulated_model).weights_sha256
+    [published] = [version for version in first_run.versions if version.published]
+    assert published.weights_sha256 == read_manifest(simulated_model).weights_sha256
     assert "approves the study's terms for its own sites" in first_run.demo.output
     assert set(first_run.access["tokens"]) == {"admin", "coordinator", "clinician"}
     assert stat.S_IMODE((first_run.state / "demo.json").stat().st_mode) == 0o600

@@ -20,13 +20,15 @@ from tests.flower.fleet import PATIENCE_S, eventually, is_gone
 from tests.operations.databases import database_environment, database_url
 from tests.site.hospital import NAME
 from tests.site.proxy import Proxy
+from wardround import connect
 from wardround.errors import WardroundError
+from wardround.imaging.upload import Upload
 from wardround.model.predictor import Predictor
 from wardround.processes import free_port
 from wardround.protocol import exchange, wire
+from wardround.protocol.domains import DomainOffer
 from wardround.protocol.enrolment import Invitation
-from wardround.protocol.study import read_study
-from wardround_cli.api import Api
+from wardround.protocol.study import Study, read_study
 from wardround_server.flower.loopback_certificate import write_loopback_certificate
 from wardround_server.flower.superlink import FLEET_CALLS
 
@@ -75,7 +77,7 @@ class Consortium:
         self.api = self.client((self.state / "admin.token").read_text())
 
     def client(self, token):
-        return Api(f"https://127.0.0.1:{self.port}", token, self.state / "ca.pem")
+        return connect(f"https://127.0.0.1:{self.port}", token, self.state / "ca.pem")
 
     def site(self, name, *arguments, status=0):
         return wardround(
@@ -83,7 +85,7 @@ class Consortium:
         )
 
     def invite(self, name):
-        return self.api.post("/v1/invitations", {"site": name})["invitation"]
+        return self.api.invite(name).invitation
 
     def start_site(self, name):
         env = self.environments.get(name)
@@ -107,14 +109,14 @@ class Consortium:
         return kept
 
     def wait_for_sites(self):
-        eventually(lambda: {s["name"] for s in self.api.get("/v1/sites") if s["online"]} == set(self.sites))
+        eventually(lambda: {site.name for site in self.api.sites() if site.online} == set(self.sites))
 
     def start_round(self, domain):
-        return self.api.post(f"{STUDY}/rounds", {"domains": [domain]})["number"]
+        return self.api.start_round("colours", [domain]).number
 
     def ended(self, number):
-        eventually(lambda: self.api.get(f"{STUDY}/rounds/{number}")["ended_at"], 5 * PATIENCE_S)
-        return self.api.get(f"{STUDY}/rounds/{number}")
+        eventually(lambda: self.api.round("colours", number).ended_at, 5 * PATIENCE_S)
+        return self.api.round("colours", number)
 
 
 @pytest.fixture(scope="module")
@@ -127,14 +129,14 @@ def consortium(data, background, tmp_path_factory):
     invitation = Invitation.from_text(it.invite("south")).model_copy(update=by_name)
     it.environments["south"]["WARDROUND_INVITATION"] = invitation.to_text()
     it.start_site("south")
-    it.api.post("/v1/studies", read_study(data / "study.toml").model_dump(mode="json"))
-    it.api.post(f"{STUDY}/labels", {"labels": ["green", "red"]})
+    it.api.create_study(read_study(data / "study.toml"))
+    it.api.add_labels("colours", ["green", "red"])
     it.contribute("north", data / "north", "north")
     it.wait_for_sites()
     it.first = it.ended(it.start_round("north/north"))
 
     it.too_early = it.site("south", "add", data / "south", "--study", "colours", status=2)
-    it.api.post(f"{STUDY}/labels", {"labels": ["blue"]})
+    it.api.add_labels("colours", ["blue"])
     it.contribute("south", data / "south", "south")
     number = it.start_round("south/south")
     it.sites["south"].wait_for("round 2")
@@ -158,30 +160,30 @@ def failed_round(consortium, data, tmp_path_factory):
 
 def test_the_second_round_adds_a_class_and_outlives_its_coordinator(consortium):
     rounds = consortium.first, consortium.second
-    assert [(each["state"], each["attempts"]) for each in rounds] == [("succeeded", 1), ("succeeded", 2)]
-    versions = [consortium.api.get(f"{STUDY}/models/{each['version']}") for each in rounds]
-    labels = [[label["name"] for label in version["study"]["labels"]] for version in versions]
+    assert [(each.state, each.attempts) for each in rounds] == [("succeeded", 1), ("succeeded", 2)]
+    versions = [consortium.api.version("colours", each.version) for each in rounds]
+    labels = [[label.name for label in version.study.labels] for version in versions]
     assert labels == [["green", "red"], ["green", "red", "blue"]]
-    assert [result["confusion"] is not None for result in versions[1]["domains"]] == [True, True]
+    assert [result.confusion is not None for result in versions[1].domains] == [True, True]
 
 
 def test_the_api_predicts_what_the_simulation_predicts(consortium, data, simulated_model):
-    token = consortium.api.post("/v1/tokens", {"name": "ward", "role": "clinician"})["token"]
+    token = consortium.api.create_token("ward", "clinician").token
     case = {view: next(data.glob(f"south/SECRET-FILE-blue-15-{view}.*")) for view in ("front", "side")}
     files = {view: (path.name, path.read_bytes()) for view, path in case.items()}
-    served = consortium.client(token).request("POST", f"{STUDY}/predictions", files=files)
+    served = consortium.client(token).predict_upload("colours", Upload(files, ()))
     predictor = Predictor(simulated_model)
     simulated = predictor.predict(case)
-    assert consortium.api.get(f"{STUDY}/models/2")["weights_sha256"] == predictor.manifest.weights_sha256
-    assert (served["label"], served["model_version"]) == (simulated.label, 2) == ("blue", 2)
-    for score, expected in zip(served["classes"], simulated.classes, strict=True):
-        assert score == pytest.approx(expected.model_dump(), abs=1e-4)
+    assert consortium.api.version("colours", 2).weights_sha256 == predictor.manifest.weights_sha256
+    assert (served.label, served.model_version) == (simulated.label, 2) == ("blue", 2)
+    for score, expected in zip(served.classes, simulated.classes, strict=True):
+        assert score.model_dump() == pytest.approx(expected.model_dump(), abs=1e-4)
 
 
 def test_a_sites_error_reaches_the_coordinator_as_a_code(consortium, failed_round):
-    error = failed_round["error"]
-    assert (failed_round["state"], error["code"]) == ("failed", "data_unusable")
-    assert "north" in error["cause"]
+    error = failed_round.error
+    assert (failed_round.state, error.code) == ("failed", "data_unusable")
+    assert "north" in error.cause
     assert "SECRET-FOLDER" in consortium.sites["north"].output
 
 
@@ -266,28 +268,28 @@ def test_an_unreadable_image_is_named_at_the_site_and_left_out(consortium, data,
 
 
 def test_an_unapproved_domain_gives_nothing_whatever_the_coordinator_believes(consortium):
-    [view] = [each for each in consortium.api.get(f"{STUDY}/domains") if each["name"] == "damaged"]
-    assert (view["approved"], view["digest"], view["classes"], view["left_out"]) == (False, None, {}, 0)
+    [view] = [each for each in consortium.api.domains("colours") if each.name == "damaged"]
+    assert (view.approved, view.digest, view.classes, view.left_out) == (False, None, {}, 0)
     with pytest.raises(WardroundError, match="wardround site approve"):
         consortium.start_round("north/damaged")
-    untrue = {"name": "damaged", "approved": True, "digest": "0" * 64}
-    consortium.client(consortium.token("north")).request("PUT", f"{STUDY}/domains/damaged", json=untrue)
-    assert consortium.ended(consortium.start_round("north/damaged"))["error"]["code"] == "not_approved"
+    untrue = DomainOffer(name="damaged", approved=True, digest="0" * 64)
+    consortium.client(consortium.token("north")).offer_domain("colours", untrue)
+    assert consortium.ended(consortium.start_round("north/damaged")).error.code == "not_approved"
     assert not (consortium.folder / "north" / "embeddings" / "colours" / "damaged").exists()
 
 
 def test_a_round_for_an_offline_site_says_what_to_do(consortium, data):
     consortium.site("west", "join", consortium.invite("west"))
     consortium.contribute("west", data / "north", "north")
-    error = consortium.ended(consortium.start_round("west/north"))["error"]
-    assert (error["code"], "west" in error["cause"]) == ("site_offline", True)
-    assert "wardround site run" in error["remedy"]
+    error = consortium.ended(consortium.start_round("west/north")).error
+    assert (error.code, "west" in error.cause) == ("site_offline", True)
+    assert "wardround site run" in error.remedy
 
 
 @pytest.mark.parametrize("path", ["/v1/control/list-nodes", "/v1/control/start-run", "/v1/fleet/register-node"])
 def test_flowers_control_api_is_out_of_reach_even_for_the_admin(consortium, path):
     with pytest.raises(WardroundError) as refusal:
-        consortium.api.request("POST", path, headers={"content-type": "application/protobuf"})
+        consortium.api._connection.request("POST", path, headers={"content-type": "application/protobuf"})
     assert "not_found" in refusal.value.code
 
 
@@ -304,20 +306,19 @@ def test_a_site_trusts_only_its_invitations_authority_and_keeps_its_key_private(
 
 def test_the_same_sites_teach_a_drdn_study_and_the_api_predicts_with_it(consortium, data):
     settings = {"name": "scratch", "kind": "image", "inputs": ["front", "side"], "size_px": 32, "method": "drdn"}
-    api, study = consortium.api, "/v1/studies/scratch"
-    api.post("/v1/studies", settings | {"drdn": TINY, "labels": ["green", "red", "blue"]})
+    api = consortium.api
+    api.create_study(Study(**settings, drdn=TINY, labels=["green", "red", "blue"]))
     for name in ("north", "south"):
         consortium.site(name, "add", data / name, "--study", "scratch")
         consortium.site(name, "approve", "--study", "scratch", "--yes", "--accept-whole-network")
-        api.post(f"{study}/rounds", {"domains": [f"{name}/{name}"]})
-    eventually(lambda: api.get(f"{study}/rounds/2")["ended_at"], 10 * PATIENCE_S)
-    assert [each["state"] for each in api.get(f"{study}/rounds")] == ["succeeded", "succeeded"]
-    assert [each["absent"] for each in api.get(f"{study}/models/2")["domains"]] == [None, None]
+        api.start_round("scratch", [f"{name}/{name}"])
+    eventually(lambda: api.round("scratch", 2).ended_at, 10 * PATIENCE_S)
+    assert [each.state for each in api.rounds("scratch")] == ["succeeded", "succeeded"]
+    assert [each.absent for each in api.version("scratch", 2).domains] == [None, None]
     for label in ("red", "blue"):
         case = {view: next(data.glob(f"south/SECRET-FILE-{label}-15-{view}.*")) for view in ("front", "side")}
-        files = {view: (path.name, path.read_bytes()) for view, path in case.items()}
-        served = api.request("POST", f"{study}/predictions", files=files)
-        assert (served["classes"][0]["label"], served["model_version"]) == (label, 2)
+        served = api.predict("scratch", case)
+        assert (served.classes[0].label, served.model_version) == (label, 2)
     assert not any(b"secret-" in stream.lower() for stream in consortium.relay.streams)
 
 
@@ -325,7 +326,7 @@ def test_one_site_runs_per_state_folder_and_a_killed_one_leaves_nothing(consorti
     second = consortium.site("south", "run", status=1).stderr
     assert ("Another" in second, "invitation" in second) == (True, False), "the spent invitation is passed over"
     status = json.loads(consortium.site("south", "status", "--json", "--check").stdout)
-    assert (status["connected"], status["domains"][0]["training_cases"]) == (True, 24)
+    assert (status["connected"], status.domains[0]["training_cases"]) == (True, 24)
     assert len(consortium.sites["south"].family()) == 1
     orphans = consortium.sites["south"].end(signal.SIGKILL)
     eventually(lambda: all(map(is_gone, orphans)))
@@ -337,7 +338,7 @@ def test_no_marker_reaches_the_coordinator_even_after_errors(consortium, failed_
     assert b"SECRET-NAME" in cut_off
     with pytest.raises(WardroundError):
         files = dict.fromkeys(("front", "side"), ("SECRET-UPLOAD.dcm", cut_off))
-        consortium.api.request("POST", f"{STUDY}/predictions", files=files)
+        consortium.api.predict_upload("colours", Upload(files, ()))
     kept = consortium.all_it_keeps()
     assert [place for place, content in kept.items() if MARKER.search(content)] == []
     searched = [place for place, content in kept.items() if b"colours" in content]
@@ -349,16 +350,16 @@ def test_a_sites_withdrawal_publishes_a_version_without_it(consortium):
     assert embeddings.exists()
     said = consortium.site("south", "withdraw", "--study", "colours", "--yes").stdout
     [number] = re.findall(r"Round (\d+) publishes", said)
-    version = consortium.api.get(f"{STUDY}/models/{consortium.ended(number)['version']}")
-    assert (version["published"], [each["domain"]["site"] for each in version["domains"]]) == (True, ["north"])
+    version = consortium.api.version("colours", consortium.ended(number).version)
+    assert (version.published, [each.domain.site for each in version.domains]) == (True, ["north"])
     assert not embeddings.exists()
 
 
 def test_a_revoked_site_is_out_and_its_doctor_says_so(consortium, data):
-    consortium.api.request("DELETE", "/v1/sites/north")
+    consortium.api.revoke_site("north")
     assert "revoked" in consortium.site("north", "add", data / "north", "--study", "colours", status=1).stderr
     eventually(lambda: "new invitation" in consortium.sites["north"].output)
-    assert not [site for site in consortium.api.get("/v1/sites") if site["name"] == "north" and site["online"]]
+    assert not [site for site in consortium.api.sites() if site.name == "north" and site.online]
     findings = json.loads(consortium.site("north", "doctor", "--json", status=1).stdout)
     checks = {each["check"]: each["ok"] for each in findings}
     assert [checks[name] for name in ("TLS", "version", "key", "backbone")] == [True, True, False, True]

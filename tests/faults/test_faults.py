@@ -19,8 +19,8 @@ def test_a_study_whose_processes_are_killed_ends_as_an_undisturbed_one(tmp_path)
             outcome = survive(consortium, SHORT, print)
     except NotSurvived as error:
         pytest.fail("\n\n".join([str(error), *(f"{log.name}:\n{log.read_text()}" for log in tmp_path.glob("*.log"))]))
-    assert [each["version"] for each in outcome.rounds] == [1, 2]
-    assert outcome.rounds[1]["attempts"] > 1
+    assert [each.version for each in outcome.rounds] == [1, 2]
+    assert outcome.rounds[1].attempts > 1
     assert len(outcome.resumed_at) == 1
 
 

@@ -17,7 +17,7 @@ from tests.server.harness import STUDY, bearer, study_settings, write_domain, wr
 from wardround.processes import free_port
 from wardround.protocol.enrolment import Invitation
 from wardround.protocol.replies import Progress
-from wardround_cli.site import calls as site_calls
+from wardround_client import coordinator
 from wardround_client.dataset.domain import open_domain
 from wardround_client.flower.client_app import client_app
 from wardround_client.flower.supernode import SuperNode
@@ -64,8 +64,8 @@ class Hospital:
     def __init__(self, folder, api):
         self.state, self.may_work, self.tasks = SiteState(folder / "site"), threading.Event(), []
         invitation = api.post("/v1/invitations", json={"site": "north"}).json()["invitation"]
-        token = site_calls.join(self.state, Invitation.from_text(invitation)).token
-        study, data = site_calls.fetch_study(self.state, "colours"), write_domain(folder / "data", ["red", "green"], 1)
+        token = coordinator.join(self.state, Invitation.from_text(invitation)).token
+        study, data = coordinator.fetch_study(self.state, "colours"), write_domain(folder / "data", ["red", "green"], 1)
         offer = open_domain(data, study.settings, study.labels, self.state.root / "cache").offer("main")
         api.put(f"{STUDY}/domains/main", json=offer.model_dump(mode="json"), headers=bearer(token)).raise_for_status()
         self.worker = Worker(self.state.root, lambda *_: data)
@@ -131,7 +131,7 @@ def test_sixteen_clients_share_a_token(story):
 def test_a_renewed_certificate_is_shown_without_a_restart(story):
     renewed = story.hub.renew()
     story.hub.until(lambda: story.hub.shown() == renewed)
-    assert site_calls.fetch_study(story.hospital.state, "colours").labels
+    assert coordinator.fetch_study(story.hospital.state, "colours").labels
 
 
 def test_a_backup_restored_elsewhere_predicts_alike_and_its_site_reconnects(story):
@@ -142,4 +142,4 @@ def test_a_backup_restored_elsewhere_predicts_alike_and_its_site_reconnects(stor
     _, api = story.hub.serve("new", story.hub.port)
     assert predict(api, story.picture) == expected
     story.hub.until(lambda: is_online(api))
-    assert site_calls.fetch_study(story.hospital.state, "colours").labels
+    assert coordinator.fetch_study(story.hospital.state, "colours").labels

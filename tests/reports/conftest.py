@@ -1,3 +1,5 @@
+from types import SimpleNamespace
+
 import httpx
 import pytest
 
@@ -41,7 +43,7 @@ class Network:
 def network(taught, monkeypatch):  # noqa: F811
     transport = httpx.MockTransport(between := Network(taught))
     monkeypatch.setattr(httpx.Client, "_init_transport", lambda *_, **__: transport)
-    monkeypatch.setattr("wardround_cli.prediction.classifiers._PAUSES_S", (0, 0, 0))
+    monkeypatch.setattr("tenacity.nap.time", SimpleNamespace(sleep=lambda _: None))
     monkeypatch.setenv("WARDROUND_URL", "https://localhost")
     monkeypatch.setenv("WARDROUND_TOKEN", taught.token("clinician"))
     return between

@@ -127,7 +127,7 @@ def test_a_busy_coordinator_or_proxy_is_given_the_time_that_it_asks_for(network,
     answers = [httpx.Response(429, headers={"Retry-After": "30"}, json=problem)]
     answers.append(httpx.Response(503, headers={"Retry-After": "7"}, text="A proxy's page"))
     network.before, pauses = lambda: answers and answers.pop(0), []
-    monkeypatch.setattr("wardround_cli.api.time", type("Clock", (), {"sleep": pauses.append}))
+    monkeypatch.setattr("tenacity.nap.time", type("Clock", (), {"sleep": pauses.append}))
     assert wardround("predict", pictures[0]).out.startswith("in/0.png: red") and pauses == [30, 7]
 
 

@@ -11,7 +11,7 @@ from PIL import Image, PngImagePlugin
 from tests.operations.databases import copy_state
 from tests.server.harness import STUDY, bearer, served, write_picture
 from wardround.protocol.enrolment import Invitation
-from wardround_cli.api import Api
+from wardround.rest.connection import Connection
 from wardround_server.state import StateFolder
 from wardround_server.tls.certificates import ensure_certificate
 
@@ -108,10 +108,12 @@ def test_one_failure_does_not_hide_the_other_answers(elsewhere, wardround, tmp_p
 
 
 def test_no_name_or_header_is_uploaded(elsewhere, wardround, red_picture, monkeypatch):
-    header, request, sent = PngImagePlugin.PngInfo(), Api.request, []
+    header, request, sent = PngImagePlugin.PngInfo(), Connection.request, []
     header.add_text("Patient", "Jane Roe")
     Image.open(red_picture).copy().save(red_picture, pnginfo=header)
-    monkeypatch.setattr(Api, "request", lambda *given, **options: (sent.append(options), request(*given, **options))[1])
+    monkeypatch.setattr(
+        Connection, "request", lambda *given, **options: (sent.append(options), request(*given, **options))[1]
+    )
     wardround("predict", red_picture)
     assert "PNG" in str(sent) and "Roe" not in str(sent)
 

@@ -4,6 +4,7 @@ import socket
 import threading
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
+from types import SimpleNamespace
 
 import pytest
 from fastapi.testclient import TestClient
@@ -12,8 +13,8 @@ from prometheus_client.parser import text_string_to_metric_families
 from tests.operations.databases import POSTGRES, database_url, disconnect
 from tests.operations.neighbours import another_process
 from tests.server.harness import STUDY, InProcessLink, bearer, coordinator, problem, wait_for
+from wardround import connect
 from wardround.errors import InputError
-from wardround_cli.api import Api
 from wardround_server.api import limits
 from wardround_server.api.app import create_app
 from wardround_server.prediction.predictors import Predictors
@@ -58,10 +59,12 @@ def test_the_default_rate_lets_one_token_make_150_requests_a_second(clock):
 
 
 def test_the_commands_wait_out_a_rate_limit(empty, clock, monkeypatch):
-    monkeypatch.setattr("wardround_cli.api.time.sleep", lambda pause_s: setattr(clock, "now", clock.now + pause_s))
-    api = Api("https://localhost", "unused", None)
-    api._client = TestClient(create_app(empty.service, rate_per_s=1), headers=empty.headers)
-    assert [api.get("/v1/studies") for _ in range(25)] == [[]] * 25
+    monkeypatch.setattr(
+        "tenacity.nap.time", SimpleNamespace(sleep=lambda pause_s: setattr(clock, "now", clock.now + pause_s))
+    )
+    client = connect("https://localhost", "unused")
+    client._connection._http = TestClient(create_app(empty.service, rate_per_s=1), headers=empty.headers)
+    assert [client.studies() for _ in range(25)] == [[]] * 25
     assert clock.now == 20
 
 

@@ -108,7 +108,13 @@ class Coordinator(ThreadingHTTPServer):
         if method == "GET":
             study = self.studies.get(path.split("/")[-1])
             return (200, study.model_dump(mode="json")) if study else (403, {})
-        return 200, {"site": "north", "token": "token"} if method == "POST" else {"note": "A round removes it."}
+        if method == "POST":
+            return 200, {"site": "north", "token": "token"}
+        name = path.split("/")[-1]
+        if method == "DELETE":
+            return 200, {"domains": [f"north/{name}"], "round": None, "note": "A round removes it."}
+        domain = {"name": name, "id": f"north/{name}", "site": "north", "state": "offered"}
+        return 200, domain | {"offered_at": "2026-01-01T00:00:00Z", "withdrawn_at": None}
 
 
 class _Handler(BaseHTTPRequestHandler):

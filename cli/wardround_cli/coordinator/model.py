@@ -1,19 +1,19 @@
 """`wardround model`."""
 
-import hashlib
+from collections.abc import Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Any
+from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from wardround.errors import InputError, MismatchError
-from wardround.files import atomic_folder
-from wardround_cli.coordinator.connection import StudyName, connected, paged, route
+from wardround_cli.coordinator.connection import StudyName, connected
 from wardround_cli.coordinator.round import Watch, follow
-from wardround_cli.terminal import AsJson, print_json, print_rows, say
+from wardround_cli.terminal import AsJson, Columns, print_json, print_rows, print_table, say
 
 if TYPE_CHECKING:
-    from wardround_cli.api import Api
+    from wardround.protocol.results import DomainResult
+    from wardround.protocol.views import Tombstone, VersionView
+    from wardround.rest.client import Client
 
 app = typer.Typer(help="See, publish, download, rebuild and purge model versions.", no_args_is_help=True)
 Version = Annotated[int | None, typer.Argument(min=1, show_default="the published one")]
@@ -21,52 +21,48 @@ Version = Annotated[int | None, typer.Argument(min=1, show_default="the publishe
 
 @app.command("list")
 @connected
-def list_versions(api: "Api", study: StudyName, as_json: AsJson = False) -> None:
+def list_versions(client: "Client", study: StudyName, as_json: AsJson = False) -> None:
     """List a study's versions."""
-    versions = _every(api, study)
-    columns = {
-        "Version": lambda version: version["version"],
-        "Built on": lambda version: version.get("parent"),
-        "State": _state,
-        "Domains": lambda version: len(version["domains"]) if "domains" in version else None,
-        "Labels": lambda version: len(version["study"]["labels"]) if "study" in version else None,
-        "Test accuracy": lambda version: _accuracy(version["domains"]) if "domains" in version else None,
-        "Note": lambda version: version.get("purged_because") or _traces(version),
-    }
-    print_rows(versions, columns, as_json, "No version yet. Each round that ends well makes one.")
+    versions = client.versions(study)
+    if as_json:
+        print_json(versions)
+    elif versions:
+        print_table(["Version", "Built on", "State", "Domains", "Labels", "Test accuracy", "Note"], map(_row, versions))
+    else:
+        say("No version yet. Each round that ends well makes one.")
 
 
 @app.command()
 @connected
 def show(
-    api: "Api",
+    client: "Client",
     study: StudyName,
     version: Version = None,
     as_json: AsJson = False,
 ) -> None:
     """Show a version, and how it does at each site."""
-    found = _fetch(api, study, version)
+    found = client.version(study, version)
     if as_json:
         print_json(found)
         return
-    say(f"Version {found['version']} of {study}: {_state(found)}. {found['verdict']['reason']}")
-    say(f"Labels: {', '.join(label['name'] for label in found['study']['labels'])}")
-    columns = {
-        "Domain": lambda result: f"{result['domain']['site']}/{result['domain']['name']}",
-        "Cases": lambda result: result["cases"],
-        "Left out": lambda result: result["left_out"],
+    say(f"Version {found.version} of {study}: {_state(found)}. {found.verdict.reason}")
+    say(f"Labels: {', '.join(label.name for label in found.study.labels)}")
+    columns: Columns[DomainResult] = {
+        "Domain": lambda result: result.domain.id,
+        "Cases": lambda result: result.cases,
+        "Left out": lambda result: result.left_out,
         "Test accuracy": lambda result: _accuracy([result]),
-        "Note": lambda result: f"private, epsilon {result['epsilon']:g}" if result["epsilon"] else result["absent"],
+        "Note": lambda result: f"private, epsilon {result.epsilon:g}" if result.epsilon else result.absent,
     }
-    print_rows(found["domains"], columns, False, "It holds no domain.")
-    if found["traces"]:
+    print_rows(found.domains, columns, False, "It holds no domain.")
+    if found.traces:
         say(f"{_traces(found)} `wardround model rebuild {study}` makes a version without them.")
 
 
 @app.command()
 @connected
 def publish(
-    api: "Api",
+    client: "Client",
     study: StudyName,
     version: Annotated[int, typer.Argument(min=1)],
     override: Annotated[
@@ -74,44 +70,40 @@ def publish(
     ] = None,
 ) -> None:
     """Use this version for predictions and later rounds. An older one makes this a rollback."""
-    api.post(route("studies", study, "models", version, "publish"), {"override_reason": override})
+    client.publish(study, version, override)
     say(f"Version {version} of {study} is published.")
 
 
 @app.command()
 @connected
 def download(
-    api: "Api",
+    client: "Client",
     study: StudyName,
     version: Version = None,
     to: Annotated[Path | None, typer.Option(show_default="STUDY-vVERSION", help="A new folder.")] = None,
 ) -> None:
     """Download a version, for `predict --model` and `serve --model`."""
-    found = _fetch(api, study, version)
-    folder = to or Path(f"{study}-v{int(found['version'])}")
-    try:
-        _download(api, study, found, folder.absolute())
-    except OSError as error:
-        cause = f"Cannot write the folder {folder}: {error.strerror}."
-        raise InputError("folder_unusable", cause, "Name a new or empty folder with --to.") from None
-    say(f"Saved version {found['version']} of {study} in {folder}")
+    found = client.version(study, version)
+    folder = to or Path(f"{study}-v{found.version}")
+    client.download(study, folder, found.version)
+    say(f"Saved version {found.version} of {study} in {folder}")
 
 
 @app.command()
 @connected
-def rebuild(api: "Api", study: StudyName, watch: Watch = True) -> None:
+def rebuild(client: "Client", study: StudyName, watch: Watch = True) -> None:
     """Repeat the model's rounds from nothing, as if no withdrawn site had joined. Its sites must all be online."""
-    round_ = api.post(route("studies", study, "rebuilds"))
-    say(f"Queued round {round_['number']} of {study}, in which {', '.join(round_['domains'])} train again.")
+    round_ = client.start_rebuild(study)
+    say(f"Queued round {round_.number} of {study}, in which {', '.join(round_.domains)} train again.")
     if watch:
-        follow(api, study, round_["number"])
+        follow(client, study, round_.number)
         say(f"To delete the earlier versions with traces: wardround model purge {study}")
 
 
 @app.command()
 @connected
 def purge(
-    api: "Api",
+    client: "Client",
     study: StudyName,
     versions: Annotated[
         list[int] | None,
@@ -119,55 +111,42 @@ def purge(
     ] = None,
 ) -> None:
     """Delete versions' files and figures for good. Those that hold a withdrawn domain go without this command."""
-    traced = [] if versions else [version for version in _every(api, study) if version.get("traces")]
-    for number in versions or [version["version"] for version in traced if not version["published"]]:
-        api.post(route("studies", study, "models", number, "purge"))
+    from wardround.protocol.views import VersionView
+
+    listed = [] if versions else client.versions(study)
+    traced = [version for version in listed if isinstance(version, VersionView) and version.traces]
+    for number in versions or [version.version for version in traced if not version.published]:
+        client.purge(study, number)
         say(f"Version {number} of {study} is purged.")
-    if any(version["published"] for version in traced):
+    if any(version.published for version in traced):
         say(f"The published version has traces, and stays. To replace it: wardround model rebuild {study}")
     elif not versions and not traced:
         say(f"No version of {study} has traces of a withdrawn or replaced release. To purge another, name it.")
 
 
-def _every(api: "Api", study: str) -> list[dict[str, Any]]:
-    return list(paged(api, route("studies", study, "models"), "version"))
+def _row(version: "VersionView | Tombstone") -> list[object]:
+    from wardround.protocol.views import Tombstone
+
+    if isinstance(version, Tombstone):
+        return [version.version, None, f"purged {version.purged_at.date()}", None, None, None, version.purged_because]
+    sizes = len(version.domains), len(version.study.labels)
+    return [version.version, version.parent, _state(version), *sizes, _accuracy(version.domains), _traces(version)]
 
 
-def _download(api: "Api", study: str, version: dict[str, Any], folder: Path) -> None:
-    with atomic_folder(folder) as partial:
-        for name in ("manifest.json", "model.safetensors"):
-            api.download(route("studies", study, "models", version["version"], "files", name), partial / name)
-        if hashlib.sha256((partial / "model.safetensors").read_bytes()).hexdigest() != version["weights_sha256"]:
-            raise MismatchError(
-                "model_damaged",
-                "The downloaded weights do not match the hash in their manifest.",
-                "Try again. If it happens again, ask the coordinator to restore the version from a backup.",
-            )
+def _state(version: "VersionView") -> str:
+    if version.verdict.accepted:
+        return "published" if version.published else "accepted"
+    return "published by override" if version.published else "rejected"
 
 
-def _fetch(api: "Api", study: str, version: int | None) -> dict[str, Any]:
-    if not (version := version or api.get(route("studies", study))["published_version"]):
-        cause = f"The study {study} has no published version."
-        raise InputError("no_published_model", cause, f"Name one from `wardround model list {study}`.")
-    return api.get(route("studies", study, "models", version))
+def _traces(version: "VersionView") -> str | None:
+    return f"It may bear traces of what {', '.join(version.traces)} sent earlier." if version.traces else None
 
 
-def _state(version: dict[str, Any]) -> str:
-    if "purged_at" in version:
-        return f"purged {version['purged_at'][:10]}"
-    if version["verdict"]["accepted"]:
-        return "published" if version["published"] else "accepted"
-    return "published by override" if version["published"] else "rejected"
-
-
-def _traces(version: dict[str, Any]) -> str | None:
-    return f"It may bear traces of what {', '.join(version['traces'])} sent earlier." if version["traces"] else None
-
-
-def _accuracy(results: list[dict[str, Any]]) -> str:
+def _accuracy(results: Sequence["DomainResult"]) -> str:
     import numpy as np
 
     from wardround.learning.accuracy import accuracy
 
-    confusion = np.sum([result["confusion"] for result in results if result["confusion"]], axis=0)
+    confusion = np.sum([result.confusion for result in results if result.confusion], axis=0)
     return f"{accuracy(confusion):.1f}% of {confusion.sum()}" if confusion.any() else "not measured"

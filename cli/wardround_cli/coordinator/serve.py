@@ -6,7 +6,8 @@ from typing import Annotated, Any
 import typer
 
 from wardround.errors import InputError
-from wardround_server.state import DEFAULT_RATE_PER_S, DEFAULT_STATE, StateFolder
+from wardround.rest.access import DEFAULT_STATE
+from wardround_server.state import DEFAULT_RATE_PER_S, StateFolder
 
 State = Annotated[
     Path | None,

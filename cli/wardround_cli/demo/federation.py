@@ -7,13 +7,14 @@ from collections.abc import Iterable
 from pathlib import Path
 
 from wardround.errors import WardroundError
+from wardround.files import read_line
 from wardround.processes import LOOPBACK, Child, start_child, stop_children
 from wardround.protocol.enrolment import Invitation
-from wardround_cli.api import Api
-from wardround_cli.coordinator.connection import route
-from wardround_cli.site import calls as site_calls
+from wardround.rest.access import connect
+from wardround.rest.client import Client
+from wardround_client import coordinator
 from wardround_client.state import SiteState
-from wardround_server.state import StateFolder, read_line
+from wardround_server.state import StateFolder
 
 _START_WAIT_S = 300
 _PAUSE_S = 0.2
@@ -38,28 +39,28 @@ class Federation:
         self._starting = threading.RLock()
         self._stopped = False
 
-    def start(self) -> Api:
+    def start(self) -> Client:
         """Returns the admin's client once the sites have enrolled and been started."""
         self.coordinator.local_url_file.unlink(missing_ok=True)
         self._start("coordinator.log", "serve", "--state", self.coordinator.root, "--host", LOOPBACK, "--port", 0)
-        api = self._connect()
+        client = self._connect()
         for name, site in self.sites.items():
             if site.has_joined():
-                site.follow_coordinator(api.url)
+                site.follow_coordinator(client.url)
             else:
-                invitation = api.post(route("invitations"), {"site": name})["invitation"]
-                site_calls.join(site, Invitation.from_text(invitation))
+                invitation = client.invite(name).invitation
+                coordinator.join(site, Invitation.from_text(invitation))
             self._start(f"site-{name}.log", "site", "run", "--state", site.root)
-        return api
+        return client
 
     def stop(self) -> None:
         with self._starting:
             self._stopped = True
         stop_children(*self._children.values())
 
-    def wait_for_sites(self, api: Api) -> None:
+    def wait_for_sites(self, client: Client) -> None:
         started = time.monotonic()
-        while set(self.sites) - {site["name"] for site in api.get(route("sites")) if site["online"]}:
+        while set(self.sites) - {site.name for site in client.sites() if site.online}:
             self._pause(started, "The sites")
 
     def require_alive(self) -> None:
@@ -78,11 +79,11 @@ class Federation:
             if not self._stopped:
                 self._children[log] = start_child("wardround", arguments, environment, output)
 
-    def _connect(self) -> Api:
+    def _connect(self) -> Client:
         started, state = time.monotonic(), self.coordinator
-        while not ((url := read_line(state.local_url_file)) and (token := read_line(state.admin_token_file))):
+        while not (state.local_url_file.exists() and state.admin_token_file.exists()):
             self._pause(started, "The coordinator")
-        return Api(url, token, state.ca_file)
+        return connect(read_line(state.local_url_file), read_line(state.admin_token_file), state.ca_file)
 
     def _pause(self, started: float, awaited: str) -> None:
         self.require_alive()

@@ -9,7 +9,7 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any, Self
+from typing import Self
 
 from filelock import FileLock, Timeout
 
@@ -18,15 +18,16 @@ from wardround.files import write_atomically
 from wardround.protocol.labels import MAX_LABELS, Label, NewLabel, numbered
 from wardround.protocol.results import Manifest
 from wardround.protocol.study import Study, read_study
-from wardround_cli.api import Api
-from wardround_cli.coordinator.connection import route
-from wardround_cli.coordinator.watch import watch_round
+from wardround.protocol.views import RoundView
+from wardround.rest.client import Client, route
+from wardround_cli.coordinator.round import watch_round
 from wardround_cli.demo.example import curl_command, write_example
 from wardround_cli.demo.federation import Federation
 from wardround_cli.simulation.data_folder import DataFolder, read_data_folder
 from wardround_cli.simulation.report import print_results
-from wardround_cli.site import calls as site_calls
+from wardround_cli.site.options import read_domain
 from wardround_cli.terminal import note, say
+from wardround_client import coordinator
 from wardround_client.consent.policy import WIDEST_BASIS, Policy
 from wardround_client.consent.proposal import propose
 from wardround_client.dataset.domain import Domain, label_names, label_refusal, open_domain
@@ -41,7 +42,7 @@ class Demo:
     root: Path
     data: DataFolder
     federation: Federation
-    api: Api
+    client: Client
     domains: dict[str, Domain]
     manifests: list[Manifest] = field(default_factory=list)
 
@@ -58,14 +59,14 @@ class Demo:
         say(f"Starting a coordinator and {len(data.sites)} site(s), over Flower and TLS on loopback.")
         started = ThreadPoolExecutor(max_workers=1).submit(_start, federation, data.study)
         domains = {
-            name: site_calls.read_domain(site, name, data.sites[name], data.study, _labels(data, name), _POLICY)
+            name: read_domain(site, name, data.sites[name], data.study, _labels(data, name), _POLICY)
             for name, site in federation.sites.items()
         }
         if not started.done():
             note("Waiting for the coordinator. It downloads the backbone if it has no copy.")
-        api = started.result()
-        federation.wait_for_sites(api)
-        return cls(root, data, federation, api, domains)
+        client = started.result()
+        federation.wait_for_sites(client)
+        return cls(root, data, federation, client, domains)
 
     def run_rounds(self) -> None:
         say(
@@ -73,30 +74,30 @@ class Demo:
         )
         for name in self.data.sites:
             round_ = self._earlier_round(name) or self._start_round(name)
-            is_new = round_["version"] is None
-            round_ = watch_round(self.api, self.data.study.name, round_["number"])
-            if round_["version"] is None:
+            is_new = round_.version is None
+            round_ = watch_round(self.client, self.data.study.name, round_.number)
+            if round_.version is None and round_.error:
                 self.federation.require_alive()
-                error = round_["error"]
-                raise RoundError(error["code"], error["cause"], f"{error['remedy']} The logs are in {self.root}.")
-            self.manifests.append(self._manifest(round_["version"]))
-            ending = round_["state"] if is_new else f"{round_['state']} in an earlier run"
-            say(f"Round {round_['number']}, for {name}, {ending}. {self.manifests[-1].verdict.reason}")
+                error = round_.error
+                raise RoundError(error.code, error.cause, f"{error.remedy} The logs are in {self.root}.")
+            self.manifests.append(self.client.version(round_.study, round_.version))
+            ending = round_.state if is_new else f"{round_.state} in an earlier run"
+            say(f"Round {round_.number}, for {name}, {ending}. {self.manifests[-1].verdict.reason}")
         print_results(self.manifests)
 
     def finish(self, serve: bool) -> None:
         tokens = {"admin": self.federation.coordinator.admin_token_file.read_text().strip()}
         for role in ("coordinator", "clinician"):
-            tokens[role] = self.api.post(route("tokens"), {"name": f"demo-{role}", "role": role})["token"]
+            tokens[role] = self.client.create_token(f"demo-{role}", role).token
         ca_file, study = self.federation.coordinator.ca_file, self.data.study.name
         example = self._example(ca_file, tokens["clinician"]) if serve else None
-        access = {"url": self.api.url, "ca_file": str(ca_file), "study": study, "tokens": tokens}
+        access = {"url": self.client.url, "ca_file": str(ca_file), "study": study, "tokens": tokens}
         write_atomically(self.root / "demo.json", json.dumps(access, indent=2).encode())
         if not example:
             say(f"To serve the model, repeat this with --state {shlex.quote(str(self.root))} and no --exit.")
             return
-        say(f"Serving at {self.api.url} until Ctrl-C. Its tokens are in {self.root / 'demo.json'}.")
-        say(f"Open {self.api.url} in a browser for the console, and sign in with one of these tokens:")
+        say(f"Serving at {self.client.url} until Ctrl-C. Its tokens are in {self.root / 'demo.json'}.")
+        say(f"Open {self.client.url} in a browser for the console, and sign in with one of these tokens:")
         for role in ("clinician", "coordinator"):
             say(f"  {role}: {tokens[role]}")
         say("The browser warns of the demo's own certificate; it is safe to go on to this address.")
@@ -107,12 +108,12 @@ class Demo:
             time.sleep(1)
             self.federation.require_alive()
 
-    def _earlier_round(self, name: str) -> dict[str, Any] | None:
+    def _earlier_round(self, name: str) -> RoundView | None:
         """The site's round from an earlier run with this state, if it made a version or still may."""
-        for round_ in self.api.get(self._route("rounds")):
-            if round_["domains"] == [f"{name}/{name}"] and round_["state"] not in ("failed", "cancelled"):
+        for round_ in self.client.rounds(self.data.study.name):
+            if round_.domains == [f"{name}/{name}"] and round_.state not in ("failed", "cancelled"):
                 self._require_same_data(name)
-                return dict(round_)
+                return round_
         return None
 
     def _require_same_data(self, name: str) -> None:
@@ -123,19 +124,15 @@ class Demo:
                 raise InputError("state_mismatch", cause, _ANOTHER_STATE)
             site.record(offered.model_copy(update={"folder": self.data.sites[name]}))
 
-    def _start_round(self, name: str) -> dict[str, Any]:
+    def _start_round(self, name: str) -> RoundView:
         site, folder, study = self.federation.sites[name], self.data.sites[name], self.data.study
         if self.data.labels_grow:
-            self.api.post(self._route("labels"), {"labels": label_names(folder, study)})
-        pinned = site_calls.fetch_study(site, study.name)
+            self.client.add_labels(study.name, label_names(folder, study))
+        pinned = coordinator.fetch_study(site, study.name)
         domain = open_domain(folder, study, pinned.labels, site.cache)
-        offered = site_calls.offer(site, study.name, name, folder, domain)
-        site_calls.approve(site, propose(site, offered, pinned, domain, _POLICY))
-        return dict(self.api.post(self._route("rounds"), {"domains": [f"{name}/{name}"]}))
-
-    def _manifest(self, version: int) -> Manifest:
-        view = self.api.get(self._route("models", version))
-        return Manifest.model_validate({name: view[name] for name in Manifest.model_fields})
+        offered = coordinator.offer(site, study.name, name, folder, domain)
+        coordinator.approve(site, propose(site, offered, pinned, domain, _POLICY))
+        return self.client.start_round(study.name, [f"{name}/{name}"])
 
     def _example(self, ca_file: Path, token: str) -> list[str]:
         cases = [(name, case) for name in reversed(self.domains) for case in self.domains[name].cases]
@@ -145,11 +142,10 @@ class Demo:
         kind = "a held-out case" if case.split == "test" else "a training case"
         return [
             f"This classifies {kind} of {name}, whose label is {_labels(self.data, name)[case.label].name}:",
-            curl_command(self.api.url + self._route("predictions"), ca_file, token, files),
+            curl_command(
+                self.client.url + route("studies", self.data.study.name, "predictions"), ca_file, token, files
+            ),
         ]
-
-    def _route(self, *parts: object) -> str:
-        return route("studies", self.data.study.name, *parts)
 
 
 def _claim(stack: ExitStack, state: Path | None) -> Path:
@@ -183,7 +179,8 @@ def _checked(data: DataFolder) -> DataFolder:
     if data.defaults_note:
         say(data.defaults_note)
     for name, folder in data.sites.items():
-        if error := label_refusal(dict.fromkeys(label_names(folder, data.study), 1), _labels(data, name)):
+        error = label_refusal(dict.fromkeys(label_names(folder, data.study), 1), _labels(data, name))
+        if error:
             raise InputError(error.code, f"{folder}: {error.cause}", error.remedy)
     return data
 
@@ -195,12 +192,12 @@ def _labels(data: DataFolder, site: str) -> list[Label]:
     return numbered(data.study.labels)
 
 
-def _start(federation: Federation, study: Study) -> Api:
-    api = federation.start()
-    existing = [Study.model_validate(view["settings"]) for view in api.get(route("studies"))]
+def _start(federation: Federation, study: Study) -> Client:
+    client = federation.start()
+    existing = [view.settings for view in client.studies()]
     if not existing:
-        api.post(route("studies"), study.model_dump(mode="json"))
+        client.create_study(study)
     elif study not in existing:
         cause = f"{federation.coordinator.root} holds a study with other settings."
         raise InputError("state_mismatch", cause, _ANOTHER_STATE)
-    return api
+    return client

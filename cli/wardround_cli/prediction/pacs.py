@@ -15,7 +15,7 @@ from pydicom import Dataset
 
 from wardround.errors import InputError, WardroundError
 from wardround.imaging.limits import MAX_FILES, MAX_SOURCE_BYTES
-from wardround_cli.api import checked_token, is_loopback
+from wardround.rest.connection import checked_token, is_loopback
 from wardround_cli.prediction.sources import Remote
 
 if TYPE_CHECKING:

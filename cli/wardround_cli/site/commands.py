@@ -15,7 +15,7 @@ from wardround.errors import InputError, WardroundError
 from wardround_cli.site import consent as site_consent
 from wardround_cli.site import doctor as site_doctor
 from wardround_cli.site import log as site_log
-from wardround_cli.site.options import DEFAULT_STATE, State, joined_site
+from wardround_cli.site.options import DEFAULT_STATE, State, joined_site, read_domain
 from wardround_cli.terminal import AsJson, plain, print_json, print_rows, print_table, say
 
 if TYPE_CHECKING:
@@ -48,16 +48,18 @@ def add(
     state: State = DEFAULT_STATE,
 ) -> None:
     """Offer a folder to a study. Until you approve its terms, the coordinator learns only the domain's name."""
-    from wardround_cli.site import calls as site_calls
+    from wardround_client import coordinator
 
     site = joined_site(state)
-    pinned = site_calls.fetch_study(site, study)
+    pinned = coordinator.fetch_study(site, study)
     study = pinned.settings.name
     name = _domain_name(site, study, folder, name)
     policy = site.policy_for(site.offered(study, name))
-    domain = site_calls.read_domain(site, name, folder, pinned.settings, pinned.labels, policy)
+    domain = read_domain(site, name, folder, pinned.settings, pinned.labels, policy)
     _print_classes(domain, pinned)
-    offered = site_calls.offer(site, study, name, folder, domain)
+    for news in coordinator.tell_withdrawals(site):
+        say(news)
+    offered = coordinator.offer(site, study, name, folder, domain)
     say(f"Offered {site.membership().site}/{name} to the study {study}.")
     if offered.terms:
         say("Its cases are unchanged, so its approval stands.")
@@ -129,10 +131,10 @@ for _command in site_log.log, site_consent.withdraw, site_doctor.doctor:
 
 def _join(site: "SiteState", text: str) -> None:
     from wardround.protocol.enrolment import Invitation
-    from wardround_cli.site import calls as site_calls
+    from wardround_client import coordinator
 
     before = site.offers()
-    membership = site_calls.join(site, Invitation.from_text(text))
+    membership = coordinator.join(site, Invitation.from_text(text))
     say(f"Joined {membership.url} as {membership.site}.")
     if site.offers() != before:
         say("The coordinator's address or certificate authorities are new, so run `wardround site approve` again.")
@@ -153,7 +155,7 @@ def _join_once(site: "SiteState", text: str, log: logging.Logger) -> None:
 
 
 def _retry_withdrawals(site: "SiteState", log: logging.Logger) -> None:
-    from wardround_cli.site.withdrawals import tell_withdrawals
+    from wardround_client.coordinator import tell_withdrawals
 
     try:
         for news in tell_withdrawals(site) if site.untold_withdrawals() else ():

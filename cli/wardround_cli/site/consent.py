@@ -16,6 +16,7 @@ from wardround_cli.site.options import (
     is_chosen,
     joined_site,
     nothing_offered,
+    read_domain,
 )
 from wardround_cli.terminal import print_error, say
 
@@ -127,23 +128,23 @@ def _changed(policy: "Policy", changes: dict[str, object]) -> "Policy":
 
 
 def _approve_one(site: "SiteState", offered: "Offered", policy: "Policy", answers: _Answers) -> None:
-    from wardround_cli.site import calls as site_calls
     from wardround_cli.site.terms import print_terms
+    from wardround_client import coordinator
     from wardround_client.consent.proposal import propose
 
-    study, name = site_calls.fetch_study(site, offered.study), offered.name
-    domain = site_calls.read_domain(site, name, offered.folder, study.settings, study.labels, policy)
+    study, name = coordinator.fetch_study(site, offered.study), offered.name
+    domain = read_domain(site, name, offered.folder, study.settings, study.labels, policy)
     proposal = propose(site, offered, study, domain, policy)
     print_terms(proposal, site.membership())
     if proposal.is_in_force:
-        site_calls.send_offer(site, offered.study, proposal.terms.offer(name))
+        coordinator.send_offer(site, offered.study, proposal.terms.offer(name))
         return say(f"{name} is already approved for {offered.study} on these terms.")
     _require_risks_accepted(proposal, answers)
     if not agrees("Approve these terms?", answers.yes):
         raise WardroundError("declined", f"These terms for {name} were not approved.", "Nothing has changed.")
     # A round may have made a release while the question stood open.
     _require_risks_accepted(proposal := propose(site, offered, study, domain, policy), answers)
-    site_calls.approve(site, proposal)
+    coordinator.approve(site, proposal)
     return say(f"Approved {name} for {offered.study}. `wardround site withdraw` takes it back.")
 
 
@@ -163,7 +164,7 @@ def _require_risks_accepted(proposal: "Proposal", answers: _Answers) -> None:
 
 
 def _tell_coordinator(site: "SiteState") -> None:
-    from wardround_cli.site.withdrawals import tell_withdrawals
+    from wardround_client.coordinator import tell_withdrawals
 
     try:
         for news in tell_withdrawals(site):

@@ -1,17 +1,25 @@
 """What the `wardround site` commands share."""
 
 import sys
+from collections.abc import Sequence
+from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
 import typer
 
 from wardround.errors import InputError
+from wardround_cli.terminal import note, say
 
 if TYPE_CHECKING:
+    from wardround.protocol.labels import Label
+    from wardround.protocol.study import Study
+    from wardround_client.consent.policy import Policy
+    from wardround_client.dataset.domain import Domain
     from wardround_client.state import SiteState
 
 DEFAULT_STATE = Path("~/.local/share/wardround/site")
+_PROBLEMS_SHOWN = 5
 
 State = Annotated[Path, typer.Option(envvar="WARDROUND_SITE_STATE", help="The site's key, offers and cache.")]
 OneStudy = Annotated[str | None, typer.Option(show_default="all", help="Only this study.")]
@@ -41,3 +49,21 @@ def agrees(question: str, yes: bool) -> bool:
         remedy = "Run this in a terminal, or read the above and give --yes."
         raise InputError("answer_missing", "There is no terminal to ask in, so nothing was changed.", remedy)
     return yes or typer.confirm(question)
+
+
+def read_domain(
+    site: "SiteState", name: str, folder: Path, study: "Study", labels: Sequence["Label"], policy: "Policy"
+) -> "Domain":
+    """Reads the folder into the site's cache, and says what is used and what is left out."""
+    from wardround_cli.bars import Bars
+    from wardround_client.dataset.domain import open_domain
+
+    with Bars("Data") as bars:
+        report = partial(bars.advance_domain, name, "reading")
+        domain = open_domain(folder.resolve(), study, labels, site.cache, report, policy.exact_minimum)
+    say(f"{name}: {len(domain.cases):,} cases are used, and {domain.left_out:,} left out.")
+    for problem in domain.problems[:_PROBLEMS_SHOWN]:
+        note(f"  {problem.located} {problem.remedy}")
+    if len(domain.problems) > _PROBLEMS_SHOWN:
+        note(f"  `wardround site check` lists all {len(domain.problems):,} problems.")
+    return domain

@@ -13,13 +13,13 @@ from sqlalchemy.orm import Session
 from starlette.types import Message
 
 from wardround.protocol.base import Name
+from wardround.protocol.views import Role
 from wardround_server.api.cookies import read_cookie, require_own_page
 from wardround_server.api.problems import MEDIA_TYPE, Problem
 from wardround_server.refusals import Forbidden, Stalled, TooLarge, Unauthenticated
 from wardround_server.service import Coordinator, Service
 from wardround_server.store import sign_ins, tokens
 from wardround_server.store.tables import TokenRow
-from wardround_server.store.tokens import Role
 
 MAX_JSON_BYTES = 1 << 20
 MAX_SILENCE_S = 60

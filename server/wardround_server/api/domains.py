@@ -1,14 +1,12 @@
 """The domains that sites offer, and their withdrawal."""
 
-from datetime import datetime
-
 from pydantic import Field
 
 from wardround.errors import InputError
 from wardround.protocol.base import Frozen, Name
 from wardround.protocol.domains import DomainOffer
+from wardround.protocol.views import DomainView, RoundView, Withdrawal
 from wardround_server.api.access import Actor, Caller, NameInPath, TheCoordinator, allow, guarded_router
-from wardround_server.api.rounds import RoundView
 from wardround_server.service import Coordinator
 from wardround_server.store import domains, leftovers, studies, versions, withdrawals
 from wardround_server.store.tables import DomainRow, RoundRow, StudyRow
@@ -16,23 +14,9 @@ from wardround_server.store.tables import DomainRow, RoundRow, StudyRow
 router = guarded_router("domains")
 
 
-class DomainView(DomainOffer):
-    id: str
-    site: str
-    offered_at: datetime
-    withdrawn_at: datetime | None
-    state: domains.State
-
-
 class NewWithdrawal(Frozen):
     site: Name
     domain: Name | None = Field(default=None, description="Without it, all of the site's domains in this study")
-
-
-class Withdrawal(Frozen):
-    domains: list[str]
-    round: RoundView | None = Field(description="The round that makes a version without them, if one is needed")
-    note: str
 
 
 @router.put("/v1/studies/{study}/domains/{name}")

@@ -1,20 +1,12 @@
 """For a supervisor, a load balancer, and a site that looks for what is wrong."""
 
-from typing import Literal
-
 from sqlalchemy import select
 
-from wardround.protocol.base import Frozen
-from wardround.protocol.versions import Versions
+from wardround.protocol.views import Alive
 from wardround_server.api.access import TheService, allow, guarded_router
 from wardround_server.refusals import Unavailable
 
 router = guarded_router("health")
-
-
-class Alive(Frozen):
-    status: Literal["alive"] = "alive"
-    versions: Versions = Versions()
 
 
 @router.get("/healthz")

@@ -24,9 +24,9 @@ from sqlalchemy import func, select
 from sqlalchemy.exc import SQLAlchemyError
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
+from wardround.protocol.views import RoundState
 from wardround_server.api.access import allow, guarded_router
 from wardround_server.service import Coordinator, Service
-from wardround_server.store import rounds
 from wardround_server.store.tables import RoundRow
 
 _SECONDS = (0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30, 60)
@@ -97,7 +97,7 @@ class _Condition(Collector):
 def _federation(coordinator: Coordinator) -> Iterator[GaugeMetricFamily]:
     with coordinator.database.reading() as session:
         found = session.execute(select(RoundRow.state, func.count()).group_by(RoundRow.state)).all()
-    counts = dict.fromkeys(get_args(rounds.State), 0) | dict(found)
+    counts = dict.fromkeys(get_args(RoundState), 0) | dict(found)
     yield _gauges("rounds", "Rounds of all studies", "state", counts)
     enrolled, online = coordinator.enrolled_nodes(), coordinator.link.online_nodes()
     sites = {"online": len(enrolled & online), "offline": len(enrolled - online)}

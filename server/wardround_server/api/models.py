@@ -1,13 +1,12 @@
 """Model versions: reading, publishing, downloading and purging."""
 
-from datetime import datetime
 from typing import Literal
 
 from fastapi.responses import FileResponse
 from pydantic import Field
 
 from wardround.protocol.base import Frozen, Text
-from wardround.protocol.results import Manifest
+from wardround.protocol.views import Tombstone, VersionView
 from wardround_server.api.access import (
     Actor,
     Caller,
@@ -26,20 +25,6 @@ router = guarded_router("models")
 
 # The other files of a version hold what single sites sent.
 PublicFile = Literal["manifest.json", "model.safetensors"]
-
-
-class VersionView(Manifest):
-    published: bool
-    traces: list[str] = Field(description="Domains with a release that is gone, but that other sites trained against")
-
-
-class Tombstone(Frozen):
-    """What stays of a purged version."""
-
-    version: int
-    weights_sha256: str
-    purged_at: datetime
-    purged_because: str
 
 
 class Publication(Frozen):

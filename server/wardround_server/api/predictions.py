@@ -17,11 +17,12 @@ from wardround.errors import InputError, WardroundError
 from wardround.protocol.labels import Label
 from wardround.protocol.results import Prediction
 from wardround.protocol.study import Study
+from wardround.protocol.views import StudyView
 from wardround_server.api.access import NameInPath, TheService, allow, guarded_router
 from wardround_server.api.uploads import MASK, MAX_UPLOAD_BYTES, receive_case
 from wardround_server.prediction.upload_space import UploadSpace
 from wardround_server.refusals import Unavailable
-from wardround_server.service import Service, StudyView, no_published_model
+from wardround_server.service import Service, no_published_model
 
 MAX_COMPUTING = 16
 # The database and the models may be on the same disk.

@@ -1,12 +1,12 @@
 """Starting, following and cancelling rounds."""
 
-from datetime import datetime
 from typing import Annotated
 
 from fastapi import Header, Response
 from pydantic import Field, field_validator
 
 from wardround.protocol.base import Frozen, Text
+from wardround.protocol.views import RoundView
 from wardround_server.api.access import Actor, NameInPath, NumberInPath, TheCoordinator, allow, guarded_router
 from wardround_server.api.paging import Page
 from wardround_server.store import plans, rounds, studies
@@ -24,36 +24,6 @@ class NewRound(Frozen):
         if len(set(domains)) != len(domains):
             raise ValueError("name each domain once")
         return domains
-
-
-class DomainProgress(Frozen):
-    domain: str
-    activity: str
-    done: int
-    total: int
-
-
-class Why(Frozen):
-    code: str
-    cause: str
-    remedy: str
-
-
-class RoundView(Frozen):
-    study: str
-    number: int
-    kind: rounds.Kind
-    domains: list[str] = Field(description="Those that arrive, that are withdrawn, or that are learnt again")
-    state: rounds.State
-    progress: list[DomainProgress]
-    note: str | None = Field(description="Why the round waits, or why it succeeded without a version")
-    error: Why | None = Field(description="Why the round was rejected, failed or was cancelled")
-    version: int | None
-    attempts: int
-    cancelled_by: str | None
-    created_at: datetime
-    started_at: datetime | None
-    ended_at: datetime | None
 
 
 @router.post("/v1/studies/{study}/rounds", status_code=202)

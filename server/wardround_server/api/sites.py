@@ -1,11 +1,10 @@
 """Invitations, enrolment and revocation."""
 
-from datetime import datetime
-
 from pydantic import Field
 
 from wardround.protocol.base import Frozen, Name
 from wardround.protocol.enrolment import Enrolled, Enrolment, Invitation
+from wardround.protocol.views import InvitationView, Revocation, SiteView
 from wardround_server.api.access import Actor, NameInPath, TheCoordinator, allow, guarded_router
 from wardround_server.flower.node_keys import node_id_of
 from wardround_server.store import sites, studies, versions
@@ -17,26 +16,6 @@ router = guarded_router("sites")
 class NewInvitation(Frozen):
     site: Name
     expires_in_days: float = Field(default=7, gt=0, le=90)
-
-
-class InvitationView(Frozen):
-    invitation: str
-    site: str
-    url: str
-    expires_at: datetime
-    replaces_key: bool = Field(description="The site is enrolled, and redeeming this ends its present key")
-
-
-class SiteView(Frozen):
-    name: str
-    online: bool
-    revoked: bool
-    enrolled_at: datetime
-
-
-class Revocation(Frozen):
-    site: str
-    studies: list[str] = Field(description="Those whose model still holds what the site taught")
 
 
 @router.post("/v1/invitations", status_code=201)

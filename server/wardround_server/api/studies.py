@@ -8,6 +8,7 @@ from wardround.errors import InputError
 from wardround.protocol.base import Frozen
 from wardround.protocol.labels import MAX_LABELS, Label, NewLabel
 from wardround.protocol.study import Study
+from wardround.protocol.views import StudyView
 from wardround_server.api.access import (
     Actor,
     Caller,
@@ -17,7 +18,7 @@ from wardround_server.api.access import (
     allow,
     guarded_router,
 )
-from wardround_server.service import StudyView, view_of
+from wardround_server.service import view_of
 from wardround_server.store import studies
 
 reading = guarded_router("studies")

@@ -1,11 +1,11 @@
 """For the admin: tokens."""
 
-from datetime import datetime
 from typing import Literal, Self
 
 from pydantic import Field, model_validator
 
 from wardround.protocol.base import Frozen, Name, Text
+from wardround.protocol.views import IssuedToken, TokenView
 from wardround_server.api.access import Actor, NumberInPath, TheService, allow, guarded_router
 from wardround_server.store import tokens
 from wardround_server.store.tables import TokenRow
@@ -26,20 +26,6 @@ class NewToken(Frozen):
         if self.role == "admin" and self.study:
             raise ValueError("an admin token cannot be limited to one study")
         return self
-
-
-class TokenView(Frozen):
-    id: int
-    name: str
-    role: tokens.Role
-    study: str | None
-    created_at: datetime
-    expires_at: datetime | None
-    revoked_at: datetime | None
-
-
-class IssuedToken(TokenView):
-    token: str = Field(description="Shown this once")
 
 
 @router.post("/v1/tokens", status_code=201)

@@ -4,9 +4,8 @@ import datetime
 from typing import Annotated
 
 from fastapi import Query
-from pydantic import Field
 
-from wardround.protocol.base import Frozen
+from wardround.protocol.views import DailyCounts
 from wardround_server.api.access import NameInPath, TheService, allow, guarded_router
 from wardround_server.store import answers
 from wardround_server.store.tables import now
@@ -14,13 +13,6 @@ from wardround_server.store.tables import now
 router = guarded_router("predictions")
 
 Days = Annotated[int, Query(ge=1, le=3660, description="How far back, today included")]
-
-
-class DailyCounts(Frozen):
-    day: datetime.date = Field(description="In UTC")
-    version: int
-    predictions: int
-    unfamiliar: int
 
 
 @router.get("/v1/studies/{study}/unfamiliar")

@@ -6,6 +6,7 @@ from fastapi import Query, Response
 
 from wardround.protocol.recipe import DrdnRecipe, Recipe
 from wardround.protocol.study import Study
+from wardround.protocol.views import VersionView
 from wardround_server.api import models, rounds, sites, studies
 from wardround_server.api.access import MAX_INTEGER, NameInPath, TheCoordinator, allow_like
 from wardround_server.api.domains import list_domains
@@ -69,7 +70,7 @@ def show_versions(
         found = stored_versions.latest(session, row, before, ON_A_PAGE + 1)
         kept = [version.version for version in stored_versions.kept(session, row)]
     listed = [models.listed(row, version) for version in found[:ON_A_PAGE]]
-    results = {each.version: Results(each) for each in reversed(listed) if isinstance(each, models.VersionView)}
+    results = {each.version: Results(each) for each in reversed(listed) if isinstance(each, VersionView)}
     return viewer.page(
         "versions.html",
         study=studies.show_study(study, coordinator),

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from datetime import date, timedelta
 
-from wardround_server.api.unfamiliar import DailyCounts
+from wardround.protocol.views import DailyCounts
 
 _TOPS = (0.1, 0.2, 0.5, 1.0)
 

@@ -2,18 +2,16 @@
 
 import difflib
 from collections.abc import Iterable, Mapping
-from typing import Literal
 
 from sqlalchemy import select
 from sqlalchemy.orm import Session
 
 from wardround.errors import InputError
 from wardround.protocol.domains import DomainOffer, DomainRef
+from wardround.protocol.views import DomainState
 from wardround_server.refusals import Conflict
 from wardround_server.store import audit
 from wardround_server.store.tables import DomainRow, SiteRow, StudyRow, now
-
-State = Literal["offered", "approved", "in_model", "changed", "leaving", "withdrawn"]
 
 
 def offered(session: Session, study: str) -> dict[str, DomainRow]:
@@ -22,7 +20,7 @@ def offered(session: Session, study: str) -> dict[str, DomainRow]:
     return {row.id: row for row in rows}
 
 
-def state_of(domain: DomainRow, study: StudyRow, held: Mapping[str, str]) -> State:
+def state_of(domain: DomainRow, study: StudyRow, held: Mapping[str, str]) -> DomainState:
     """`held` gives the digest of each domain in the study's model."""
     if domain.id in study.leaving:
         return "leaving"

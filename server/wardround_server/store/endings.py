@@ -4,6 +4,7 @@ from sqlalchemy.orm import Session
 
 from wardround.errors import RoundError, WardroundError
 from wardround.protocol.results import Manifest
+from wardround.protocol.views import RoundState
 from wardround_server.store import audit, publication, rounds, studies, versions
 from wardround_server.store.plans import Plan
 from wardround_server.store.tables import RoundRow, StudyRow
@@ -48,7 +49,7 @@ def with_error(session: Session, round_: RoundRow, error: WardroundError) -> Non
         _unsuccessfully(session, round_, "failed", error)
 
 
-def _unsuccessfully(session: Session, round_: RoundRow, state: rounds.State, error: WardroundError) -> None:
+def _unsuccessfully(session: Session, round_: RoundRow, state: RoundState, error: WardroundError) -> None:
     """A withdrawal that cannot make a new version still takes the old one out of use."""
     study = studies.get(session, round_.study)
     if round_.kind == "withdrawal" and study.leaving:

@@ -1,18 +1,16 @@
 """A round's life: queued, running, and then succeeded, rejected, failed or cancelled."""
 
 from collections.abc import Sequence
-from typing import Literal
 
 from sqlalchemy import func, select
 from sqlalchemy.orm import Session
 
 from wardround.errors import RoundError, WardroundError
+from wardround.protocol.views import RoundKind, RoundState
 from wardround_server.refusals import Conflict, NotFound
 from wardround_server.store import audit, domains
 from wardround_server.store.tables import RoundRow, StudyRow, now
 
-Kind = Literal["arrival", "withdrawal", "rebuild"]
-State = Literal["queued", "running", "succeeded", "rejected", "failed", "cancelled"]
 OPEN = ("queued", "running")
 
 
@@ -42,7 +40,7 @@ def first_open(session: Session) -> RoundRow | None:
     return session.scalar(select(RoundRow).where(RoundRow.state.in_(OPEN)).order_by(*order).limit(1))
 
 
-def open_in(session: Session, study: StudyRow, kind: Kind) -> Sequence[RoundRow]:
+def open_in(session: Session, study: StudyRow, kind: RoundKind) -> Sequence[RoundRow]:
     query = select(RoundRow).filter_by(study=study.name, kind=kind, cancelled_by=None)
     return session.scalars(query.where(RoundRow.state.in_(OPEN)).order_by(RoundRow.id)).all()
 
@@ -59,7 +57,7 @@ def enqueue_arrival(session: Session, actor: str, study: StudyRow, ids: list[str
 
 
 def enqueue(
-    session: Session, actor: str, study: StudyRow, kind: Kind, ids: list[str], key: str | None = None
+    session: Session, actor: str, study: StudyRow, kind: RoundKind, ids: list[str], key: str | None = None
 ) -> RoundRow:
     last = session.scalar(select(func.max(RoundRow.number)).filter_by(study=study.name)) or 0
     round_ = RoundRow(study=study.name, number=last + 1, kind=kind, domains=ids, idempotency_key=key)
@@ -105,7 +103,9 @@ def end_cancelled(session: Session, round_: RoundRow) -> None:
     end(session, round_, "cancelled", RoundError("cancelled", cause, remedy))
 
 
-def end(session: Session, round_: RoundRow, state: State, why: WardroundError | None, note: str | None = None) -> None:
+def end(
+    session: Session, round_: RoundRow, state: RoundState, why: WardroundError | None, note: str | None = None
+) -> None:
     round_.state, round_.ended_at, round_.progress, round_.note = state, now(), [], note
     round_.error = vars(why) if why else None
     code = why.code if why else None

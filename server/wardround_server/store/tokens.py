@@ -4,16 +4,15 @@ import hashlib
 import secrets
 from collections.abc import Sequence
 from datetime import timedelta
-from typing import Literal
 
 from sqlalchemy import select
 from sqlalchemy.orm import Session
 
+from wardround.protocol.views import Role
 from wardround_server.refusals import NotFound, Unauthenticated
 from wardround_server.store import audit
 from wardround_server.store.tables import TokenRow, now
 
-Role = Literal["admin", "coordinator", "clinician", "site"]
 _ASK_FOR_NEW = "Ask its admin for a new one (`wardround token create`); a site needs a new invitation."
 
 

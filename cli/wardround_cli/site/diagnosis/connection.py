@@ -13,7 +13,7 @@ import httpx
 from wardround.errors import MismatchError
 from wardround.protocol.enrolment import Address
 from wardround.protocol.versions import Versions
-from wardround_cli.api import is_loopback
+from wardround.rest.connection import is_loopback
 from wardround_cli.site.diagnosis.finding import Finding, failed, passed
 from wardround_client.authorities import PROXY_CA_VARIABLE, trusted_pem
 from wardround_client.state import Membership

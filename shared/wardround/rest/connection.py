@@ -1,16 +1,16 @@
-"""The thin client of the coordinator's REST API."""
+"""HTTPS calls to one coordinator. Every failure is a `WardroundError`, and a busy coordinator is waited for."""
 
 import re
 import ssl
-import time
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import closing, contextmanager
 from pathlib import Path
-from typing import Any, Self
+from typing import Any
 
 import httpx
+from tenacity import RetryCallState, retry, retry_if_exception_type, stop_after_attempt
 
-from wardround.errors import InputError, WardroundError
+from wardround.errors import InputError, Unreachable, WardroundError
 
 _LOOPBACK = {"localhost", "127.0.0.1", "::1"}
 _BAD_INPUT = {400, 404, 413, 415, 422}
@@ -22,44 +22,37 @@ _TRIES = 15
 _LONGEST_PAUSE_S = 120
 
 
-class Unreachable(WardroundError):
-    """No answer came, so the request may or may not have had its effect."""
+class _Busy(Exception):
+    """The coordinator, or a proxy before it, asks to be left alone for `pause_s`."""
+
+    def __init__(self, problem: WardroundError, pause_s: int) -> None:
+        self.problem = problem
+        self.pause_s = pause_s
 
 
-def is_loopback(url: str) -> bool:
-    return httpx.URL(url).host in _LOOPBACK
+def _pause_asked_for(tries: RetryCallState) -> int:
+    busy = tries.outcome.exception() if tries.outcome else None
+    return busy.pause_s if isinstance(busy, _Busy) else 0
 
 
-class Api:
-    """Paths start with `/`. Answers are parsed JSON, and every failure is a `WardroundError`."""
+class Connection:
+    """The open connections to the coordinator at `url`. Paths start with `/`, and `options` are those of httpx."""
 
-    def __init__(self, url: str, token: str, ca_file: Path | None) -> None:
+    def __init__(self, url: str, token: str | None, trust: ssl.SSLContext) -> None:
         self.url = _checked_url(url)
-        self._client = httpx.Client(
+        self._http = httpx.Client(
             base_url=self.url,
-            headers={"Authorization": f"Bearer {checked_token(token)}"},
-            verify=_trust(ca_file),
+            headers={} if token is None else {"Authorization": f"Bearer {checked_token(token)}"},
+            verify=trust,
             timeout=_TIMEOUT,
             trust_env=not is_loopback(self.url),
         )
 
-    def __enter__(self) -> Self:
-        return self
-
-    def __exit__(self, *_: object) -> None:
-        self.close()
-
     def close(self) -> None:
-        self._client.close()
+        self._http.close()
 
-    def get(self, path: str) -> Any:
-        return self.request("GET", path)
-
-    def post(self, path: str, body: Any = None, headers: dict[str, str] | None = None) -> Any:
-        return self.request("POST", path, json=body, headers=headers)
-
-    def request(self, method: str, path: str, **options: Any) -> Any:
-        """`options` are those of httpx: `json`, `files`, `params`, `headers`."""
+    def request(self, method: str, path: str, **options: Any) -> object:
+        """The answer, as parsed JSON."""
         with self._open(method, path, **options) as response:
             response.read()
             try:
@@ -74,17 +67,24 @@ class Api:
     @contextmanager
     def _open(self, method: str, path: str, **options: Any) -> Iterator[httpx.Response]:
         try:
-            for tries_left in reversed(range(_TRIES)):
-                with self._client.stream(method, path, **options) as response:
-                    if response.is_success:
-                        yield response
-                        return
-                    problem = self._problem(response)
-                if not tries_left or (pause_s := _pause_s(response, problem)) is None:
-                    raise problem
-                time.sleep(pause_s)
+            with closing(self._send(method, path, **options)) as response:
+                yield response
+        except _Busy as busy:
+            raise busy.problem from None
         except httpx.RequestError as error:
             raise self._no_answer(error) from None
+
+    @retry(retry=retry_if_exception_type(_Busy), wait=_pause_asked_for, stop=stop_after_attempt(_TRIES), reraise=True)
+    def _send(self, method: str, path: str, **options: Any) -> httpx.Response:
+        response = self._http.send(self._http.build_request(method, path, **options), stream=True)
+        if response.is_success:
+            return response
+        problem = self._problem(response)
+        is_busy_proxy = isinstance(problem, Unreachable) and response.status_code in (429, 503)
+        pause = response.headers.get("retry-after", "")
+        if (problem.code in _TRY_LATER or is_busy_proxy) and pause.isdecimal() and int(pause) <= _LONGEST_PAUSE_S:
+            raise _Busy(problem, int(pause))
+        raise problem
 
     def _problem(self, response: httpx.Response) -> WardroundError:
         response.read()
@@ -119,11 +119,8 @@ class Api:
         )
 
 
-def _pause_s(response: httpx.Response, problem: WardroundError) -> int | None:
-    """How long a busy coordinator, or a proxy before it, asks to be left alone. None if waiting is of no use."""
-    pause = response.headers.get("retry-after", "")
-    is_busy = problem.code in _TRY_LATER or (isinstance(problem, Unreachable) and response.status_code in (429, 503))
-    return int(pause) if is_busy and pause.isdecimal() and int(pause) <= _LONGEST_PAUSE_S else None
+def is_loopback(url: str) -> bool:
+    return httpx.URL(url).host in _LOOPBACK
 
 
 def _checked_url(text: str) -> str:
@@ -138,7 +135,8 @@ def _checked_url(text: str) -> str:
 
 
 def checked_token(text: str) -> str:
-    if not re.fullmatch(r"[!-~]+", token := text.strip()):
+    token = text.strip()
+    if not re.fullmatch(r"[!-~]+", token):
         raise InputError(
             "token_invalid",
             "The token is empty, or holds characters that no token has.",
@@ -147,13 +145,14 @@ def checked_token(text: str) -> str:
     return token
 
 
-def _trust(ca_file: Path | None) -> ssl.SSLContext:
+def trusting(ca_file: Path | None = None, pem: str | None = None) -> ssl.SSLContext:
+    """TLS settings that accept the authorities in `ca_file` or `pem`, or with neither, those of this machine."""
     try:
-        return ssl.create_default_context(cafile=ca_file)
+        return ssl.create_default_context(cafile=ca_file, cadata=pem)
     except OSError as error:
         reason = "it holds no PEM certificate" if isinstance(error, ssl.SSLError) else error.strerror
         raise InputError(
             "ca_file_invalid",
-            f"Cannot use {ca_file} as a certificate authority: {reason}.",
-            "Copy ca.pem from the coordinator's state folder.",
+            f"Cannot use {ca_file or 'the invitation'} as a certificate authority: {reason}.",
+            "Copy ca.pem from the coordinator's state folder." if ca_file else "Ask for a new invitation.",
         ) from None
