@@ -7,12 +7,13 @@ import torch
 
 from benchmarks.figures import Predictions, Truth
 from benchmarks.observer import Observer, join
+from wardround.cases.listing import open_listing
+from wardround.cases.rows import Row
 from wardround.model.prototypes import Head
 from wardround.model.version import read_weights
 from wardround_cli.simulation.data_folder import DataFolder
 from wardround_cli.simulation.federation import Arrival, Version
-from wardround_client.dataset.listing import open_listing
-from wardround_client.dataset.records import Case, Row
+from wardround_client.dataset.domain import Case
 
 
 def held_out_cases(arrivals: Iterable[Arrival]) -> list[tuple[int, Case]]:

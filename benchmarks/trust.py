@@ -9,12 +9,12 @@ import numpy as np
 from PIL import Image
 
 from benchmarks.tables import table
+from wardround.cases.listing import open_listing
+from wardround.cases.rows import Row
 from wardround.imaging.reader import read_volume
 from wardround.imaging.scans import to_bytes
 from wardround.model.predictor import Predictor
 from wardround_cli.simulation.data_folder import read_data_folder
-from wardround_client.dataset.listing import open_listing
-from wardround_client.dataset.records import Row
 
 STRANGERS = 100
 

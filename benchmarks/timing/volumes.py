@@ -7,12 +7,12 @@ import numpy as np
 from nibabel.nifti1 import Nifti1Image
 
 from benchmarks.timing.bench import Bench, Figures, in_turn
+from wardround.cases.listing import open_listing
 from wardround.imaging.prepare import prepare_case
 from wardround.protocol.labels import NewLabel, numbered
 from wardround.protocol.study import Study
 from wardround_cli.demo import phantoms
 from wardround_client.dataset.domain import Domain
-from wardround_client.dataset.listing import open_listing
 from wardround_client.dataset.loader import Loader
 
 _STUDY = Study(name="volumes", kind="volume", modality="MR")

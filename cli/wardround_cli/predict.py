@@ -1,13 +1,19 @@
 """`wardround predict`."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
-from typing import Annotated, Any
+from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
 from wardround.errors import InputError
+from wardround.rest.access import connect
 from wardround_cli.coordinator.connection import CaFile, Token, Url
-from wardround_cli.terminal import AsJson
+from wardround_cli.terminal import AsJson, note
+
+if TYPE_CHECKING:
+    from wardround.prediction.classifiers import Classifier
 
 
 def _output(*names: str, **settings: Any) -> Any:
@@ -58,19 +64,35 @@ def predict(
     if (resume or decimal_comma) and not csv:
         raise InputError("csv_missing", "--resume and --decimal-comma go with --csv.", "Give that too.")
 
-    from wardround_cli.prediction import classifiers
-    from wardround_cli.prediction.cases import cases_from_arguments
-    from wardround_cli.prediction.outputs import Outputs
-    from wardround_cli.prediction.pacs import Pacs
-    from wardround_cli.prediction.run import Run
-    from wardround_cli.prediction.sheets import cases_from_sheet
-    from wardround_cli.prediction.table import Table
+    from wardround.cases.pacs import Pacs
+    from wardround.cases.search import cases_from_arguments, cases_from_sheet
+    from wardround.prediction.batch import Batch
+    from wardround.prediction.outputs import Outputs
+    from wardround.prediction.table import ResultTable
+    from wardround_cli.answers import show_batch
 
-    with classifiers.offline(model, study) if model else classifiers.online(study, url, token, ca_file) as classifier:
+    with _classifier(model, study, url, token, ca_file) as classifier:
         settings = classifier.study
-        cases = cases_from_sheet(settings, sheet) if sheet else cases_from_arguments(settings, paths or [], mask or [])
-        pacs = Pacs(pacs_url, pacs_ca_file) if store or any(case.is_remote for case in cases) else None
-        table = Table(csv, settings.name, classifier.labels, resume, decimal_comma) if csv else None
-        outputs = Outputs(heat_maps, fhir, dicom_sr, pacs if store else None)
-        status = Run(classifier, pacs, outputs).classify(cases, jobs, table, as_json)
+        found = cases_from_sheet(settings, sheet) if sheet else cases_from_arguments(settings, paths or [], mask or [])
+        for line in found.notes:
+            note(line)
+        pacs = Pacs(pacs_url, pacs_ca_file) if store or any(case.is_remote for case in found.cases) else None
+        table = ResultTable(csv, settings.name, classifier.labels, resume, decimal_comma) if csv else None
+        batch = Batch(classifier, pacs, Outputs(heat_maps, fhir, dicom_sr, pacs if store else None), jobs)
+        status = show_batch(batch, found.cases, table, as_json)
     raise typer.Exit(status)
+
+
+@contextmanager
+def _classifier(
+    model: Path | None, study: str | None, url: str | None, token: str | None, ca_file: Path | None
+) -> Iterator["Classifier"]:
+    from wardround.prediction.classifiers import Offline, Online
+
+    if model:
+        from wardround.model.predictor import Predictor
+
+        yield Offline(Predictor(model), study)
+    else:
+        with connect(url, token, ca_file) as client:
+            yield Online(client, study)

@@ -11,10 +11,12 @@ from wardround.rest.access import connect
 _ON_FIRST_USE = {
     "Client": "wardround.rest.client",
     "Prediction": "wardround.protocol.results",
+    "Result": "wardround.prediction.result",
     "read_study": "wardround.protocol.study",
 }
 
 if TYPE_CHECKING:
+    from wardround.prediction.result import Result
     from wardround.protocol.results import Prediction
     from wardround.protocol.study import read_study
     from wardround.rest.client import Client
@@ -32,6 +34,7 @@ __all__ = [
     "InputError",
     "Model",
     "Prediction",
+    "Result",
     "Unreachable",
     "WardroundError",
     "connect",

@@ -10,6 +10,7 @@ from wardround.files import StrPath
 if TYPE_CHECKING:
     from pydicom import Dataset
 
+    from wardround.prediction.result import Result
     from wardround.protocol.results import Prediction
     from wardround.protocol.study import Study
 
@@ -43,6 +44,13 @@ class Model:
         """`inputs` is one case: a file, a zip or a series' folder, or one of those for each named input."""
         sources = sources_of(self._state.settings, inputs)
         return self._predictor.predict(sources, None if mask is None else Path(mask), heat_map)
+
+    def predict_many(self, cases: StrPath, *, jobs: int | None = None) -> list["Result"]:
+        """A result for each case of a folder or a sheet, in order. A case that fails has an `error`."""
+        from wardround.prediction.batch import predict_many
+        from wardround.prediction.classifiers import Offline
+
+        return predict_many(Offline(self._predictor), Path(cases).expanduser(), jobs)
 
     def fhir_report(self, prediction: "Prediction", inputs: Inputs | None = None) -> dict[str, Any]:
         """A FHIR R4 DiagnosticReport. With the DICOM `inputs` of `prediction`, it names their patient."""

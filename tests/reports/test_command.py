@@ -19,7 +19,7 @@ from tests.imaging.writers import PATIENT, dicom_image, write_dicom
 from tests.reports.samples import EXAMINATION, examined, finding, unfamiliar
 from tests.server.harness import write_picture
 from wardround.model.predictor import Predictor
-from wardround_cli.prediction.table import as_text
+from wardround.prediction.table import as_text
 
 COLOURS = ["red", "green"] * 6
 
@@ -150,7 +150,7 @@ def test_a_lost_connection_loses_no_answer_and_the_run_can_be_resumed(network, p
 
 
 def test_ctrl_c_keeps_the_answers_that_came_after_a_case_that_hangs(network, pictures, wardround, monkeypatch):
-    monkeypatch.setattr("wardround_cli.prediction.batch.GRACE_S", 0.2)
+    monkeypatch.setattr("wardround_cli.answers.GRACE_S", 0.2)
     calls, released = itertools.count(), threading.Event()
 
     def hang():
@@ -172,9 +172,9 @@ def test_ctrl_c_keeps_the_answers_that_came_after_a_case_that_hangs(network, pic
 
 
 def test_a_class_that_is_published_during_a_run_is_reported(network, pictures, wardround, monkeypatch):
-    from wardround_cli.prediction.classifiers import _Online
+    from wardround.prediction.classifiers import Online
 
-    start = _Online.__init__
-    monkeypatch.setattr(_Online, "__init__", lambda self, *more: start(self, *more) or setattr(self, "labels", []))
+    start = Online.__init__
+    monkeypatch.setattr(Online, "__init__", lambda self, *more: start(self, *more) or setattr(self, "labels", []))
     (answer,) = json.loads(wardround("predict", pictures[1], "--fhir", "out", "--json").out)
     assert json.loads(Path(answer["files"][0]).read_bytes())["conclusionCode"][0]["coding"][0]["code"] == "colours/1"

@@ -10,9 +10,9 @@ from tests.imaging import writers
 from tests.imaging.writers import IMAGES, VOLUMES, phantom, write_dicom, write_nifti, write_series, write_zip
 from tests.reports.samples import examined
 from tests.server.harness import write_picture
+from wardround.cases.search import cases_in_folder
+from wardround.cases.sources import Selection
 from wardround.errors import ImageError
-from wardround_cli.prediction.folders import cases_in_folder
-from wardround_cli.prediction.sources import Selection
 
 FOLDER = Path("in")
 
@@ -42,7 +42,7 @@ def found(study=VOLUMES):
             return error.code
         return next((seed for seed, expected in seeds.items() if writers.difference(pixels, expected) <= 1), "read")
 
-    return {case.name: read(case.sources["path"]) for case in cases_in_folder(study, FOLDER)}
+    return {case.name: read(case.sources["path"]) for case in cases_in_folder(study, FOLDER).cases}
 
 
 def test_an_export_of_one_series_stays_one_case():
@@ -57,7 +57,7 @@ def test_an_export_of_one_series_stays_one_case():
     assert found() == {"in": 1}
 
 
-def test_volumes_zips_and_series_in_subfolders_are_a_case_each(capsys):
+def test_volumes_zips_and_series_in_subfolders_are_a_case_each():
     write_series(FOLDER / "p10" / "t2", series(1, PatientID="10"))
     write_series(FOLDER / "p2", series(2, PatientID="2"))
     write_nifti(FOLDER / "p2" / "other.nii.gz", *phantom(seed=3))
@@ -74,7 +74,7 @@ def test_volumes_zips_and_series_in_subfolders_are_a_case_each(capsys):
         ("in/photo.png", "wrong_kind"),
         ("in/torn.nii.gz", "not_an_image"),
     ]
-    assert "left out 1 stray" in capsys.readouterr().err
+    assert "left out 1 stray" in cases_in_folder(VOLUMES, FOLDER).notes[0]
 
 
 def test_series_that_lie_mixed_together_are_told_apart():

@@ -22,6 +22,19 @@ def test_a_path_in_any_form_gets_a_typed_answer(model, pictures):
     assert np.max(loaded.predict(pictures[0], heat_map=True).heat_map[0].heat) == 1
 
 
+def test_a_folder_or_a_sheet_gets_typed_results_here_or_from_a_coordinator(model, network, pictures, caplog):
+    Path("in/3.png").write_text("no image")
+    Path("in/notes.txt").write_text("no image")
+    Path("cases.csv").write_text("\n".join(["file", *pictures]))
+    with library.connect() as coordinator:
+        runs = [library.load(model).predict_many("in"), coordinator.predict_many("colours", "cases.csv", jobs=2)]
+    for results in runs:
+        assert [result.path for result in results] == pictures and isinstance(results[0], library.Result)
+        assert [result.prediction.label for result in results[:3]] == ["red", "green", "red"]
+        assert (results[3].status, results[3].error.code) == ("failed", "not_an_image")
+    assert "notes.txt" in caplog.text and len(network.uploads) == 11
+
+
 def test_reports_come_from_the_same_interface(model, pictures):
     path = write_dicom(Path("a.dcm"), examined(dicom_image(np.asarray(Image.open(pictures[1])), photometric="RGB")))
     loaded = library.load(model)
@@ -49,7 +62,7 @@ def test_mistakes_have_a_code_and_a_remedy(model, pictures):
     [
         ("wardround", {"numpy", "pydantic", "torch"}),
         ("wardround_cli.main", {"numpy", "pydicom", "torch"}),
-        ("wardround_cli.prediction.run, wardround_cli.prediction.cases", {"highdicom", "monai", "torch"}),
+        ("wardround_cli.answers", {"highdicom", "monai", "torch"}),
     ],
 )
 def test_nothing_heavy_is_imported_before_it_is_needed(module, unwanted):

@@ -18,10 +18,10 @@ from tests.reports.orthanc import started
 from tests.reports.programs import complaints
 from tests.reports.samples import EXAMINATION, examined, finding
 from tests.server.harness import write_picture
+from wardround.cases import pacs
+from wardround.cases.sources import remote
 from wardround.errors import WardroundError
 from wardround.reports.structured import dicom_bytes
-from wardround_cli.prediction import pacs
-from wardround_cli.prediction.sources import remote
 
 SERIES = f"pacs:{EXAMINATION}/1.2.3"
 

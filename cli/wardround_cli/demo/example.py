@@ -2,18 +2,16 @@
 
 import re
 import shlex
-import shutil
-import tempfile
 from collections.abc import Mapping
 from pathlib import Path
 
+from wardround.cases.listing import open_listing
+from wardround.cases.rows import Row
 from wardround.files import write_atomically
 from wardround.imaging.upload import for_upload
 from wardround.processes import LOOPBACK
 from wardround.protocol.study import Study
-from wardround_client.dataset.listing import open_listing
-from wardround_client.dataset.loader import Loader
-from wardround_client.dataset.records import Case, Row
+from wardround_client.dataset.domain import Case
 
 
 def write_example(study: Study, folder: Path, cache: Path, case: Case, target: Path) -> dict[str, Path]:
@@ -21,15 +19,10 @@ def write_example(study: Study, folder: Path, cache: Path, case: Case, target: P
     listing = open_listing(folder, study)
     rows = (row for row in listing.rows() if isinstance(row, Row) and row.number == case.row)
     row = next(row for row in rows if case.row or row.shown == case.path)
-    sources = [Path(listing.folder.full(listing.folder.find(path))) for path in row.paths]
+    found = listing.case(row)
+    with found.opened(cache) as sources:
+        upload = for_upload(study, sources, found.mask, found.rules)
     files = {}
-    with tempfile.TemporaryDirectory(dir=cache) as examination:
-        for index, file in enumerate(Loader(listing, study, cache).examination(row)):
-            shutil.copyfile(listing.folder.full(file), Path(examination, str(index)))
-        if row.record:
-            sources[:0] = [Path(examination)] * len(study.inputs)
-        mask = sources.pop() if study.mask else None
-        upload = for_upload(study, dict(zip(study.inputs, sources, strict=True)), mask, listing.settings.series)
     for name, (file_name, content) in upload.files.items():
         field = "file" if (name,) == study.inputs else name
         files[field] = target / f"{field}-{file_name}"

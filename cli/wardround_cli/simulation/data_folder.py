@@ -8,13 +8,12 @@ from itertools import count, islice
 from pathlib import Path
 from typing import Literal
 
+from wardround.cases.folder import Folder, visible
+from wardround.cases.listing import is_described, open_listing
+from wardround.cases.rows import Row
 from wardround.errors import InputError
 from wardround.imaging.formats import guess_kind
 from wardround.protocol.study import Study, read_study
-from wardround_client.dataset.class_folders import is_image
-from wardround_client.dataset.folder import Folder, visible
-from wardround_client.dataset.listing import is_described, open_listing
-from wardround_client.dataset.records import Row
 
 STUDY_FILE = "study.toml"
 _SAMPLED_CASES = 9
@@ -78,7 +77,7 @@ def _kind(domain: Path) -> Literal["image", "volume"]:
 def _source(folder: Folder, row: Row) -> Path:
     if row.record is None:
         return folder.root / folder.find(row.paths[0])
-    holding = (directory for directory, files in folder.walk() if any(is_image(folder, file) for file in files))
+    holding = (directory for directory, files in folder.walk() if any(folder.is_image(file) for file in files))
     return folder.root / next(holding, "")
 
 

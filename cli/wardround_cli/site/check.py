@@ -16,7 +16,7 @@ from wardround_cli.site.options import DEFAULT_STATE, State
 from wardround_cli.terminal import AsJson, note, print_json, print_table, say
 
 if TYPE_CHECKING:
-    from wardround_client.dataset.records import Problem
+    from wardround.cases.rows import Problem
     from wardround_client.dataset.review import Review
 
 SHOWN_PER_KIND = 10
@@ -59,7 +59,8 @@ def _review(folder: Path, study_file: Path | None, state: Path) -> "Review":
     from wardround_cli.simulation.data_folder import default_study, find_study_file
     from wardround_client.dataset.review import review
 
-    if study_file := study_file or find_study_file(folder, Path(os.path.normpath(folder.absolute())).parent):
+    study_file = study_file or find_study_file(folder, Path(os.path.normpath(folder.absolute())).parent)
+    if study_file:
         study = read_study(study_file)
     else:
         study, defaults = default_study(folder, folder)
@@ -71,7 +72,7 @@ def _review(folder: Path, study_file: Path | None, state: Path) -> "Review":
 
 
 def _save_contact_sheet(found: "Review", path: Path) -> Path | None:
-    from wardround_client.dataset.contact_sheet import contact_sheet
+    from wardround_client.dataset.review import contact_sheet
 
     if not found.domain.cases:
         return None
@@ -93,24 +94,27 @@ def _summary(found: "Review", picture: Path | None) -> dict[str, Any]:
         "classes": {name: splits.total() for name, splits in counts.items()},
         "splits": {split: sum(splits[split] for splits in counts.values()) for split in _SPLITS},
         "digest": found.domain.digest,
-        "sheet": sheet and sheet.name,
-        "columns": found.listing.columns,
+        "sheet": sheet and sheet.path.name,
+        "columns": sheet.columns if sheet else {},
         "contact_sheet": picture and str(picture),
         "problems": [*map(asdict, found.problems), *([_as_problem(found.refusal)] if found.refusal else [])],
     }
 
 
 def _as_problem(error: WardroundError) -> dict[str, Any]:
-    from wardround_client.dataset.records import Problem
+    from wardround.cases.rows import Problem
 
     return asdict(Problem(error.code, None, None, error.cause, error.remedy))
 
 
 def _print(found: "Review", picture: Path | None) -> None:
     sheet, domain = found.listing.sheet, found.domain
-    columns = ", ".join(f'{role} from "{name}"' for role, name in found.listing.columns.items())
-    say(f"Read {sheet.name}: {columns}." if sheet else "Read one folder per class.")
-    if "split" not in found.listing.columns and sheet:
+    if sheet:
+        columns = ", ".join(f'{role} from "{name}"' for role, name in sheet.columns.items())
+        say(f"Read {sheet.path.name}: {columns}.")
+    else:
+        say("Read one folder per class.")
+    if sheet and "split" not in sheet.columns:
         say("It has no split column, so about one patient in five is held out for testing.")
     _print_problems(found.problems)
     if domain.cases:

@@ -1,1 +1,1 @@
-"""A site's labelled folder: its sheet or class folders, reconciled with its files, and the cached pixels."""
+"""A site's labelled folder as a round uses it: its cases, splits and problems, and the cached pixels."""

@@ -6,17 +6,17 @@ An entry is a line of JSON and then the pixels. It is replaced in one step, so p
 import hashlib
 import json
 import os
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
+from wardround.cases.folder import Folder
 from wardround.errors import InputError
 from wardround.files import write_atomically
 from wardround.imaging.prepare import preprocessing_key
 from wardround.protocol.study import Study
-from wardround_client.dataset.folder import Folder
 from wardround_client.failures import ROOM_REMEDY, is_disk_full
 
 CACHE_FORMAT = 1
@@ -74,6 +74,14 @@ class Cache:
             write_atomically(Path(self._path(entry)), line + b"\n" + pixels)
         except OSError as error:
             raise self._unwritable(error) from None
+
+    def remembered(self, key: object, files: list[str], read: Callable[[], Any]) -> Any:
+        entry, stamp = entry_name(key), self.stamp(files)
+        facts = self.facts(entry, stamp)
+        if facts is None:
+            facts = read()
+            self.store(entry, stamp, facts)
+        return facts
 
     def read_into(self, entry: bytes, content: bytes, pixels: np.ndarray) -> None:
         """Fill `pixels` [inputs, views, 3, size, size] with exactly those that `content` stands for."""

@@ -9,13 +9,13 @@ from pathlib import Path
 
 import numpy as np
 
+from wardround.cases.listing import Listing, open_listing
 from wardround.errors import InputError
 from wardround.protocol.domains import DomainOffer
 from wardround.protocol.labels import Label, label_key
 from wardround.protocol.study import MIN_PATIENTS_PER_CLASS, Study
-from wardround_client.dataset.listing import Listing, open_listing
 from wardround_client.dataset.loader import Loader
-from wardround_client.dataset.records import Case
+from wardround_client.dataset.splits import Case
 from wardround_client.dataset.survey import survey, unknown_label
 
 __all__ = ["Case", "Domain", "label_names", "open_domain"]
@@ -77,13 +77,15 @@ def open_domain(
 ) -> Domain:
     listing = open_listing(folder, study)
     total, counts = listing.count()
-    if error := label_refusal(counts, labels):
+    error = label_refusal(counts, labels)
+    if error:
         raise error
     report = on_progress or (lambda done, total: None)
     loader = Loader(listing, study, cache)
     domain = Domain(listing, loader, labels, lambda done: report(done, total), patients_per_class)
     report(total, total)
-    if error := domain.refusal:
+    error = domain.refusal
+    if error:
         raise InputError(error.code, f"{folder}: {error.cause}", error.remedy)
     loader.cache.drop_unused()
     return domain

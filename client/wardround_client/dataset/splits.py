@@ -1,18 +1,30 @@
-"""Keeps each patient, and each image, on one side of the split."""
+"""A domain's cases, with each patient, and each image, on one side of the split."""
 
 import hashlib
 from collections.abc import Sequence
+from dataclasses import dataclass
 
-from wardround_client.dataset.records import Case, Split
+from wardround.cases.rows import Split
 
 TEST_SHARE = 0.2
 ORDER: tuple[Split, ...] = ("train", "val", "test")
-_SPELLINGS: dict[Split, str] = {
-    "train": "train training tr trainset trainingset",
-    "val": "val valid validation validate dev tune tuning valset validationset",
-    "test": "test testing ts holdout heldout testset",
-}
-SPLIT_NAMES = {name: split for split, names in _SPELLINGS.items() for name in names.split()}
+
+
+@dataclass(slots=True)
+class Case:
+    """What a round can use of one row."""
+
+    label: int
+    patient: str
+    split: Split
+    row: int | None
+    path: str
+    entry: bytes  # names its pixels in the cache
+    content: bytes  # a SHA-256 of each input's pixels, end to end
+
+    @property
+    def images(self) -> list[bytes]:
+        return [self.content[start : start + 32] for start in range(0, len(self.content), 32)]
 
 
 def split_by_hash(patient: str) -> Split:
@@ -50,8 +62,10 @@ def _people(cases: Sequence[Case]) -> dict[str, str]:
     parents: dict[str, str] = {}
 
     def root(patient: str) -> str:
-        while (parent := parents.get(patient, patient)) != patient:
-            parents[patient] = patient = parents.get(parent, parent)
+        while patient in parents:
+            parent = parents[patient]
+            parents[patient] = parents.get(parent, parent)
+            patient = parents[patient]
         return patient
 
     owners: dict[bytes, str] = {}

@@ -8,21 +8,18 @@ from dataclasses import dataclass
 from functools import cache, partial
 from itertools import combinations, groupby
 
+from wardround.cases.listing import Listing
+from wardround.cases.rows import Problem, Row
+from wardround.cases.settings import SETTINGS_FILE
 from wardround.errors import ImageError, InputError
 from wardround.protocol.labels import Label, label_key
 from wardround_client.dataset.cache import CacheError
-from wardround_client.dataset.listing import Listing
 from wardround_client.dataset.loader import Loaded, Loader
-from wardround_client.dataset.records import Case, Problem, Row
-from wardround_client.dataset.settings import SETTINGS_FILE
-from wardround_client.dataset.splits import settle_splits, split_by_hash
+from wardround_client.dataset.splits import Case, settle_splits, split_by_hash
 
 MAX_BAD_SHARE = 0.1
-_HARMLESS = {
-    "ignored",
-    "duplicate",
-    "class_too_small",
-}  # They leave cases out, but show no fault in the data.
+# They leave cases out, but show no fault in the data.
+_HARMLESS = {"ignored", "duplicate", "class_too_small"}
 
 
 @dataclass(frozen=True)
@@ -107,10 +104,13 @@ def _load(
         on_row(done)
         if isinstance(row, Problem):
             problems.append(row)
-        elif (label := ids.get(label_key(row.label))) is None:
+        elif label_key(row.label) not in ids:
             problems.append(Problem("unknown_label", row.number, row.shown, *explain(row.label), 1))
-        elif loaded := _try_load(loader, row, problems):
-            patient = label_key(row.patient or loaded.patient_id or "")
+        else:
+            loaded = _try_load(loader, row, problems)
+            if loaded is None:
+                continue
+            label, patient = ids[label_key(row.label)], label_key(row.patient or loaded.patient_id or "")
             own = patient or loaded.path
             split = row.split or split_by_hash(own)
             cases.append(Case(label, own, split, row.number, loaded.path, loaded.entry, loaded.content))
@@ -161,7 +161,8 @@ def _without_leaks(
 ) -> list[Case]:
     kept = []
     for case, clash in zip(cases, clashes, strict=True):
-        if rival := next((each for each in conflicts.get(case.content, ()) if each.label != case.label), None):
+        rival = next((each for each in conflicts.get(case.content, ()) if each.label != case.label), None)
+        if rival:
             cause = f'The same image is "{names[case.label]}" here and "{names[rival.label]}" at {_place(rival)}.'
             problems.append(_about(case, "conflicting_labels", cause, "Keep the one that is right."))
         elif clash:

@@ -70,7 +70,7 @@ def open_entries(path: Path) -> Iterator[list[Entry]]:
             return
         with _ZipIndexGuard(path, name) as file:
             if file.read(4) != b"PK\x03\x04":
-                yield [_file_entry(path, name)]
+                yield [file_entry(path, name)]
                 return
             with zipfile.ZipFile(file) as archive:
                 file.index_is_read = True
@@ -91,8 +91,8 @@ class _ZipIndexGuard(io.BufferedReader):
         return super().read(size)
 
 
-def _file_entry(path: Path, name: str) -> Entry:
-    return Entry(name, path.stat().st_size, lambda: path.open("rb"))
+def file_entry(path: Path, name: str | None = None) -> Entry:
+    return Entry(name or source_name(path), path.stat().st_size, lambda: path.open("rb"))
 
 
 def _folder_entries(folder: Path, name: str) -> list[Entry]:
@@ -105,7 +105,7 @@ def _folder_entries(folder: Path, name: str) -> list[Entry]:
         raise _too_many_files(name)
     # Opening a pipe or a device could wait for ever.
     files = sorted(path for path in paths if path.is_file())
-    return [_file_entry(path, f"{name}/{printable(path.relative_to(folder))}") for path in files]
+    return [file_entry(path, f"{name}/{printable(path.relative_to(folder))}") for path in files]
 
 
 def _zip_entries(archive: zipfile.ZipFile, name: str, packed_bytes: int) -> list[Entry]:

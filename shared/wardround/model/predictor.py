@@ -13,6 +13,7 @@ from torch import Tensor
 
 from wardround.imaging.heat_map import heat_views
 from wardround.imaging.prepare import prepare_case
+from wardround.imaging.series_rules import SeriesRule
 from wardround.learning.trust import distances
 from wardround.model.batching import MODEL_THREAD, Batcher
 from wardround.model.embedder import Embedder, open_embedder
@@ -58,11 +59,17 @@ class Predictor:
         shape = len(settings.inputs), settings.views, 3, settings.size_px, settings.size_px
         self._judge(torch.from_numpy(np.zeros(shape, np.uint8)))
 
-    def predict(self, sources: Mapping[str, Path], mask: Path | None = None, heat_map: bool = False) -> Prediction:
+    def predict(
+        self,
+        sources: Mapping[str, Path],
+        mask: Path | None = None,
+        heat_map: bool = False,
+        series: Mapping[str, SeriesRule] | None = None,
+    ) -> Prediction:
         """`sources` has a file, folder or zip for each input of the study. Any number of threads may call this."""
         study, trust = self.manifest.study, self.manifest.trust
         with _READING:
-            case = prepare_case(study.settings, sources, mask)
+            case = prepare_case(study.settings, sources, mask, series)
         judgement = self._judge(pixels := torch.from_numpy(case.pixels))
         classes = self._scores(judgement)
         unfamiliar = bool(trust.max_distance and judgement.distance > trust.max_distance)

@@ -56,7 +56,8 @@ def _coded(study: str, label: Label) -> tuple[Scheme, str]:
     if _SNOMED_CONCEPT.fullmatch(code):
         return SNOMED, code
     prefix, _, value = map(str.strip, code.partition(":"))
-    if value and (scheme := _BY_PREFIX.get(prefix.upper())):
+    scheme = _BY_PREFIX.get(prefix.upper())
+    if value and scheme:
         return scheme, value
     # A code of an unknown scheme means something only within its study.
     return PRIVATE, f"{study}:{code}"

@@ -98,7 +98,8 @@ def _subject(origin: Sequence[Dataset]) -> Json:
     if header is None:
         return {}
     identifier: Json = {"value": str(header.PatientID)}
-    if issuer := header.get("IssuerOfPatientID"):
+    issuer = header.get("IssuerOfPatientID")
+    if issuer:
         identifier["assigner"] = {"display": str(issuer)}
     return {"subject": {"type": "Patient", "identifier": identifier}}
 

@@ -12,6 +12,7 @@ from wardround.imaging.dicom.selection import choose_series
 from wardround.imaging.entries import open_entries, reading, source_name
 from wardround.imaging.formats import find_images
 from wardround.imaging.scans import Kind
+from wardround.imaging.series_rules import SeriesRule
 from wardround.protocol.study import Study
 
 UIDS = ("StudyInstanceUID", "SeriesInstanceUID", "SOPInstanceUID", "SOPClassUID")
@@ -22,21 +23,25 @@ _MOMENTS: dict[str, type[DA] | type[TM]] = {"PatientBirthDate": DA, "StudyDate":
 _KEYWORDS = (*UIDS, *_REQUIRED, *OPTIONAL, *_MOMENTS, "PatientSex")
 
 
-def read_origin(study: Study, sources: Mapping[str, Path]) -> list[Dataset]:
+def read_origin(
+    study: Study, sources: Mapping[str, Path], rules: Mapping[str, SeriesRule] | None = None
+) -> list[Dataset]:
     """A header for each DICOM file that the reader takes from `sources`, in the order of the study's inputs.
 
     It is empty when no input is DICOM. An attribute that the file lacks is empty.
     """
-    return [header for name in study.inputs for header in _read_input(sources[name], study.kind)]
+    return [
+        header for name in study.inputs for header in _read_input(sources[name], study.kind, (rules or {}).get(name))
+    ]
 
 
-def _read_input(path: Path, kind: Kind) -> list[Dataset]:
+def _read_input(path: Path, kind: Kind, rule: SeriesRule | None) -> list[Dataset]:
     name = source_name(path)
     with open_entries(path) as entries:
         format_, images = find_images(name, entries)
         if format_ != "dicom":
             return []
-        series, _ = choose_series(name, [read_instance(entry, _KEYWORDS) for entry in images], kind, None)
+        series, _ = choose_series(name, [read_instance(entry, _KEYWORDS) for entry in images], kind, rule)
         return [_identity(instance) for instance in series.instances]
 
 
@@ -48,7 +53,8 @@ def _identity(instance: Instance) -> Dataset:
             setattr(header, keyword, "\\".join(map(str, values(source, keyword))))
         for keyword, kind in _MOMENTS.items():
             setattr(header, keyword, _moment(instance.text(keyword), kind))
-        header.PatientSex = sex if (sex := instance.text("PatientSex").upper()) in ("M", "F", "O") else ""
+        sex = instance.text("PatientSex").upper()
+        header.PatientSex = sex if sex in ("M", "F", "O") else ""
     return header
 
 

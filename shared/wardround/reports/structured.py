@@ -62,7 +62,8 @@ def structured_report(prediction: Prediction, labels: Iterable[Label], origin: S
 
 
 def dicom_bytes(report: Dataset) -> bytes:
-    report.save_as(content := io.BytesIO(), enforce_file_format=True)
+    content = io.BytesIO()
+    report.save_as(content, enforce_file_format=True)
     return content.getvalue()
 
 
@@ -73,7 +74,8 @@ def _require_references(origin: Sequence[Dataset]) -> None:
             "A DICOM report belongs to the examination of its images, and this case is not DICOM.",
             "Give the original DICOM files, or ask for a FHIR report.",
         )
-    if missing := [keyword for keyword in UIDS if not all(header.get(keyword) for header in origin)]:
+    missing = [keyword for keyword in UIDS if not all(header.get(keyword) for header in origin)]
+    if missing:
         raise ImageError(
             "dicom_unidentified",
             f"A DICOM report cannot refer to these images, which lack {' and '.join(missing)}.",

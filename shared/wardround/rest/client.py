@@ -40,6 +40,7 @@ from wardround.rest.connection import Connection
 
 if TYPE_CHECKING:
     from wardround.imaging.upload import Upload
+    from wardround.prediction.result import Result
 
 Answer = TypeVar("Answer")
 
@@ -217,6 +218,13 @@ class Client:
         settings = self._settings[study]
         upload = for_upload(settings, sources_of(settings, inputs), None if mask is None else Path(mask))
         return self.predict_upload(study, upload, heat_map=heat_map)
+
+    def predict_many(self, study: str, cases: StrPath, *, jobs: int | None = None) -> list["Result"]:
+        """A result for each case of a folder or a sheet, as from `Model.predict_many`."""
+        from wardround.prediction.batch import predict_many
+        from wardround.prediction.classifiers import Online
+
+        return predict_many(Online(self, study), Path(cases).expanduser(), jobs)
 
     @_outlasting_a_drop
     def predict_upload(self, study: str, upload: "Upload", *, heat_map: bool = False) -> Prediction:

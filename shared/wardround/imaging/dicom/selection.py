@@ -2,7 +2,7 @@
 
 import re
 from collections import defaultdict
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -77,14 +77,18 @@ def choose_series(
     return Series(unique), notes + localisers + duplicates
 
 
+def series_key(image: Instance) -> Hashable:
+    """What the images of one series share."""
+    if image.pixels_at is None and "Rows" not in image.header:
+        # Cut off so early that it may be the first or last slice of any series.
+        raise damaged(image.entry.name, "it ends before its pixels")
+    return image.text("SeriesInstanceUID") or (image.text("SeriesNumber"), image.text("SeriesDescription"))
+
+
 def group_series(images: Sequence[Instance]) -> list[Series]:
     groups = defaultdict(list)
     for image in images:
-        if image.pixels_at is None and "Rows" not in image.header:
-            # Cut off so early that it may be the first or last slice of any series.
-            raise damaged(image.entry.name, "it ends before its pixels")
-        key = image.text("SeriesInstanceUID") or (image.text("SeriesNumber"), image.text("SeriesDescription"))
-        groups[key].append(image)
+        groups[series_key(image)].append(image)
     return [Series(group) for group in groups.values()]
 
 
@@ -122,7 +126,8 @@ def _same_pixels(one: Instance, other: Instance) -> bool:
 
 
 def _require_one_patient(name: str, images: Sequence[Instance]) -> None:
-    if len(patients := {image.text("PatientID") for image in images if image.pixels_at is not None} - {""}) > 1:
+    patients = {image.text("PatientID") for image in images if image.pixels_at is not None} - {""}
+    if len(patients) > 1:
         raise ImageError(
             "several_patients",
             f"{name} holds images of {len(patients)} patients.",

@@ -1,4 +1,4 @@
-"""Finds the file that a typed path means, and never one outside the folder."""
+"""A folder's files, and the one that a typed path means."""
 
 # pathlib is several times slower, and interns every name that it sees, which adds up over a large folder.
 # ruff: noqa: PTH110, PTH112, PTH113, PTH114, PTH206
@@ -13,6 +13,7 @@ from pathlib import Path
 from natsort import natsorted
 
 from wardround.errors import InputError
+from wardround.imaging.formats import looks_like_image
 
 _CLUTTER = re.compile(r"\.|~\$|(__MACOSX|@eaDir|\$RECYCLE\.BIN|lost\+found|Thumbs\.db|desktop\.ini)$", re.I)
 _IMAGE_SUFFIX = re.compile(r"\.(nii(\.gz)?|dcm|dicom|ima|zip|jpe?g|png|tiff?|bmp)$", re.I)
@@ -53,10 +54,13 @@ def _fold(name: str) -> str:
 
 
 class Folder:
-    """Paths go in and out as text, relative to `root`, with forward slashes."""
+    """Paths go in and out as text, relative to `root`, with forward slashes.
 
-    def __init__(self, root: Path, linked_folders: Iterable[str] = ()) -> None:
-        self.root = root.resolve()
+    A site's folder is `confined`: no path or link leads out of it, but to `linked_folders`.
+    """
+
+    def __init__(self, root: Path, linked_folders: Iterable[str] = (), confined: bool = True) -> None:
+        self.as_given, self.root, self.confined = root, root.resolve(), confined
         self._allowed = tuple(f"{(self.root / path).resolve()}{os.sep}" for path in (".", *linked_folders))
         self._spellings = lru_cache(maxsize=64)(self._list_spellings)
 
@@ -68,6 +72,8 @@ class Folder:
         text = typed.replace("\\", "/")
         if "\0" in text or len(text) > MAX_PATH_LENGTH:
             raise InputError("missing", f'"{typed[:60]}" is no file name.', "Correct the row.")
+        if not self.confined and os.path.exists(self.root / text):
+            return text
         if _ABSOLUTE.match(text):
             found = self._from_absolute(text)
         else:
@@ -84,6 +90,18 @@ class Folder:
         self._require_inside(found[0])
         return found[0]
 
+    def has(self, typed: str) -> bool:
+        try:
+            return bool(self.find(typed))
+        except InputError:
+            return False
+
+    def is_image(self, path: str) -> bool:
+        """By its name or its first bytes, so that a damaged image is still accounted for."""
+        if path.upper().rpartition("/")[2] == "DICOMDIR":
+            return False
+        return stem(path) != path or looks_like_image(Path(self.full(path)))
+
     def files(self, path: str) -> list[str]:
         """The file `path`, or every file below it."""
         is_folder = os.path.isdir(self.full(path))
@@ -93,19 +111,23 @@ class Folder:
                 self._require_inside(file)
         return found
 
-    def walk(self, path: str = "", skip: Container[str] = ()) -> Iterator[tuple[str, list[str]]]:
-        """Each directory from `path` down, with its files. It enters no link that leads out or back."""
+    def walk(
+        self, path: str = "", skip: Container[str] = (), closed: list[str] | None = None
+    ) -> Iterator[tuple[str, list[str]]]:
+        """Each directory from `path` down, once, with its files. Those that this user may not open go to `closed`."""
         pending, seen = [path], set()
         while pending:
             directory = pending.pop()
             real = os.path.realpath(self.full(directory)) + os.sep
-            # A directory that this user may not open must not stop the search for files in the others.
-            is_open = real.startswith(self._allowed) and os.access(real, os.R_OK | os.X_OK)
-            if is_open and real not in seen and directory not in skip:
-                seen.add(real)
+            if real in seen or directory in skip or not self._is_inside(real):
+                continue
+            seen.add(real)
+            if os.access(real, os.R_OK | os.X_OK):
                 directories, files = self.children(directory)
                 yield directory, files
                 pending += reversed(directories)
+            elif closed is not None:
+                closed.append(directory)
 
     def children(self, directory: str) -> tuple[list[str], list[str]]:
         """The directories and the files in `directory`."""
@@ -136,12 +158,14 @@ class Folder:
         parts = [part for part in text.split("/") if part not in ("", ".")]
         if ".." not in parts:
             for start in range(len(parts)):
-                if found := self._match(parts[start:]):
+                found = self._match(parts[start:])
+                if found:
                     return found
         raise _outside(text)
 
     def _from_relative(self, parts: list[str]) -> list[str]:
-        if found := self._match(parts):
+        found = self._match(parts)
+        if found:
             return found
         if len(parts) == 1:
             return self._one_level_down.get(_fold(parts[0]), [])
@@ -166,9 +190,12 @@ class Folder:
         directories, _ = self.children("")
         return _by_spelling(path for each in directories for paths in self.children(each) for path in paths)
 
+    def _is_inside(self, real: str) -> bool:
+        return not self.confined or (real + os.sep).startswith(self._allowed)
+
     def _require_inside(self, path: str) -> None:
         target = os.path.realpath(self.full(path))
-        if not (target + os.sep).startswith(self._allowed):
+        if not self._is_inside(target):
             raise InputError(
                 "outside_folder",
                 f"{path} is a link to {target}, outside the folder.",

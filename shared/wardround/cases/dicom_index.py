@@ -1,14 +1,18 @@
-"""Sorts the DICOM files of many examinations into cases, by the rules that the reader has for one."""
+"""The headers of a folder's DICOM files, to find an examination by its number, or to sort many series into cases."""
 
 from collections import defaultdict
 from collections.abc import Callable, Hashable, Iterable
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
+from typing import Any, Protocol
 
+from wardround.cases.folder import Folder
+from wardround.errors import ImageError, InputError
 from wardround.imaging.dicom.geometry import has_positions, positions
 from wardround.imaging.dicom.instances import read_instance
-from wardround.imaging.dicom.selection import group_series, is_localiser
-from wardround.imaging.entries import Entry, reading
+from wardround.imaging.dicom.selection import is_localiser, series_key
+from wardround.imaging.entries import Entry, file_entry, reading
 from wardround.imaging.scans import Kind
 
 
@@ -25,12 +29,55 @@ class DicomFile:
     places: bytes = b""
 
 
+class HeaderCache(Protocol):
+    def remembered(self, key: object, files: list[str], read: Callable[[], Any]) -> Any:
+        """What `read` gives, or gave when `files` were as they are now."""
+
+
+class Examinations:
+    """Finds an examination in a raw export by one attribute: its accession number or study UID."""
+
+    def __init__(self, folder: Folder, keyword: str, cache: HeaderCache | None) -> None:
+        self._folder, self._keyword = folder, keyword
+        self._files: dict[str, list[str]] = defaultdict(list)
+        self._patients: dict[str, set[str]] = defaultdict(set)
+        for directory, files in folder.walk():
+            read = partial(self._read, files)
+            headers = cache.remembered((keyword, directory), files, read) if cache else read()
+            for file, (value, patient) in zip(files, headers, strict=True):
+                self._files[value.casefold()].append(file)
+                self._patients[value.casefold()].add(patient)
+
+    def files(self, value: str) -> list[str]:
+        patients = self._patients.get(value.casefold())
+        if not patients:
+            raise InputError(
+                "missing",
+                f"No DICOM file in the folder has the {self._keyword} {value}.",
+                "Export it, or correct the row. A spreadsheet drops leading zeros unless the column is text.",
+            )
+        if len(patients) > 1:
+            cause = f"Files of {len(patients)} patients have the {self._keyword} {value}."
+            raise InputError("ambiguous_path", cause, "Name cases by study UID or by path instead.")
+        return self._files[value.casefold()]
+
+    def _read(self, files: list[str]) -> list[tuple[str, str]]:
+        return [self._value_and_patient(self._folder.root / file) for file in files]
+
+    def _value_and_patient(self, path: Path) -> tuple[str, str]:
+        try:
+            with reading(path.name):
+                instance = read_instance(file_entry(path), [self._keyword])
+                return instance.text(self._keyword), instance.text("PatientID")
+        except ImageError:  # An export also holds viewers and logs.
+            return "", ""
+
+
 def read_dicom_file(path: Path, entry: Entry) -> DicomFile:
     instance = read_instance(entry, ["StudyInstanceUID"])
     with reading(entry.name):
         if not instance.is_image:
             return DicomFile(path, False)
-        group_series([instance])  # It refuses a file that is cut off before it has named its series.
         text = instance.text
         return DicomFile(
             path,
@@ -40,7 +87,7 @@ def read_dicom_file(path: Path, entry: Entry) -> DicomFile:
                 text("PatientID"),
                 text("StudyInstanceUID") or (not text("SeriesInstanceUID") and path.parent),
             ),
-            series=text("SeriesInstanceUID") or (path.parent, text("SeriesNumber"), text("SeriesDescription")),
+            series=(series_key(instance), None if text("SeriesInstanceUID") else path.parent),
             is_localiser=is_localiser(instance),
             frame_count=instance.frame_count,
             places=positions(instance).tobytes() if has_positions(instance) else b"",
@@ -48,7 +95,7 @@ def read_dicom_file(path: Path, entry: Entry) -> DicomFile:
 
 
 def dicom_cases(files: Iterable[DicomFile], kind: Kind) -> list[list[Path]]:
-    """The files of each case."""
+    """The files of each case, by the rules that the reader has for one."""
     examinations = _grouped((file for file in files if file.is_image), lambda file: file.examination)
     return [[file.path for file in case] for each in examinations for case in _examination_cases(each, kind)]
 

@@ -1,9 +1,23 @@
-"""What a folder claims (rows), what a round can use (cases), and what lies between (problems)."""
+"""What a folder claims to hold (rows), and what keeps a row from being a case (problems)."""
 
+import re
 from dataclasses import dataclass
 from typing import Literal
 
+from wardround.protocol.labels import label_key
+
 Split = Literal["train", "val", "test"]
+_SPELLINGS: dict[Split, str] = {
+    "train": "train training tr trainset trainingset",
+    "val": "val valid validation validate dev tune tuning valset validationset",
+    "test": "test testing ts holdout heldout testset",
+}
+SPLIT_NAMES = {name: split for split, names in _SPELLINGS.items() for name in names.split()}
+
+
+def name_key(name: str) -> str:
+    """`Patient ID`, `patient_id` and `PatientID` are one name."""
+    return re.sub(r"[\W_]", "", label_key(name))
 
 
 @dataclass(frozen=True, slots=True)
@@ -20,21 +34,6 @@ class Row:
     @property
     def shown(self) -> str:
         return self.record[1] if self.record else self.paths[0]
-
-
-@dataclass(slots=True)
-class Case:
-    label: int
-    patient: str
-    split: Split
-    row: int | None
-    path: str
-    entry: bytes  # names its pixels in the cache
-    content: bytes  # a SHA-256 of each input's pixels, end to end
-
-    @property
-    def images(self) -> list[bytes]:
-        return [self.content[start : start + 32] for start in range(0, len(self.content), 32)]
 
 
 @dataclass(frozen=True, slots=True)

@@ -1,25 +1,14 @@
 """The rows of a folder with no sheet: `[split/]label/case`."""
 
 from collections.abc import Iterator
-from pathlib import Path
 
+from wardround.cases.folder import Folder, stem
+from wardround.cases.rows import SPLIT_NAMES, Problem, Row, Split, name_key
 from wardround.errors import InputError
-from wardround.imaging.formats import looks_like_image
 from wardround.protocol.study import Study
-from wardround_client.dataset.columns import name_key
-from wardround_client.dataset.folder import Folder, stem
-from wardround_client.dataset.records import Problem, Row, Split
-from wardround_client.dataset.splits import SPLIT_NAMES
 
 _NO_CLASS = {"images", "image", "img", "imgs", "masks", "scans", "data", "dicom", "nifti", "export"}
 _WHOLE_VOLUME = (".nii", ".nii.gz", ".zip")
-
-
-def is_image(folder: Folder, path: str) -> bool:
-    """By its name or its first bytes, so that a damaged image is still accounted for."""
-    if path.upper().rpartition("/")[2] == "DICOMDIR":
-        return False
-    return stem(path) != path or looks_like_image(Path(folder.full(path)))
 
 
 def class_folders(folder: Folder) -> list[tuple[str, Split | None]]:
@@ -53,14 +42,14 @@ def class_rows(folder: Folder, classes: list[tuple[str, Split | None]], study: S
 def _cases(folder: Folder, directory: str, study: Study, roles: list[str]) -> Iterator[tuple[str, tuple[str, ...]]]:
     """Each case's patient, where a folder tells it, and paths."""
     subfolders, files = folder.children(folder.find(directory))
-    yield from (("", (file,)) for file in files if is_image(folder, file))
+    yield from (("", (file,)) for file in files if folder.is_image(file))
     for subfolder in subfolders:
         if len(roles) > 1:
             yield "", _named_parts(folder, subfolder, study, roles)
             continue
         below = [file for _, files in folder.walk(subfolder) for file in files]
         if study.kind == "image":
-            cases = [file for file in below if is_image(folder, file)]
+            cases = [file for file in below if folder.is_image(file)]
         else:
             cases = [file for file in below if file.lower().endswith(_WHOLE_VOLUME)]
         yield from (("", (case,)) for case in cases or [subfolder])

@@ -1,5 +1,7 @@
 """What is kept of an answer beside its row: its heat map and its reports, in files or in the PACS."""
 
+import base64
+import io
 import os
 import re
 from collections.abc import Iterator, Mapping
@@ -8,25 +10,32 @@ from dataclasses import dataclass
 from itertools import count
 from pathlib import Path
 
+from PIL import Image, ImageDraw
+
+from wardround.cases.pacs import Pacs
+from wardround.cases.search import HEAT_MAP_SUFFIX
 from wardround.errors import WardroundError
-from wardround.protocol.results import Prediction
+from wardround.prediction.classifiers import Classifier
+from wardround.prediction.result import Result
+from wardround.protocol.results import HeatView, Prediction
 from wardround.reports.fhir import diagnostic_report, fhir_bytes
 from wardround.reports.origin import read_origin
-from wardround_cli.prediction.classifiers import Classifier
-from wardround_cli.prediction.pacs import Pacs
-from wardround_cli.prediction.pictures import heat_map_png
-from wardround_cli.prediction.results import Result
+from wardround.reports.wording import UNFAMILIAR
 
-HEAT_MAP_SUFFIX = ".heat-map.png"
 _MAX_NAME_BYTES = 160
+_MAX_VIEWS = 4
+_SIDE_PX = 336
+_LINE_PX = 22
 
 
 @dataclass(frozen=True)
 class Outputs:
-    heat_maps: Path | None
-    fhir: Path | None
-    dicom_sr: Path | None
-    store_in: Pacs | None
+    """The folders to save in, and the PACS to store in."""
+
+    heat_maps: Path | None = None
+    fhir: Path | None = None
+    dicom_sr: Path | None = None
+    store_in: Pacs | None = None
 
     def make_folders(self) -> None:
         for folder in filter(None, (self.heat_maps, self.fhir, self.dicom_sr)):
@@ -37,8 +46,8 @@ class Outputs:
         """Notes each in `result` as it succeeds. Reports are made here, from headers that were never uploaded."""
         name, wants_sr = result.case.name, self.dicom_sr or self.store_in
         if self.heat_maps:
-            result.files.append(_write_new(self.heat_maps, name, HEAT_MAP_SUFFIX, heat_map_png(prediction)))
-        origin = read_origin(classifier.study, sources) if self.fhir or wants_sr else []
+            result.files.append(_write_new(self.heat_maps, name, HEAT_MAP_SUFFIX, _heat_map_png(prediction)))
+        origin = read_origin(classifier.study, sources, result.case.rules) if self.fhir or wants_sr else []
         if self.fhir:
             content = fhir_bytes(diagnostic_report(prediction, classifier.labels, origin))
             result.files.append(_write_new(self.fhir, name, ".fhir.json", content))
@@ -80,3 +89,34 @@ def _write_new(folder: Path, case_name: str, suffix: str, content: bytes) -> Pat
                 file.write(content)
                 return path
             path = folder / f"{name}-{next(numbers)}{suffix}"
+
+
+def _heat_map_png(prediction: Prediction) -> bytes:
+    """The hottest views as the model saw them, and under each the same with its heat."""
+    views = (prediction.heat_map or ())[:_MAX_VIEWS]
+    sheet = Image.new("RGB", (len(views) * _SIDE_PX, 2 * _SIDE_PX + 3 * _LINE_PX))
+    for column, view in enumerate(views):
+        picture, left = _decoded(view.picture_png), column * _SIDE_PX
+        sheet.paste(picture, (left, _LINE_PX))
+        sheet.paste(Image.alpha_composite(picture, _decoded(view.overlay_png)), (left, _LINE_PX + _SIDE_PX))
+        _write(sheet, left, 0, _caption(view))
+    bottom = _LINE_PX + 2 * _SIDE_PX
+    _write(sheet, 0, bottom, "Research use only" + f": {UNFAMILIAR}" * prediction.unfamiliar)
+    _write(sheet, 0, bottom + _LINE_PX, f"Version {prediction.model_version} of {prediction.study}")
+    content = io.BytesIO()
+    sheet.save(content, "PNG")
+    return content.getvalue()
+
+
+def _caption(view: HeatView) -> str:
+    parts = "" if view.input == "path" else view.input, f"{view.plane} slice {view.slice}" if view.plane else ""
+    return ", ".join(filter(None, parts)) or "As the model saw it"
+
+
+def _decoded(png: str) -> Image.Image:
+    image = Image.open(io.BytesIO(base64.b64decode(png)), formats=["PNG"]).convert("RGBA")
+    return image.resize((_SIDE_PX, _SIDE_PX), Image.Resampling.BICUBIC)
+
+
+def _write(sheet: Image.Image, left: int, top: int, text: str) -> None:
+    ImageDraw.Draw(sheet).text((left + 6, top + 3), text, "white", font_size=14)

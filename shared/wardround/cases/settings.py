@@ -7,13 +7,14 @@ from typing import Any, Literal
 
 from pydantic import Field, ValidationError, field_validator
 
+from wardround.cases.folder import visible
+from wardround.cases.tables import decode, read_bytes
 from wardround.errors import InputError
 from wardround.imaging.series_rules import SeriesRule
 from wardround.protocol.base import Frozen, Text, describe
 from wardround.protocol.labels import label_key
 from wardround.protocol.study import Study
 from wardround.protocol.versions import require_format
-from wardround_client.dataset.text import decode, read_bytes
 
 SETTINGS_FILE = "domain.toml"
 SETTINGS_FORMAT = 1
@@ -51,7 +52,12 @@ class DomainSettings(Frozen):
         return None if key in self._ignored else self.labels.get(key, label)
 
 
-def read_settings(path: Path | None, study: Study) -> DomainSettings:
+def is_settings(path: Path) -> bool:
+    return path.name.lower().removesuffix(".txt") == SETTINGS_FILE  # Notepad adds .txt, and Explorer hides it.
+
+
+def read_settings(folder: Path, study: Study) -> DomainSettings:
+    path = next(filter(is_settings, visible(folder)), None)
     if path is None:
         return DomainSettings()
     try:
@@ -64,7 +70,8 @@ def read_settings(path: Path | None, study: Study) -> DomainSettings:
         raise InputError("settings_invalid", f"{path} is not TOML: {error}.", _REMEDY) from None
     roles = [*study.inputs, "label", "patient", "split", "mask", *RECORD_KEYWORDS]
     for section, known in {"columns": roles, "series": list(study.inputs)}.items():
-        if unknown := getattr(settings, section).keys() - known:
+        unknown = getattr(settings, section).keys() - known
+        if unknown:
             cause = f'{path} has "{min(unknown)}" under [{section}], which takes {", ".join(known)}.'
             raise InputError("settings_invalid", cause, _REMEDY)
     return settings

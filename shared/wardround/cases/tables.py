@@ -11,8 +11,10 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
+from bs4 import UnicodeDammit
+from defusedxml.ElementTree import iterparse
+
 from wardround.errors import InputError
-from wardround_client.dataset.text import decode, read_bytes
 
 MAX_SHEET_MIB = 64
 MAX_ROWS = 1 << 20  # Excel's own limit
@@ -25,6 +27,7 @@ MAX_TAGS_AT_ONCE = 500_000  # openpyxl streams rows and strings, and holds all e
 MAX_PACKING_RATIO = 100  # Spreadsheet programs reach about 20.
 
 Line = tuple[int, list[str]]
+Merges = dict[int, list[tuple[int, int]]]  # By their first row: the column, from 0, and the last row.
 
 
 @dataclass(frozen=True)
@@ -72,17 +75,22 @@ def _text_lines(path: Path, text: str, delimiter: str) -> Iterator[Line]:
 
 
 def _worksheets(path: Path, content: bytes) -> list[Table]:
-    import openpyxl
+    from openpyxl.reader.excel import ExcelReader  # Slow to import, and most sheets are text.
 
     try:
-        archive = _unpacked(path, content)
+        reader = ExcelReader(_unpacked(path, content), read_only=True, data_only=True, keep_links=False)
         with warnings.catch_warnings(action="ignore"):
-            workbook = openpyxl.load_workbook(archive, read_only=True, data_only=True, keep_links=False)
+            reader.read()
+            parts = {sheet.name: link.target for sheet, link in reader.parser.find_sheets()}
+        merges = {sheet.title: _merges(reader.archive.read(parts[sheet.title])) for sheet in reader.wb.worksheets}
     except InputError:
         raise
     except Exception as error:  # openpyxl raises whatever its parsers meet
         raise _unreadable(path, f"it is damaged, or no xlsx workbook ({error})") from None
-    return [Table(sheet.title, partial(_worksheet_lines, path, sheet)) for sheet in workbook.worksheets]
+    return [
+        Table(sheet.title, partial(_worksheet_lines, path, sheet, merges[sheet.title]))
+        for sheet in reader.wb.worksheets
+    ]
 
 
 def _unpacked(path: Path, content: bytes) -> io.BytesIO:
@@ -100,7 +108,8 @@ def _unpacked(path: Path, content: bytes) -> io.BytesIO:
                 raise _unreadable(path, "it is packed in a way that no spreadsheet program uses")
             with source.open(part) as stream:
                 data = stream.read(part.file_size)
-            if (tags := tags + data.count(b"<")) > MAX_WORKBOOK_TAGS:
+            tags += data.count(b"<")
+            if tags > MAX_WORKBOOK_TAGS:
                 raise _too_large(path, f"it has over {MAX_WORKBOOK_TAGS:,} XML tags (about 700,000 cells)")
             if any(piece.count(b"<") > MAX_TAGS_AT_ONCE for piece in re.split(rb"row>|si>", data)):
                 raise _too_large(path, f"one row or style list has over {MAX_TAGS_AT_ONCE:,} XML tags")
@@ -108,10 +117,10 @@ def _unpacked(path: Path, content: bytes) -> io.BytesIO:
     return plain
 
 
-def _worksheet_lines(path: Path, sheet: Any) -> Iterator[Line]:
+def _worksheet_lines(path: Path, sheet: Any, merges: Merges) -> Iterator[Line]:
     try:
         with warnings.catch_warnings(action="ignore"):
-            yield from _merged_down(sheet, _stored_lines(path, sheet))
+            yield from _merged_down(merges, _stored_lines(path, sheet))
     except InputError:
         raise
     except Exception as error:
@@ -129,18 +138,28 @@ def _stored_lines(path: Path, sheet: Any) -> Iterator[Line]:
         previous = row
 
 
-def _merged_down(sheet: Any, lines: Iterator[Line]) -> Iterator[Line]:
-    """Give a merged cell's text to each of its rows: one patient's images, say."""
-    from openpyxl.utils import column_index_from_string
+def _merges(worksheet: bytes) -> Merges:
+    """The cells that are merged down one column. openpyxl reports them only when it holds every cell in memory."""
+    from openpyxl.utils import range_boundaries
 
-    starts: dict[int, list[tuple[int, int]]] = {}
-    with sheet._get_source() as source:  # openpyxl reports merged cells only when it loads every cell.
-        for column, first, last in re.findall(rb'mergeCell ref="([A-Z]+)(\d+):\1(\d+)"', source.read()):
-            starts.setdefault(int(first), []).append((column_index_from_string(column.decode()) - 1, int(last)))
+    merges: Merges = {}
+    if b"mergeCell" not in worksheet:
+        return merges
+    for _, element in iterparse(io.BytesIO(worksheet)):
+        if element.tag.endswith("}mergeCell"):
+            left, top, right, bottom = range_boundaries(element.attrib["ref"])
+            if left == right and top and left <= MAX_COLUMNS:
+                merges.setdefault(top, []).append((left - 1, bottom))
+        element.clear()
+    return merges
+
+
+def _merged_down(merges: Merges, lines: Iterator[Line]) -> Iterator[Line]:
+    """Give a merged cell's text to each of its rows: one patient's images, say."""
     merged: dict[int, tuple[int, str]] = {}
     for number, cells in lines:
         if any(cells):
-            merged |= {at: (last, cells[at]) for at, last in starts.get(number, ()) if at < MAX_COLUMNS}
+            merged |= {at: (last, cells[at]) for at, last in merges.get(number, ())}
             for at, (last, text) in merged.items():
                 if number <= last:
                     cells[at] = text
@@ -165,3 +184,25 @@ def _unreadable(path: Path, reason: str) -> InputError:
 def _too_large(path: Path, reason: str) -> InputError:
     remedy = "Keep only the rows and columns that wardround reads, and save it as CSV."
     return InputError("file_too_large", f"{path} is too large: {reason}.", remedy)
+
+
+def read_bytes(path: Path, limit_mib: int) -> bytes:
+    try:
+        if not path.is_file():
+            raise InputError("file_missing", f"There is no file {path}.", "Check its name.")
+        if path.stat().st_size > limit_mib << 20:
+            raise InputError(
+                "file_too_large",
+                f"{path} is over the limit of {limit_mib} MiB.",
+                "Remove what wardround does not need from it, or cut the folder into several domains.",
+            )
+        return path.read_bytes()
+    except OSError as error:
+        raise InputError(
+            "file_unreadable", f"Cannot open {path}: {error.strerror}.", "Let this user read it."
+        ) from None
+
+
+def decode(content: bytes) -> str:
+    """Text in any encoding that Excel or Notepad writes."""
+    return UnicodeDammit(content, user_encodings=["utf-8", "windows-1252"]).unicode_markup or ""

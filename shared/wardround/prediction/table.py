@@ -6,13 +6,12 @@ import re
 from collections.abc import Iterable, Sequence
 from pathlib import Path
 
+from wardround.cases.sources import CaseFiles
 from wardround.errors import InputError
 from wardround.files import write_atomically
+from wardround.prediction.outputs import private, writing
+from wardround.prediction.result import Result
 from wardround.protocol.labels import Label
-from wardround_cli.prediction.outputs import private, writing
-from wardround_cli.prediction.results import Result
-from wardround_cli.prediction.sources import Case
-from wardround_cli.terminal import plain
 
 COLUMNS = (
     *("path", "mask", "status", "label", "probability", "label_set", "study", "model_version"),
@@ -28,14 +27,14 @@ _MISREAD = re.compile(r"(?!(0|[1-9][0-9]{0,10})$)(?!([0-9]+\.){3})[.,]?[0-9][-0-
 Row = dict[str, str]
 
 
-class Table:
+class ResultTable:
     def __init__(self, path: Path, study: str, labels: Sequence[Label], resume: bool, decimal_comma: bool) -> None:
         self.path = path
         self._study, self._resume = study, resume
         self._delimiter, self._point = (";", ",") if decimal_comma else (",", ".")
         self._columns = [*COLUMNS, *(_column(label.name) for label in labels)]
 
-    def start(self, cases: Sequence[Case]) -> list[Case]:
+    def start(self, cases: Sequence[CaseFiles]) -> list[CaseFiles]:
         """Writes the header and any earlier answers, and returns the cases that are still to do."""
         with writing(self.path):
             if not self.path.is_file() or not self.path.stat().st_size:
@@ -89,9 +88,10 @@ class Table:
         texts = {"status": result.status, "study": self._study, "stored_uid": result.stored_uid or ""}
         texts["files"] = " | ".join(map(str, result.files))
         numbers: dict[str, float] = {}
-        if error := result.error:
+        error, answer = result.error, result.prediction
+        if error:
             texts |= {"error_code": error.code, "error": str(error)}
-        if answer := result.prediction:
+        if answer:
             texts |= {"label": answer.label or "", "label_set": " | ".join(answer.label_set)}
             texts |= {"warnings": " | ".join(answer.warnings), "notes": " | ".join(answer.notes)}
             texts["model_version"] = str(answer.model_version)
@@ -104,7 +104,7 @@ class Table:
 
 def as_text(text: str) -> str:
     """One line, with an apostrophe wherever a spreadsheet would start a formula, or take it for another value."""
-    text = plain(text)
+    text = "".join(letter if letter.isprintable() else ascii(letter)[1:-1] for letter in text)
     return f"'{text}" if _MISREAD.fullmatch(text) and not _FORMULA.search(text) else _FORMULA.sub("'", text)
 
 
@@ -112,7 +112,7 @@ def _column(label: str) -> str:
     return as_text(f"p({label})")
 
 
-def _naming(case: Case) -> Row:
+def _naming(case: CaseFiles) -> Row:
     return {"path": as_text(case.name), "mask": as_text(str(case.mask or ""))}
 
 

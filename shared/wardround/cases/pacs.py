@@ -13,10 +13,10 @@ from typing import TYPE_CHECKING, Any
 import httpx
 from pydicom import Dataset
 
+from wardround.cases.sources import Remote
 from wardround.errors import InputError, WardroundError
 from wardround.imaging.limits import MAX_FILES, MAX_SOURCE_BYTES
 from wardround.rest.connection import checked_token, is_loopback
-from wardround_cli.prediction.sources import Remote
 
 if TYPE_CHECKING:
     from dicomweb_client import DICOMwebClient
@@ -44,7 +44,8 @@ class Pacs:
     def fetch(self, series: Remote, scratch: Path) -> Path:
         """A folder in `scratch` with its files."""
         with self._client(series) as client:
-            (folder := scratch / "series").mkdir()
+            folder = scratch / "series"
+            folder.mkdir()
             for number, instance in enumerate(_retrieve(client, series), 1):
                 if number > MAX_FILES:
                     raise _too_large(f"{MAX_FILES:,} files")
@@ -98,8 +99,8 @@ class Pacs:
             remedy = "Give its authority with --pacs-ca-file, and use the host name that its certificate has."
             return WardroundError("certificate_untrusted", f"The certificate of {self.url} is not trusted.", remedy)
         first: BaseException = error
-        while earlier := first.__cause__ or first.__context__:
-            first = earlier
+        while first.__cause__ or first.__context__:
+            first = first.__cause__ or first.__context__ or first
         reason = str(getattr(first, "strerror", None) or first).rstrip(".")[:200] or type(first).__name__
         return WardroundError("pacs_failed", f"The transfer with the PACS at {self.url} failed: {reason}.", _CHECK)
 

@@ -1,1 +1,0 @@
-"""What `wardround predict` does: finds the cases, classifies several at once, and keeps every result."""

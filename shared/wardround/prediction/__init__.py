@@ -1,0 +1,1 @@
+"""Predicting many cases: who answers, the batch, its CSV and its reports."""
