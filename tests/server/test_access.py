@@ -5,7 +5,7 @@ from datetime import timedelta
 import pytest
 
 from tests.server.harness import STUDY, bearer, every_row, problem
-from wardround_server.api.access import ACCESS, MAX_JSON_BYTES
+from wardround_server.api.access import ACCESS, MAX_BYTES_WITHOUT_TOKEN, MAX_JSON_BYTES
 from wardround_server.api.uploads import MAX_UPLOAD_BYTES
 from wardround_server.console.card import download_card
 from wardround_server.store.tables import TokenRow, now
@@ -145,15 +145,16 @@ def test_a_wrong_caller_is_refused_before_the_body_is_read(taught):
 
 def test_a_body_over_the_limit_is_refused_at_once(taught):
     admin = {"Authorization": taught.headers["Authorization"]}
-    assert send_endlessly(taught, "/v1/sites", {"Content-Length": MAX_JSON_BYTES + 1}) == (413, 0)
-    assert send_endlessly(taught, "/v1/sites", {}) == (413, MAX_JSON_BYTES + (1 << 16))
+    assert send_endlessly(taught, "/v1/sites", {"Content-Length": MAX_BYTES_WITHOUT_TOKEN + 1}) == (413, 0)
+    assert send_endlessly(taught, "/v1/sites", {}) == (413, 1 << 16)
+    assert send_endlessly(taught, "/v1/studies", admin) == (413, MAX_JSON_BYTES + (1 << 16))
     too_long = admin | {"Content-Length": MAX_UPLOAD_BYTES + 1}
     assert send_endlessly(taught, f"{STUDY}/predictions", too_long) == (413, 0)
     assert "1 MiB" in problem(taught.post("/v1/studies", content=iter([b" " * MAX_JSON_BYTES] * 2)), 413)["cause"]
 
 
 def test_a_stalled_upload_gives_up_its_place(taught, monkeypatch):
-    monkeypatch.setattr("wardround_server.api.access.MAX_SILENCE_S", 0.01)
+    monkeypatch.setattr("wardround_server.api.load.MAX_SILENCE_S", 0.01)
     headers = {"Authorization": taught.headers["Authorization"], "Content-Type": "multipart/form-data; boundary=b"}
     assert send_endlessly(taught, f"{STUDY}/predictions", headers, pause_s=60) == (408, 0)
     assert not list(taught.service.state.uploads.iterdir())

@@ -15,7 +15,7 @@ from tests.operations.neighbours import another_process
 from tests.server.harness import STUDY, InProcessLink, bearer, coordinator, problem, wait_for
 from wardround import connect
 from wardround.errors import InputError
-from wardround_server.api import limits
+from wardround_server.api import limits, load
 from wardround_server.api.app import create_app
 from wardround_server.prediction.predictors import Predictors
 from wardround_server.service import Coordinator
@@ -85,7 +85,8 @@ def test_an_address_that_keeps_failing_gets_429_and_its_good_callers_get_through
 def test_overload_is_refused_without_waiting_and_health_checks_get_through(empty, monkeypatch):
     entered, go = threading.Semaphore(0), threading.Event()
     monkeypatch.setattr(empty.service, "studies", lambda: (entered.release(), go.wait(120), [])[2])
-    monkeypatch.setitem(limits.MAX_IN_PROGRESS, "other requests", 2)
+    monkeypatch.setitem(load.MAX_IN_PROGRESS, "other requests", 2)
+    monkeypatch.setattr(load, "KEPT_PER_TOKEN", 1)
     with ThreadPoolExecutor(2) as pool:
         held = [pool.submit(empty.get, "/v1/studies") for _ in range(2)]
         assert entered.acquire(timeout=120) and entered.acquire(timeout=120)

@@ -16,7 +16,7 @@ from tests.operations.neighbours import another_process
 from tests.reports.samples import examined, finding
 from tests.server.harness import STUDY, Running, problem, study_settings, wait_for
 from wardround.model.predictor import Predictor
-from wardround_server.api import limits, uploads
+from wardround_server.api import load, uploads
 from wardround_server.service import OneModel
 from wardround_server.state import StateFolder
 
@@ -146,7 +146,7 @@ def test_an_unexpected_error_is_logged_without_its_text(taught, red_picture, mon
 def test_sixteen_compute_at_once_and_the_rest_wait_or_are_refused(taught, red_picture, monkeypatch):
     predict, entered, go = Predictor.predict, [], threading.Event()
     monkeypatch.setattr(Predictor, "predict", lambda *given: (entered.append(1), go.wait(120), predict(*given))[2])
-    monkeypatch.setitem(limits.MAX_IN_PROGRESS, "predictions", 18)
+    monkeypatch.setitem(load.MAX_IN_PROGRESS, "predictions", 18)
     computing = taught.app.state.workload.computing
     with ThreadPoolExecutor(18) as pool:
         answers = [pool.submit(taught.predict, red_picture) for _ in range(18)]
@@ -167,7 +167,7 @@ def test_an_upload_of_unstated_length_is_cut_off_at_the_limit(taught, monkeypatc
     monkeypatch.setattr(f"wardround_server.api.{limit}", 1 << 20)
     chunks = [b'--b\r\nContent-Disposition: form-data; name="file"\r\n\r\n', bytes(2 << 20)]
     assert problem(taught.post(PREDICTIONS, content=iter(chunks), headers=FORM), status)["code"] == code
-    assert not left_behind(taught) and not taught.app.state.workload.held_bytes
+    assert not left_behind(taught) and not taught.app.state.workload.uploads
 
 
 def test_a_full_disk_is_named(taught, red_picture, monkeypatch):

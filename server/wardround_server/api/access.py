@@ -1,12 +1,12 @@
 """Who may call a route, and how much they may send. Both are settled before any of the body is read."""
 
-import asyncio
 from collections.abc import Callable, Coroutine
+from contextlib import nullcontext
 from dataclasses import dataclass
 from typing import Annotated, Any, TypeVar
 
+import anyio
 from fastapi import APIRouter, Depends, Path, Request, Response
-from fastapi.concurrency import run_in_threadpool
 from fastapi.routing import APIRoute
 from fastapi.security import HTTPBearer
 from sqlalchemy.orm import Session
@@ -15,15 +15,17 @@ from starlette.types import Message
 from wardround.protocol.base import Name
 from wardround.protocol.views import Role
 from wardround_server.api.cookies import read_cookie, require_own_page
+from wardround_server.api.load import Work, paced
 from wardround_server.api.problems import MEDIA_TYPE, Problem
-from wardround_server.refusals import Forbidden, Stalled, TooLarge, Unauthenticated
+from wardround_server.refusals import Forbidden, TooLarge, Unauthenticated
 from wardround_server.service import Coordinator, Service
 from wardround_server.store import sign_ins, tokens
 from wardround_server.store.tables import TokenRow
 
 MAX_JSON_BYTES = 1 << 20
-MAX_SILENCE_S = 60
+MAX_BYTES_WITHOUT_TOKEN = 16 << 10
 MAX_INTEGER = 2**31 - 1
+LOOKUP_THREADS = 4
 
 Endpoint = TypeVar("Endpoint", bound=Callable[..., Any])
 _BEARER = HTTPBearer(auto_error=False)
@@ -31,19 +33,25 @@ _BEARER = HTTPBearer(auto_error=False)
 
 @dataclass(frozen=True)
 class Access:
-    """With no `roles`, no token is needed. `any_study` admits a token for one study to a route for none."""
+    """Who may call a route. With no `roles`, no token is needed.
+
+    `any_study` admits a token for one study to a route for none. `work` is the kind of place that a request takes.
+    """
 
     roles: tuple[Role, ...]
     max_bytes: int
     any_study: bool
+    work: Work | None
 
 
 ACCESS: dict[Callable[..., Any], Access] = {}
 
 
-def allow(*roles: Role, max_bytes: int = MAX_JSON_BYTES, any_study: bool = False) -> Callable[[Endpoint], Endpoint]:
+def allow(
+    *roles: Role, max_bytes: int = MAX_JSON_BYTES, any_study: bool = False, work: Work | None = "other requests"
+) -> Callable[[Endpoint], Endpoint]:
     def mark(endpoint: Endpoint) -> Endpoint:
-        ACCESS[endpoint] = Access(roles, max_bytes, any_study)
+        ACCESS[endpoint] = Access(roles, max_bytes if roles else MAX_BYTES_WITHOUT_TOKEN, any_study, work)
         return endpoint
 
     return mark
@@ -82,10 +90,10 @@ class GuardedRoute(APIRoute):
         handle = super().get_route_handler()
 
         async def guarded(request: Request) -> Response:
-            if self.access.roles:
-                request.state.token = await _authenticate(request)
-                _authorize(request.state.token, self.access, request.path_params.get("study"))
-            response = await handle(_limited(request, self.access.max_bytes))
+            admitted, token_id = await _admit(request, self.access)
+            work = self.access.work
+            with request.app.state.places.taken(work, token_id) if work else nullcontext():
+                response = await handle(admitted)
             # A cache keeps away from an answer to a bearer token by itself, but not from one to a cookie.
             response.headers["Cache-Control"] = "no-store"
             return response
@@ -98,17 +106,34 @@ def bearer_of(request: Request) -> str:
     return secret.strip() if scheme.lower() == "bearer" else ""
 
 
+async def _admit(request: Request, access: Access) -> tuple[Request, int | None]:
+    """The request with its body limited, and the id of its token."""
+    if not access.roles:
+        limited = _limited(request, access)
+        # All of it, before it takes a place: a stranger who sends slowly is then in nobody's way.
+        await limited.body()
+        return limited, None
+    token = request.state.token = await _authenticate(request)
+    _authorize(token, access, request.path_params.get("study"))
+    return _limited(request, access), token.id
+
+
 async def _authenticate(request: Request) -> TokenRow:
-    def look_up(authenticate: Callable[[Session, str], TokenRow], secret: str) -> TokenRow:
+    if bearer_of(request):
+        return await _look_up(request, tokens.authenticate, bearer_of(request))
+    if read_cookie(request):
+        require_own_page(request)
+        return await _look_up(request, sign_ins.authenticate, read_cookie(request))
+    raise Unauthenticated("token_missing", "The request has no token.", "Send the header Authorization: Bearer TOKEN.")
+
+
+async def _look_up(request: Request, authenticate: Callable[[Session, str], TokenRow], secret: str) -> TokenRow:
+    def look_up() -> TokenRow:
         with request.app.state.service.database.reading() as session:
             return authenticate(session, secret)
 
-    if secret := bearer_of(request):
-        return await run_in_threadpool(look_up, tokens.authenticate, secret)
-    if cookie := read_cookie(request):
-        require_own_page(request)
-        return await run_in_threadpool(look_up, sign_ins.authenticate, cookie)
-    raise Unauthenticated("token_missing", "The request has no token.", "Send the header Authorization: Bearer TOKEN.")
+    # On threads of its own, so that a refusal for overload does not wait for the work that causes it.
+    return await anyio.to_thread.run_sync(look_up, limiter=request.app.state.lookups)
 
 
 def _authorize(token: TokenRow, access: Access, study: str | None) -> None:
@@ -126,29 +151,27 @@ def _authorize(token: TokenRow, access: Access, study: str | None) -> None:
         )
 
 
-def _limited(request: Request, max_bytes: int) -> Request:
+def _limited(request: Request, access: Access) -> Request:
+    receive_in_time = paced(request.receive, has_token=bool(access.roles))
     received = 0
-
-    def check(size: int) -> None:
-        if size > max_bytes:
-            cause = f"The body is over this route's limit of {max_bytes >> 20} MiB."
-            raise TooLarge("body_too_large", cause, "Send less in one request.")
 
     async def receive() -> Message:
         nonlocal received
-        try:
-            # A dropped VPN closes nothing, and would hold its place among the predictions for ever.
-            async with asyncio.timeout(MAX_SILENCE_S):
-                message = await request.receive()
-        except TimeoutError:
-            cause = f"No more of the body came for {MAX_SILENCE_S} seconds."
-            raise Stalled("body_stalled", cause, "Check the network, and send it again.") from None
+        message = await receive_in_time()
         received += len(message.get("body", b""))
-        check(received)
+        _require_size(received, access.max_bytes)
         return message
 
-    check(int(request.headers.get("content-length", 0)))
+    _require_size(int(request.headers.get("content-length", 0)), access.max_bytes)
     return Request(request.scope, receive)
+
+
+def _require_size(size: int, max_bytes: int) -> None:
+    if size > max_bytes:
+        limit = f"{max_bytes >> 20} MiB" if max_bytes >> 20 else f"{max_bytes >> 10} KiB"
+        raise TooLarge(
+            "body_too_large", f"The body is over this route's limit of {limit}.", "Send less in one request."
+        )
 
 
 async def _service(request: Request) -> Service:

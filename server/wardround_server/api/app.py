@@ -4,6 +4,7 @@ from collections.abc import Mapping
 from datetime import datetime
 from importlib.metadata import version
 
+import anyio
 from fastapi import FastAPI
 from fastapi_offline import FastAPIOffline
 
@@ -20,8 +21,10 @@ from wardround_server.api import (
     tokens,
     unfamiliar,
 )
+from wardround_server.api.access import LOOKUP_THREADS
 from wardround_server.api.examples import add_examples
-from wardround_server.api.limits import Limits
+from wardround_server.api.limits import RateLimits
+from wardround_server.api.load import Places
 from wardround_server.api.problems import answer_failures_as_problems
 from wardround_server.console.mounting import add_console
 from wardround_server.service import Coordinator, Service
@@ -40,10 +43,12 @@ def create_app(
         swagger_ui_parameters={"validatorUrl": None},
     )
     app.state.service = service
+    app.state.places = Places()
+    app.state.lookups = anyio.CapacityLimiter(LOOKUP_THREADS)
     app.state.workload = workload = predictions.Workload(service.uploads)
     app.state.metrics = measured = metrics.Metrics(service, certificate_expiry or {})
-    measured.predicting.set_function(lambda: len(workload.held_bytes))
-    app.add_middleware(Limits, rate_per_s)
+    measured.predicting.set_function(lambda: len(workload.uploads))
+    app.add_middleware(RateLimits, rate_per_s)
     app.add_middleware(metrics.Measuring, measured)
     answer_failures_as_problems(app)
     routers = [predictions.router, unfamiliar.router, studies.reading]

@@ -87,7 +87,7 @@ _OWN_PROBLEMS = {
     f"GET {_STUDY}/models/{{version}}": ("version_purged",),
     f"POST {_STUDY}/models/{{version}}/publish": ("version_rejected", "version_purged"),
     f"POST {_STUDY}/models/{{version}}/purge": ("version_in_use",),
-    "GET /readyz": ("not_ready",),
+    "GET /readyz": ("not_ready", "busy"),
 }
 
 

@@ -1,4 +1,4 @@
-"""Rate limits and overload. Each refusal is made at once, and says when to try again."""
+"""Rate limits. Each refusal is made at once, and says when to try again."""
 
 import math
 import time
@@ -18,8 +18,7 @@ from wardround_server.store import sign_ins
 RATE_PERIOD_S = 10
 MAX_FAILURES = 60
 FAILURE_PERIOD_S = 60
-MAX_IN_PROGRESS = {"predictions": 64, "other requests": 128}
-# Sites and health checks must get through when clinicians fill the service. The gateway has limits of its own.
+# Sites and health checks must always get through. The gateway has limits of its own.
 _EXEMPT = ("/v1/fleet/", "/healthz", "/readyz", "/metrics")
 _ENROLMENT = ("POST", "/v1/sites")
 
@@ -34,48 +33,43 @@ class Allowance:
 
     def use(self, key: Hashable) -> int:
         """0 if this use is allowed, or else the seconds until one will be."""
-        if (now := time.monotonic()) >= self._ends_at:
+        now = time.monotonic()
+        if now >= self._ends_at:
             self._used.clear()
             self._ends_at = now + self._period_s
         self._used[key] += 1
         return 0 if self._used[key] <= self._uses else math.ceil(self._ends_at - now)
 
 
-class Limits:
+class RateLimits:
     """Only the event loop runs this, so it needs no locks. Each process counts for itself."""
 
     def __init__(self, app: ASGIApp, rate_per_s: int) -> None:
         self._app, self._rate_per_s = app, rate_per_s
         self._by_token = Allowance(rate_per_s * RATE_PERIOD_S, RATE_PERIOD_S)
         self._failures = Allowance(MAX_FAILURES, FAILURE_PERIOD_S)
-        self._in_progress: Counter[str] = Counter()
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         if scope["type"] != "http" or scope["path"].startswith(_EXEMPT):
             return await self._app(scope, receive, send)
         token = _mark_of(Request(scope))
-        if token and (wait_s := self._by_token.use(token)):
+        wait_s = self._by_token.use(token) if token else 0
+        if wait_s:
             return await self._too_fast(wait_s)(scope, receive, send)
-        # Before the token is looked up, since under overload that would wait for a thread.
-        kind = "predictions" if scope["path"].endswith("/predictions") else "other requests"
-        if self._in_progress[kind] >= MAX_IN_PROGRESS[kind]:
-            return await _overloaded(kind)(scope, receive, send)
-        self._in_progress[kind] += 1
-        try:
-            return await self._app(scope, receive, self._counting_failures(scope, receive, send, bool(token)))
-        finally:
-            self._in_progress[kind] -= 1
+        return await self._app(scope, receive, self._counting_failures(scope, receive, send, bool(token)))
 
     def _counting_failures(self, scope: Scope, receive: Receive, send: Send, has_token: bool) -> Send:
         """A good token or invitation always works: a whole hospital may share the address of one that fails."""
-        enrolling, is_replaced = (scope["method"], scope["path"]) == _ENROLMENT, False
+        enrolling = (scope["method"], scope["path"]) == _ENROLMENT
+        is_replaced = False
         address = (scope.get("client") or [None])[0]
 
         async def counted(message: Message) -> None:
             nonlocal is_replaced
             status = message.get("status", HTTPStatus.OK)
             has_failed = 400 <= status < 500 if enrolling else has_token and status == HTTPStatus.UNAUTHORIZED
-            if has_failed and (wait_s := self._failures.use(address)):
+            wait_s = self._failures.use(address) if has_failed else 0
+            if wait_s:
                 is_replaced = True
                 await _failing(wait_s)(scope, receive, send)
             elif not is_replaced:
@@ -86,7 +80,7 @@ class Limits:
     def _too_fast(self, wait_s: int) -> ASGIApp:
         cause = f"The token has made over {self._rate_per_s * RATE_PERIOD_S:,} requests in {RATE_PERIOD_S} seconds."
         remedy = f"Try again in {wait_s} s, or ask the operator to raise --rate-limit."
-        return _refusal(HTTPStatus.TOO_MANY_REQUESTS, WardroundError("rate_limited", cause, remedy), wait_s)
+        return _refusal(WardroundError("rate_limited", cause, remedy), wait_s)
 
 
 def _mark_of(request: Request) -> str:
@@ -98,13 +92,8 @@ def _mark_of(request: Request) -> str:
 def _failing(wait_s: int) -> ASGIApp:
     cause = f"This token or invitation was refused, like over {MAX_FAILURES} from this address within a minute."
     remedy = f"Check it, and look for a program that keeps trying an old one. In {wait_s} s you are told the reason."
-    return _refusal(HTTPStatus.TOO_MANY_REQUESTS, WardroundError("too_many_failures", cause, remedy), wait_s)
+    return _refusal(WardroundError("too_many_failures", cause, remedy), wait_s)
 
 
-def _overloaded(kind: str) -> ASGIApp:
-    cause = f"The coordinator is already working on {MAX_IN_PROGRESS[kind]} {kind}."
-    return _refusal(HTTPStatus.SERVICE_UNAVAILABLE, WardroundError("busy", cause, "Try again in a few seconds."), 2)
-
-
-def _refusal(status: HTTPStatus, error: WardroundError, wait_s: int) -> ASGIApp:
-    return problem_response(status, error, {"Retry-After": str(wait_s)})
+def _refusal(error: WardroundError, wait_s: int) -> ASGIApp:
+    return problem_response(HTTPStatus.TOO_MANY_REQUESTS, error, {"Retry-After": str(wait_s)})

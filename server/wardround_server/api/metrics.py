@@ -35,7 +35,7 @@ router = guarded_router("health")
 
 
 @router.get("/metrics", include_in_schema=False)
-@allow()
+@allow(work=None)
 def show_metrics(request: Request) -> Response:
     return Response(generate_latest(request.app.state.metrics.registry), media_type=CONTENT_TYPE_LATEST)
 

@@ -5,6 +5,7 @@ import os
 import shutil
 from collections.abc import AsyncIterator, Iterator, Sequence
 from contextlib import asynccontextmanager, contextmanager
+from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
 from typing import Annotated, Literal
@@ -18,7 +19,8 @@ from wardround.protocol.labels import Label
 from wardround.protocol.results import Prediction
 from wardround.protocol.study import Study
 from wardround.protocol.views import StudyView
-from wardround_server.api.access import NameInPath, TheService, allow, guarded_router
+from wardround_server.api.access import Caller, NameInPath, TheService, allow, guarded_router
+from wardround_server.api.load import busy
 from wardround_server.api.uploads import MASK, MAX_UPLOAD_BYTES, receive_case
 from wardround_server.prediction.upload_space import UploadSpace
 from wardround_server.refusals import Unavailable
@@ -27,6 +29,8 @@ from wardround_server.service import Service, no_published_model
 MAX_COMPUTING = 16
 # The database and the models may be on the same disk.
 MAX_HELD_BYTES = 4 << 30
+# What one token leaves is room for the largest case.
+MAX_HELD_BYTES_PER_TOKEN = MAX_HELD_BYTES - MAX_UPLOAD_BYTES
 VERSION_HEADER = "Wardround-Model-Version"
 MEDIA_TYPES = {"json": "application/json", "fhir": "application/fhir+json", "dicom": "application/dicom"}
 Format = Literal["json", "fhir", "dicom"]
@@ -38,29 +42,38 @@ _FILES = {"type": "array", "items": {"type": "string", "format": "binary"}}
 _FORM = {"type": "object", "properties": {"file": _FILES, MASK: _FILES}, "additionalProperties": _FILES}
 
 
+@dataclass(eq=False)
+class Upload:
+    folder: Path
+    token_id: int
+    held_bytes: int = 0
+
+
 class Workload:
     """Bounds the threads of predictions, and the disk of those that wait. Only the event loop changes it."""
 
     def __init__(self, space: UploadSpace) -> None:
         self.computing = anyio.CapacityLimiter(MAX_COMPUTING)
-        self.held_bytes: dict[Path, int] = {}
+        self.uploads: set[Upload] = set()
         self._space = space
 
     @asynccontextmanager
-    async def private_folder(self) -> AsyncIterator[Path]:
-        self.held_bytes[folder := self._space.new_folder()] = 0
+    async def upload(self, token_id: int) -> AsyncIterator[Upload]:
+        upload = Upload(self._space.new_folder(), token_id)
+        self.uploads.add(upload)
         try:
-            yield folder
+            yield upload
         finally:
-            del self.held_bytes[folder]
+            self.uploads.remove(upload)
             with anyio.CancelScope(shield=True):
-                await run_in_threadpool(shutil.rmtree, folder)
+                await run_in_threadpool(shutil.rmtree, upload.folder)
 
-    def hold(self, folder: Path, more_bytes: int) -> None:
-        self.held_bytes[folder] += more_bytes
-        if sum(self.held_bytes.values()) > MAX_HELD_BYTES:
-            cause = f"The coordinator is already working on {MAX_HELD_BYTES >> 30} GiB of uploads."
-            raise Unavailable("busy", cause, "Try again in a few seconds.")
+    def hold(self, upload: Upload, more_bytes: int) -> None:
+        upload.held_bytes += more_bytes
+        if sum(each.held_bytes for each in self.uploads) > MAX_HELD_BYTES:
+            raise busy(f"{MAX_HELD_BYTES >> 30} GiB of uploads")
+        if sum(each.held_bytes for each in self.uploads if each.token_id == upload.token_id) > MAX_HELD_BYTES_PER_TOKEN:
+            raise busy(f"{MAX_HELD_BYTES_PER_TOKEN >> 30} GiB of this token's uploads")
 
 
 @router.post(
@@ -68,11 +81,12 @@ class Workload:
     response_model=Prediction,
     openapi_extra={"requestBody": {"required": True, "content": {"multipart/form-data": {"schema": _FORM}}}},
 )
-@allow("admin", "clinician", max_bytes=MAX_UPLOAD_BYTES)
+@allow("admin", "clinician", max_bytes=MAX_UPLOAD_BYTES, work="predictions")
 async def predict(
     study: NameInPath,
     request: Request,
     service: TheService,
+    token: Caller,
     heat_map: Annotated[bool, Query(description="Also draw what drove the answer. Only for JSON.")] = False,
     format: Annotated[Format, Query(description="A FHIR DiagnosticReport, or a DICOM structured report")] = "json",
 ) -> Response:
@@ -83,9 +97,9 @@ async def predict(
         raise no_published_model(study)
     workload: Workload = request.app.state.workload
     with _disk_errors_explained():
-        async with workload.private_folder() as folder:
-            sources = await receive_case(request, view.settings, folder, lambda more: workload.hold(folder, more))
-            work = partial(_predict, service, view, sources, folder, heat_map and format == "json", format)
+        async with workload.upload(token.id) as upload:
+            sources = await receive_case(request, view.settings, upload.folder, partial(workload.hold, upload))
+            work = partial(_predict, service, view, sources, upload.folder, heat_map and format == "json", format)
             return await anyio.to_thread.run_sync(work, limiter=workload.computing)
 
 

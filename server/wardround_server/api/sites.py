@@ -31,7 +31,7 @@ def invite_site(body: NewInvitation, coordinator: TheCoordinator, actor: Actor) 
 
 
 @router.post("/v1/sites", status_code=201)
-@allow()
+@allow(work="enrolments")
 def enrol_site(enrolment: Enrolment, coordinator: TheCoordinator) -> Enrolled:
     """Redeems an invitation. One that is refused for any other reason can be used again."""
     with coordinator.database.reading() as session:
