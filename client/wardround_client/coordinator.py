@@ -2,14 +2,16 @@
 
 import json
 import logging
-from collections.abc import Iterator
+import ssl
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import AbstractContextManager, contextmanager
 from pathlib import Path
 from typing import TYPE_CHECKING
 
 from filelock import FileLock
 
-from wardround.errors import WardroundError
+from wardround.errors import InputError, WardroundError
+from wardround.protocol.base import as_name
 from wardround.protocol.domains import DomainOffer
 from wardround.protocol.enrolment import Address, Enrolment, Invitation
 from wardround.protocol.tasks import StudyState
@@ -24,19 +26,39 @@ from wardround_client.state import Membership, NodeKey, Offered, SiteState
 if TYPE_CHECKING:
     from wardround_client.dataset.domain import Domain
 
+# Takes each line of news for the user, as it happens.
+Report = Callable[[str], None]
+
 _OF_THE_CONNECTION = ("certificate_untrusted", "coordinator_unreachable", "not_a_coordinator")
 
 log = logging.getLogger(__name__)
 
 
-def join(site: SiteState, invitation: Invitation) -> Membership:
+def join(site: SiteState, invitation: Invitation, report: Report = log.info) -> Membership:
     key = NodeKey()
     site.prepare_to_join(invitation)
+    offers = site.offers()
     enrolment = Enrolment(secret=invitation.secret, public_key_pem=key.public_pem, versions=Versions())
     _log_sending(site, "enrolment", enrolment)
     with _calling(invitation, None) as client:
         enrolled = client.enrol(enrolment)
-    return site.join(invitation, key, enrolled)
+    membership = site.join(invitation, key, enrolled)
+    report(f"Joined {membership.url} as {membership.site}.")
+    if site.offers() != offers:
+        report("The coordinator's address or certificate authorities are new, so run `wardround site approve` again.")
+    return membership
+
+
+def join_once(site: SiteState, invitation: Invitation, report: Report) -> None:
+    """As `join`, for a container, which keeps its environment, and so its spent invitation, over every restart."""
+    if site.has_joined() and site.membership().invitation_sha256 == invitation.sha256:
+        return
+    try:
+        join(site, invitation, report)
+    except WardroundError as error:
+        if not site.has_joined():
+            raise
+        log.warning("The invitation was not used, so the site keeps its key. %s", error)
 
 
 def fetch_study(site: SiteState, name: str) -> StudyState:
@@ -44,14 +66,29 @@ def fetch_study(site: SiteState, name: str) -> StudyState:
         return client.study_to_approve(name.strip())
 
 
-def offer(site: SiteState, study: str, name: str, folder: Path, domain: "Domain") -> Offered:
+def domain_name(site: SiteState, study: str, folder: Path, given: str | None) -> str:
+    """The name that was `given`, or else the folder's, unless that would replace the offer of another folder."""
+    name = as_name(folder if given is None else Path(given), "domain")
+    if given is not None and given != name:
+        cause = f'"{given}" cannot name a domain: use up to 56 letters, digits, dots, dashes and underscores.'
+        raise InputError("name_invalid", cause, f"Try --name {name}.")
+    earlier = site.find_folder(study, name)
+    if given is None and earlier not in (None, folder.resolve()):
+        raise InputError(
+            "name_taken",
+            f"The domain {name} is already offered to {study}, from {earlier}.",
+            f"Give this folder another name with --name, or replace that one with --name {name}.",
+        )
+    return name
+
+
+def offer(site: SiteState, study: str, name: str, folder: Path, domain: "Domain", report: Report = log.info) -> Offered:
     """Offers the `domain` that was read from `folder`.
 
     An approval lasts while the cases are the same. Without one, only the name is sent.
     """
     # Told later, an earlier withdrawal would take this offer back.
-    for news in tell_withdrawals(site):
-        log.info("%s", news)
+    _tell_withdrawals(site, report)
     earlier = site.offered(study, name)
     terms = earlier.terms if earlier and earlier.terms and earlier.terms.cases_sha256 == domain.digest else None
     offered = Offered(
@@ -87,13 +124,44 @@ def send_offer(site: SiteState, study: str, domain: DomainOffer) -> None:
         client.offer_domain(study, domain)
 
 
-def tell_withdrawals(site: SiteState) -> Iterator[str]:
-    """What the coordinator says of each withdrawal. Each is already in force, and waits on disk until it is told."""
+def withdraw(site: SiteState, offers: Iterable[Offered], report: Report = log.info) -> None:
+    """Ends the `offers` at once, and then tells the coordinator of them and of any that it has not heard of."""
+    for each in offers:
+        site.withdraw(each)
+        report(f"Withdrawn here: nothing more is computed or sent for {each.name}, and its embeddings are deleted.")
+    try:
+        _tell_withdrawals(site, report)
+    except WardroundError as error:
+        ours = site.membership().site
+        commands = [f"`wardround study withdraw {study} {ours}/{name}`" for study, name in site.untold_withdrawals()]
+        raise WardroundError(
+            error.code,
+            f"The coordinator has NOT been told, so its model still holds what was sent. {error.cause}",
+            "`wardround site run` keeps trying. Or repeat this command, or ask the coordinator to run "
+            f"{' and '.join(commands)}.",
+        ) from None
+
+
+def retry_withdrawals(site: SiteState) -> None:
+    """One more try at telling the coordinator, for a running site, which logs a failure and goes on."""
+    try:
+        if site.untold_withdrawals():
+            _tell_withdrawals(site, log.info)
+    except (WardroundError, OSError) as error:
+        log.warning("The coordinator has not been told of a withdrawal yet. %s", error)
+
+
+def trust_in(coordinator: Address) -> ssl.SSLContext:
+    return trusting(pem=trusted_pem(coordinator).decode("ascii", "ignore"))
+
+
+def _tell_withdrawals(site: SiteState, report: Report) -> None:
+    """Each withdrawal is already in force at the site, and waits on disk until it is told."""
     with FileLock(site.root / "withdrawals.lock"):
         for study, name in site.untold_withdrawals():
             news = _tell_withdrawal(site, study, name)
             site.note_told(study, name)
-            yield f"The coordinator knows that {name} is withdrawn from {study}. {news}"
+            report(f"The coordinator knows that {name} is withdrawn from {study}. {news}")
 
 
 def _tell_withdrawal(site: SiteState, study: str, name: str) -> str:
@@ -124,9 +192,8 @@ def _client(site: SiteState) -> AbstractContextManager[Client]:
 @contextmanager
 def _calling(coordinator: Address, token: str | None) -> Iterator[Client]:
     """A client that trusts the invitation's authorities. Without a `token`, it is for a site that is joining."""
-    trust = trusting(pem=trusted_pem(coordinator).decode("ascii", "ignore"))
     try:
-        with Client(Connection(coordinator.url, token, trust)) as client:
+        with Client(Connection(coordinator.url, token, trust_in(coordinator))) as client:
             yield client
     except WardroundError as error:
         if error.code not in _OF_THE_CONNECTION:

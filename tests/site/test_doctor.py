@@ -12,7 +12,7 @@ from tests.site.hospital import NAME, serving_context, study_state
 from tests.site.proxy import Proxy
 from wardround.model.vit.backbone import backbone_sha256
 from wardround.protocol.versions import Versions
-from wardround_cli.site.diagnosis import machine
+from wardround_client import doctor
 from wardround_client.running import running
 
 
@@ -28,8 +28,8 @@ def plain_machine(monkeypatch, tmp_path):
 
     monkeypatch.setattr(socket, "getaddrinfo", loopback_only)
     monkeypatch.setattr(torch.cuda, "is_available", lambda: False)
-    monkeypatch.setattr(machine, "NVIDIA_DEVICE", tmp_path / "nvidiactl")
-    monkeypatch.setattr(machine, "MIN_FREE_BYTES", 1)
+    monkeypatch.setattr(doctor, "NVIDIA_DEVICE", tmp_path / "nvidiactl")
+    monkeypatch.setattr(doctor, "MIN_FREE_BYTES", 1)
     monkeypatch.setattr(huggingface_hub.constants, "HF_HUB_CACHE", str(tmp_path / "hub"))
     monkeypatch.setattr(huggingface_hub.constants, "HF_HUB_OFFLINE", False)
 
@@ -93,12 +93,12 @@ def test_another_version(joined, coordinator):
 
 
 def test_little_room(joined, monkeypatch):
-    monkeypatch.setattr(machine, "MIN_FREE_BYTES", 1 << 60)
+    monkeypatch.setattr(doctor, "MIN_FREE_BYTES", 1 << 60)
     assert_fault(joined, "disk", "GiB free")
 
 
 def test_a_gpu_that_torch_cannot_use_is_pointed_out(joined):
-    machine.NVIDIA_DEVICE.touch()
+    doctor.NVIDIA_DEVICE.touch()
     assert "cannot use it" in joined.run("doctor").text
 
 

@@ -1,7 +1,5 @@
 """A folder with one subfolder per site, and the study that it is for."""
 
-import re
-import unicodedata
 from collections import Counter
 from dataclasses import dataclass
 from itertools import count, islice
@@ -13,6 +11,7 @@ from wardround.cases.listing import is_described, open_listing
 from wardround.cases.rows import Row
 from wardround.errors import InputError
 from wardround.imaging.formats import guess_kind
+from wardround.protocol.base import as_name
 from wardround.protocol.study import Study, read_study
 
 STUDY_FILE = "study.toml"
@@ -79,10 +78,3 @@ def _source(folder: Folder, row: Row) -> Path:
         return folder.root / folder.find(row.paths[0])
     holding = (directory for directory, files in folder.walk() if any(folder.is_image(file) for file in files))
     return folder.root / next(holding, "")
-
-
-def as_name(path: Path, default: str) -> str:
-    """The folder's name, made into a valid `Name`."""
-    name = path.resolve().name if path.name in ("", "..") else path.name
-    letters = re.sub(r"[\u0300-\u036f]", "", unicodedata.normalize("NFKD", name))
-    return re.sub(r"[^A-Za-z0-9._-]+", "-", letters)[:56].strip("._-") or default

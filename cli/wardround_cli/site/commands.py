@@ -5,25 +5,25 @@ import sys
 import time
 from collections import Counter
 from contextlib import ExitStack
+from dataclasses import asdict
 from operator import itemgetter
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
-from wardround.errors import InputError, WardroundError
-from wardround_cli.site import consent as site_consent
-from wardround_cli.site import doctor as site_doctor
-from wardround_cli.site import log as site_log
-from wardround_cli.site.options import DEFAULT_STATE, State, joined_site, read_domain
-from wardround_cli.terminal import AsJson, plain, print_json, print_rows, print_table, say
+from wardround_cli.site import consent
+from wardround_cli.site.options import DEFAULT_STATE, OneDomain, OneStudy, State, is_chosen, joined_site, read_domain
+from wardround_cli.terminal import AsJson, Columns, plain, print_json, print_rows, print_table, say
 
 if TYPE_CHECKING:
     from wardround.protocol.tasks import StudyState
+    from wardround_client.consent.sent_messages import SentField, SentMessage
     from wardround_client.dataset.domain import Domain
     from wardround_client.state import Offered, SiteState
 
 _RETRY_WITHDRAWALS_S = 60
+_LONGEST_VALUE = 24
 
 app = typer.Typer(help="Take part as a hospital.", no_args_is_help=True)
 
@@ -34,9 +34,11 @@ def join(
     state: State = DEFAULT_STATE,
 ) -> None:
     """Enrol with an invitation. The site's key is made here and never leaves."""
+    from wardround.protocol.enrolment import Invitation
+    from wardround_client import coordinator
     from wardround_client.state import SiteState
 
-    _join(SiteState(state), "".join(invitation))
+    coordinator.join(SiteState(state), Invitation.from_text("".join(invitation)), say)
     say("Next: `wardround site add DIR --study STUDY`, `wardround site approve`, and `wardround site run`.")
 
 
@@ -53,13 +55,11 @@ def add(
     site = joined_site(state)
     pinned = coordinator.fetch_study(site, study)
     study = pinned.settings.name
-    name = _domain_name(site, study, folder, name)
+    name = coordinator.domain_name(site, study, folder, name)
     policy = site.policy_for(site.offered(study, name))
     domain = read_domain(site, name, folder, pinned.settings, pinned.labels, policy)
     _print_classes(domain, pinned)
-    for news in coordinator.tell_withdrawals(site):
-        say(news)
-    offered = coordinator.offer(site, study, name, folder, domain)
+    offered = coordinator.offer(site, study, name, folder, domain, say)
     say(f"Offered {site.membership().site}/{name} to the study {study}.")
     if offered.terms:
         say("Its cases are unchanged, so its approval stands.")
@@ -67,7 +67,7 @@ def add(
         say("Only its name was sent. Next, read the terms with `wardround site approve`.")
 
 
-app.command()(site_consent.approve)
+app.command()(consent.approve)
 
 
 @app.command()
@@ -82,17 +82,19 @@ def run(
 
     with ExitStack() as stack:
         exit_on_signal(stack.close, interrupted=False)
+        from wardround.protocol.enrolment import Invitation
+        from wardround_client import coordinator
         from wardround_client.running import running
         from wardround_client.state import SiteState
 
-        site, log = SiteState(state), _start_log()
+        site, logger = SiteState(state), _start_log()
         if invitation.strip():
-            _join_once(site, invitation, log)
+            coordinator.join_once(site, Invitation.from_text(invitation), say)
         membership = site.membership()
-        log.info("%s starts, with %d domain(s), for %s.", membership.site, len(site.offers()), membership.url)
+        logger.info("%s starts, with %d domain(s), for %s.", membership.site, len(site.offers()), membership.url)
         stack.enter_context(running(site))
         while True:
-            _retry_withdrawals(site, log)
+            coordinator.retry_withdrawals(site)
             time.sleep(_RETRY_WITHDRAWALS_S)
 
 
@@ -125,43 +127,59 @@ def status(
     raise typer.Exit(int(check and not connected))
 
 
-for _command in site_log.log, site_consent.withdraw, site_doctor.doctor:
-    app.command()(_command)
+@app.command()
+def log(study: OneStudy = None, name: OneDomain = None, state: State = DEFAULT_STATE, as_json: AsJson = False) -> None:
+    """List everything that has left this site. Each entry was on the disk before its message was sent."""
+    with joined_site(state).ledger() as ledger:
+        sent = [each for each in ledger.departures() if is_chosen((each.study, each.domain), study, name)]
+    columns: Columns[SentMessage] = {
+        "when (UTC)": lambda message: f"{message.at:%Y-%m-%d %H:%M:%S}",
+        "study": lambda message: message.study,
+        "round": lambda message: message.round,
+        "domain": lambda message: message.domain,
+        "step": lambda message: message.step + (f" x{message.times}" if message.times > 1 else ""),
+        "fields": lambda message: " ".join(map(_field, message.fields)),
+        "bytes": lambda message: f"{message.bytes:,}",
+        "sha256": lambda message: message.sha256[:12],
+    }
+    print_rows(sent, columns, as_json, "Nothing has been sent.")
 
 
-def _join(site: "SiteState", text: str) -> None:
+app.command()(consent.withdraw)
+
+
+@app.command()
+def doctor(
+    invitation: Annotated[
+        list[str] | None,
+        typer.Argument(metavar="[INVITATION]", help="To test the way before joining. It is not spent."),
+    ] = None,
+    state: State = DEFAULT_STATE,
+    as_json: AsJson = False,
+) -> None:
+    """Find out why this site cannot connect or work, and what to do. Exits with 1 if a check fails."""
     from wardround.protocol.enrolment import Invitation
-    from wardround_client import coordinator
+    from wardround_client.doctor import examine
+    from wardround_client.state import SiteState
 
-    before = site.offers()
-    membership = coordinator.join(site, Invitation.from_text(text))
-    say(f"Joined {membership.url} as {membership.site}.")
-    if site.offers() != before:
-        say("The coordinator's address or certificate authorities are new, so run `wardround site approve` again.")
-
-
-def _join_once(site: "SiteState", text: str, log: logging.Logger) -> None:
-    """A container keeps its environment, and so its spent invitation, over every restart."""
-    from wardround.protocol.enrolment import Invitation
-
-    if site.has_joined() and site.membership().invitation_sha256 == Invitation.from_text(text).sha256:
-        return
-    try:
-        _join(site, text)
-    except WardroundError as error:
-        if not site.has_joined():
-            raise
-        log.warning("The invitation was not used, so the site keeps its key. %s", error)
+    findings = []
+    for each in examine(SiteState(state), Invitation.from_text("".join(invitation)) if invitation else None):
+        findings.append(each)
+        if not as_json:
+            say(f"{'ok' if each.ok else 'FAILED':8}{each.check:13}{each.found}")
+        if each.remedy and not as_json:
+            say(f"{'':21}{each.remedy}")
+    if as_json:
+        print_json([asdict(each) for each in findings])
+    raise typer.Exit(0 if all(each.ok for each in findings) else 1)
 
 
-def _retry_withdrawals(site: "SiteState", log: logging.Logger) -> None:
-    from wardround_client.coordinator import tell_withdrawals
-
-    try:
-        for news in tell_withdrawals(site) if site.untold_withdrawals() else ():
-            log.info("%s", news)
-    except (WardroundError, OSError) as error:
-        log.warning("The coordinator has not been told of a withdrawal yet. %s", error)
+def _field(field: "SentField") -> str:
+    if field.dtype:
+        return f"{field.name}[{'x'.join(map(str, field.shape))}]"
+    value = f"{field.value:.3g}" if isinstance(field.value, float) else str(field.value)
+    is_shown = isinstance(field.value, str | int | float) and len(value) <= _LONGEST_VALUE
+    return f"{field.name}={value}" if is_shown else field.name
 
 
 def _domain_status(site: "SiteState", offered: "Offered") -> dict[str, Any]:
@@ -177,22 +195,6 @@ def _domain_status(site: "SiteState", offered: "Offered") -> dict[str, Any]:
         "budget": terms and terms.policy.budget,
         "folder": str(offered.folder),
     }
-
-
-def _domain_name(site: "SiteState", study: str, folder: Path, given: str | None) -> str:
-    from wardround_cli.simulation.data_folder import as_name
-
-    name = as_name(folder if given is None else Path(given), "domain")
-    if given is not None and given != name:
-        cause = f'"{given}" cannot name a domain: use up to 56 letters, digits, dots, dashes and underscores.'
-        raise InputError("name_invalid", cause, f"Try --name {name}.")
-    if given is None and (earlier := site.find_folder(study, name)) not in (None, folder.resolve()):
-        raise InputError(
-            "name_taken",
-            f"The domain {name} is already offered to {study}, from {earlier}.",
-            f"Give this folder another name with --name, or replace that one with --name {name}.",
-        )
-    return name
 
 
 def _print_classes(domain: "Domain", study: "StudyState") -> None:
@@ -214,6 +216,6 @@ def _start_log() -> logging.Logger:
     handler.setFormatter(_PlainLines("%(asctime)s %(message)s", "%Y-%m-%d %H:%M:%S"))
     logging.basicConfig(level=logging.WARNING, handlers=[handler])
     logging.getLogger("flwr").propagate = False
-    log = logging.getLogger("wardround_client")
-    log.setLevel(logging.INFO)
-    return log
+    logger = logging.getLogger("wardround_client")
+    logger.setLevel(logging.INFO)
+    return logger

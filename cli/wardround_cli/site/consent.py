@@ -101,6 +101,8 @@ def approve(
 
 def withdraw(study: OneStudy = None, name: OneDomain = None, yes: Yes = False, state: State = DEFAULT_STATE) -> None:
     """Take domains back: this site stops answering for them at once, and the coordinator removes them."""
+    from wardround_client import coordinator
+
     site = joined_site(state)
     offers = [each for each in site.offers() if is_chosen((each.study, each.name), study, name)]
     if not offers and not any(is_chosen(each, study, name) for each in site.untold_withdrawals()):
@@ -109,10 +111,7 @@ def withdraw(study: OneStudy = None, name: OneDomain = None, yes: Yes = False, s
         say(f"To withdraw: {each.name} from {each.study}. Its folder, {each.folder}, is not touched.")
     if offers and not agrees("Withdraw?", yes):
         raise WardroundError("declined", "Nothing was withdrawn.", "Choose domains with --study and --name.")
-    for each in offers:
-        site.withdraw(each)
-        say(f"Withdrawn here: nothing more is computed or sent for {each.name}, and its embeddings are deleted.")
-    _tell_coordinator(site)
+    coordinator.withdraw(site, offers, say)
 
 
 def _changed(policy: "Policy", changes: dict[str, object]) -> "Policy":
@@ -161,19 +160,3 @@ def _require_risks_accepted(proposal: "Proposal", answers: _Answers) -> None:
     if proposal.draws_again and not answers.epsilon >= total:
         cause = f"{name} is held, because it would raise its patients' epsilon to {total:g}."
         raise InputError("held_for_epsilon", cause, f"{repeat} --accept-epsilon {total}.")
-
-
-def _tell_coordinator(site: "SiteState") -> None:
-    from wardround_client.coordinator import tell_withdrawals
-
-    try:
-        for news in tell_withdrawals(site):
-            say(news)
-    except WardroundError as error:
-        untold = site.untold_withdrawals()
-        commands = " and ".join(f"`wardround study withdraw {s} {site.membership().site}/{n}`" for s, n in untold)
-        raise WardroundError(
-            error.code,
-            f"The coordinator has NOT been told, so its model still holds what was sent. {error.cause}",
-            f"`wardround site run` keeps trying. Or repeat this command, or ask the coordinator to run {commands}.",
-        ) from None

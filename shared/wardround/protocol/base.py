@@ -1,6 +1,9 @@
 """What every setting and message is built from."""
 
+import re
+import unicodedata
 from collections.abc import Mapping, Sequence
+from pathlib import Path
 from typing import Annotated, Any
 
 from pydantic import BaseModel, ConfigDict, StringConstraints
@@ -31,3 +34,10 @@ def describe(errors: Sequence[Mapping[str, Any]]) -> str:
         if item["type"] != "default_factory_not_called"
     ]
     return "; ".join(f"{field}: {reason}" if field else reason for field, reason in reasons[:_MAX_REASONS])
+
+
+def as_name(path: Path, default: str) -> str:
+    """The folder's name, made into a valid `Name`."""
+    name = path.resolve().name if path.name in ("", "..") else path.name
+    letters = re.sub(r"[\u0300-\u036f]", "", unicodedata.normalize("NFKD", name))
+    return re.sub(r"[^A-Za-z0-9._-]+", "-", letters)[:56].strip("._-") or default

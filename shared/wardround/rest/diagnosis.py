@@ -4,6 +4,7 @@ import socket
 import ssl
 import urllib.request
 from collections.abc import Iterator
+from dataclasses import dataclass
 from datetime import UTC, datetime
 from email.utils import parsedate_to_datetime
 from typing import TypeVar
@@ -11,13 +12,10 @@ from typing import TypeVar
 import httpx
 
 from wardround.errors import MismatchError
-from wardround.protocol.enrolment import Address
 from wardround.protocol.versions import Versions
 from wardround.rest.connection import is_loopback
-from wardround_cli.site.diagnosis.finding import Finding, failed, passed
-from wardround_client.authorities import PROXY_CA_VARIABLE, trusted_pem
-from wardround_client.state import Membership
 
+PROXY_CA_VARIABLE = "WARDROUND_PROXY_CA_FILE"
 # Flower refuses a node's signature outside these.
 MAX_FAST_S = 5
 MAX_SLOW_S = 300
@@ -30,13 +28,31 @@ _NEW_INVITATION = "Ask the coordinator for a new invitation, and run `wardround 
 Cause = TypeVar("Cause", bound=BaseException)
 
 
-def check_connection(coordinator: Address) -> Iterator[Finding]:
-    url, proxy = httpx.URL(coordinator.url), _proxy_for(coordinator.url)
-    trust = ssl.create_default_context(cadata=trusted_pem(coordinator).decode("ascii", "ignore"))
+@dataclass(frozen=True)
+class Finding:
+    """The outcome of one check."""
+
+    check: str
+    ok: bool
+    found: str
+    remedy: str | None = None
+
+
+def passed(check: str, found: str) -> Finding:
+    return Finding(check, True, found)
+
+
+def failed(check: str, found: str, remedy: str) -> Finding:
+    return Finding(check, False, found, remedy)
+
+
+def check_connection(address: str, trust: ssl.SSLContext, token: str | None) -> Iterator[Finding]:
+    """A site that has not joined yet has no `token`."""
+    url, proxy = httpx.URL(address), _proxy_for(address)
     try:
         with httpx.Client(base_url=url, verify=trust, proxy=proxy, trust_env=False, timeout=_TIMEOUT_S) as client:
             health = client.get("/healthz")
-            yield from _check_answer(client, health, coordinator, proxy)
+            yield from _check_answer(client, health, token, proxy)
     except (httpx.TransportError, httpx.InvalidURL, ValueError, ImportError) as error:
         yield _explain(error, url, proxy)
 
@@ -50,25 +66,25 @@ def _proxy_for(url: str) -> str | None:
 
 
 def _check_answer(
-    client: httpx.Client, health: httpx.Response, coordinator: Address, proxy: str | None
+    client: httpx.Client, health: httpx.Response, token: str | None, proxy: str | None
 ) -> Iterator[Finding]:
     received = datetime.now(UTC)
     try:
         versions = Versions.model_validate(health.json()["versions"])
         fast_s = (received - parsedate_to_datetime(health.headers["date"])).total_seconds()
     except (ValueError, KeyError, TypeError):
-        found = f"{coordinator.url} answers with HTTP {health.status_code}, but not as a coordinator does."
+        found = f"{client.base_url} answers with HTTP {health.status_code}, but not as a coordinator does."
         remedy = "Ask the coordinator whether it runs at this address, and your network's staff whether it is blocked."
         yield failed("proxy" if proxy else "connection", found, remedy)
         return
     host = client.base_url.host
     yield passed("proxy", f"{_shown(proxy)} passes calls on." if proxy else "None is used.")
     yield passed("name lookup", f"{host} is known{' to the proxy' if proxy else ''}.")
-    yield passed("TLS", f"{coordinator.url} answers with a trusted certificate.")
+    yield passed("TLS", f"{client.base_url} answers with a trusted certificate.")
     yield _check_clock(fast_s, health.elapsed.total_seconds())
     yield _check_versions(versions)
-    if isinstance(coordinator, Membership):
-        yield _check_key(client, coordinator.token)
+    if token:
+        yield _check_key(client, token)
 
 
 def _check_clock(fast_s: float, call_s: float) -> Finding:
@@ -99,14 +115,16 @@ def _check_key(client: httpx.Client, token: str) -> Finding:
 
 
 def _explain(error: Exception, url: httpx.URL, proxy: str | None) -> Finding:
-    if certificate := _cause(error, ssl.SSLCertVerificationError):
+    certificate = _cause(error, ssl.SSLCertVerificationError)
+    if certificate:
         return _explain_certificate(certificate, url)
     if proxy:
         return _explain_proxy(error, url, proxy)
     if _cause(error, socket.gaierror):
         remedy = "Check this machine's DNS. If it reaches the internet only through a proxy, set HTTPS_PROXY."
         return failed("name lookup", f"The name {url.host} is not known here.", remedy)
-    if handshake := _cause(error, ssl.SSLError):
+    handshake = _cause(error, ssl.SSLError)
+    if handshake:
         found = f"{url} does not speak TLS as a coordinator does ({handshake.reason})."
         return failed("TLS", found, "Ask the coordinator whether this is its address and port.")
     remedy = f"Open the firewall to port {url.port or 443}, or set HTTPS_PROXY. Ask the coordinator whether it runs."

@@ -1,4 +1,4 @@
-"""Whether this machine can do a round's work. Nothing is downloaded."""
+"""Whether a site can reach its coordinator, and its machine can do a round's work. Nothing is downloaded."""
 
 import shutil
 import tempfile
@@ -10,14 +10,19 @@ import torch
 
 from wardround.errors import WardroundError
 from wardround.model.vit.backbone import find_backbone, load_backbone
-from wardround_cli.site.diagnosis.finding import Finding, failed, passed
+from wardround.protocol.enrolment import Invitation
+from wardround.rest.diagnosis import Finding, check_connection, failed, passed
+from wardround_client.coordinator import trust_in
 from wardround_client.state import SiteState
 
 MIN_FREE_BYTES = 1 << 30
 NVIDIA_DEVICE = Path("/dev/nvidiactl")
 
 
-def check_machine(site: SiteState) -> Iterator[Finding]:
+def examine(site: SiteState, invitation: Invitation | None = None) -> Iterator[Finding]:
+    """With an `invitation`, which is not spent, the way that it names is tested in place of the site's own."""
+    coordinator = invitation or site.membership()
+    yield from check_connection(coordinator.url, trust_in(coordinator), None if invitation else site.membership().token)
     yield _check_disk(next(folder for folder in (site.root, *site.root.parents) if folder.exists()))
     yield _check_gpu()
     studies = [each.terms.study for each in site.offers() if each.terms]
