@@ -3,7 +3,7 @@
 import json
 import logging
 import ssl
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager
 from pathlib import Path
 from typing import TYPE_CHECKING
@@ -100,8 +100,8 @@ def offer(site: SiteState, study: str, name: str, folder: Path, domain: "Domain"
         terms=terms,
     )
     site.record(offered)
-    if earlier:
-        site.delete_unused_pixels(earlier)
+    if earlier and earlier.pixels != offered.pixels:
+        site.delete_unused_copies()
     if not terms:
         site.delete_embeddings(study, name)
     send_offer(site, study, terms.offer(name) if terms else DomainOffer(name=name))
@@ -124,11 +124,12 @@ def send_offer(site: SiteState, study: str, domain: DomainOffer) -> None:
         client.offer_domain(study, domain)
 
 
-def withdraw(site: SiteState, offers: Iterable[Offered], report: Report = log.info) -> None:
-    """Ends the `offers` at once, and then tells the coordinator of them and of any that it has not heard of."""
+def withdraw(site: SiteState, offers: Sequence[Offered], report: Report = log.info) -> None:
+    """Ends the `offers`, deletes the site's copies of their images, and tells the coordinator all it has not heard."""
     for each in offers:
         site.withdraw(each)
-        report(f"Withdrawn here: nothing more is computed or sent for {each.name}, and its embeddings are deleted.")
+        report(f"Withdrawn here: nothing more is computed or sent for {each.name}.")
+    _delete_copies(site, {each.folder for each in offers}, report)
     try:
         _tell_withdrawals(site, report)
     except WardroundError as error:
@@ -153,6 +154,17 @@ def retry_withdrawals(site: SiteState) -> None:
 
 def trust_in(coordinator: Address) -> ssl.SSLContext:
     return trusting(pem=trusted_pem(coordinator).decode("ascii", "ignore"))
+
+
+def _delete_copies(site: SiteState, folders: set[Path], report: Report) -> None:
+    left = site.delete_unused_copies()
+    for path in left:
+        report(f"{path} holds patients' data and could NOT be deleted. Delete it as the user who owns it.")
+    if not left:
+        report("Its cached images and embeddings are deleted, and so is every contact sheet in the state folder.")
+    for other in site.offers():
+        if other.folder in folders:
+            report(f"{other.folder} is still offered to {other.study} as {other.name}, so the copies for that stay.")
 
 
 def _tell_withdrawals(site: SiteState, report: Report) -> None:

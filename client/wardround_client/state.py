@@ -3,7 +3,7 @@
 import json
 import secrets
 import shutil
-from contextlib import AbstractContextManager
+from contextlib import AbstractContextManager, suppress
 from pathlib import Path
 from typing import TypeVar
 
@@ -11,7 +11,7 @@ from cryptography.hazmat.primitives import serialization
 from cryptography.hazmat.primitives.asymmetric import ec
 
 from wardround.errors import InputError
-from wardround.files import write_atomically
+from wardround.files import PARTIAL, write_atomically
 from wardround.protocol.base import Frozen, Name, Sha256
 from wardround.protocol.enrolment import Address, Enrolled, Invitation
 from wardround.protocol.versions import require_format
@@ -69,6 +69,7 @@ class SiteState:
         self.root = root.expanduser().absolute()
         self.key_file = self.root / "node.key"
         self.cache = self.root / "cache"
+        self.contact_sheets = self.root / "checks"
         self.connected_file = self.root / "flower" / "connected"
         self._membership_file = self.root / "site.json"
         self._policy_file = self.root / "policy.json"
@@ -162,8 +163,6 @@ class SiteState:
     def withdraw(self, offered: Offered) -> None:
         """One rename, which needs no room on the disk, ends the offer and notes that the coordinator must hear."""
         self._offer_file(offered.study, offered.name).replace(self._withdrawn_file(offered.study, offered.name))
-        self.delete_embeddings(offered.study, offered.name)
-        self.delete_unused_pixels(offered)
 
     def untold_withdrawals(self) -> list[tuple[str, str]]:
         """The study and the name of each."""
@@ -178,9 +177,23 @@ class SiteState:
     def delete_embeddings(self, study: str, name: str) -> None:
         _delete(self.root / "embeddings" / study / name)
 
-    def delete_unused_pixels(self, ended: Offered) -> None:
-        if all(other.pixels != ended.pixels for other in self.offers()):
-            _delete(self.cache / ended.pixels)
+    def delete_unused_copies(self) -> list[Path]:
+        """Deletes the pixels and embeddings that no offer needs, and every contact sheet. Returns what is left.
+
+        A folder may have been read with other settings, under an earlier path or as part of another, so its copies
+        cannot be picked out. All of them can be made again from a folder that is still there.
+        """
+        offers = self.offers()
+        needed = {self.cache / each.pixels for each in offers}
+        needed |= {self.root / "embeddings" / each.study / each.name for each in offers}
+        folders = {*self.cache.glob("cases-*"), *self.root.glob("embeddings/*/*")} - needed
+        pictures = {*self.contact_sheets.glob("*.png"), *self.contact_sheets.glob(f"{PARTIAL}*")}
+        for folder in folders:
+            _delete(folder)
+        for picture in pictures:
+            with suppress(OSError):
+                picture.unlink()
+        return sorted(path for path in folders | pictures if path.exists())
 
     def _offer_file(self, study: str, name: str) -> Path:
         return self.root / "offers" / study / f"{name}.json"

@@ -61,7 +61,7 @@ class Guard:
         finally:
             if not self._state.is_offered(*_address(task)):
                 # The work may have written more since the withdrawal deleted these.
-                self._state.delete_embeddings(*_address(task))
+                self._state.delete_unused_copies()
 
     def release(self, task: Task | None, answer: Answer) -> Answer:
         """The one place where an answer leaves: what it returns is in the log, and paid for.
