@@ -109,6 +109,27 @@ def test_a_resumed_training_ends_with_the_same_network(stop, reconstruction_weig
     assert finished(resumed).digest == finished(stopped).digest
 
 
+def test_a_batch_that_runs_out_of_memory_is_halved_and_teaches_the_same(monkeypatch):
+    monkeypatch.setattr(torch.cpu, "get_capabilities", dict)
+    study, sizes = study_of(patch_px=8, distortion=0.5), []
+    whole, halved = (training_of(learner_of(study, [0, 1], [2, 3])) for _ in range(2))
+
+    def with_little_room(learner, arguments, terms):
+        """Fails late, when masks have been drawn, and once more after a part's gradient has been added."""
+        sizes.append(len(arguments[0]))
+        if sizes[-1] > 4 or sizes[-2:] == [4, 4]:
+            raise torch.OutOfMemoryError
+
+    halved.learner.register_forward_hook(with_little_room)
+    whole.step()
+    halved.step()
+    assert sizes == [10, 8, 4, 4, 2, 2, 2, 2, 2]
+    for expected, found in zip(whole.learner.parameters(), halved.learner.parameters(), strict=True):
+        torch.testing.assert_close(found.grad, expected.grad, atol=1e-6, rtol=1e-4)
+    assert whole.learner.decoder.pixels.weight.grad.abs().max() > 1e-4
+    assert torch.equal(halved._generator.get_state(), whole._generator.get_state())
+
+
 @given(st.lists(st.tuples(st.integers(0, 3), st.integers(0, 5)), min_size=1, max_size=40), st.integers(0, 30))
 def test_the_buffer_has_equal_shares_of_distinct_patients_and_only_shrinks(cases, capacity):
     labels, patients = torch.tensor(cases).T

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
+from functools import partial
 
 import torch
 from torch import Generator, Tensor
@@ -11,7 +12,7 @@ from wardround.learning.augmentation import augment, choose_views
 from wardround.learning.drdn.distortion import distort
 from wardround.learning.drdn.learner import Learner
 from wardround.learning.resuming import place_of, return_to
-from wardround.model.vit.embedding import autocast
+from wardround.model.vit.embedding import autocast, halving
 
 _WARM_UP_SHARE = 0.05
 _LAST_RATE = 1e-6
@@ -46,6 +47,16 @@ class _Stage:
         return self.epochs * self.batches
 
 
+@dataclass(frozen=True)
+class _Batch:
+    """`pixels` is [cases, inputs, views, 3, size, size]. From `random_state`, every try masks the same patches."""
+
+    pixels: Tensor
+    columns: Tensor
+    log_prior: Tensor
+    random_state: Tensor
+
+
 class DrdnTraining:
     """A step at a time. Restored from its `state`, it goes on exactly as it would have."""
 
@@ -60,19 +71,20 @@ class DrdnTraining:
         self._generator = Generator().manual_seed(seed)
         self._weights = {name: weight for name, weight in learner.named_parameters() if weight.requires_grad}
         matrices = {name for name, weight in self._weights.items() if name.endswith(".weight") and weight.ndim == 2}
-        decayed, others = ([w for name, w in self._weights.items() if (name in matrices) is x] for x in (True, False))
+        decayed = [weight for name, weight in self._weights.items() if name in matrices]
+        others = [weight for name, weight in self._weights.items() if name not in matrices]
         groups = [{"params": decayed, "weight_decay": _WEIGHT_DECAY}, {"params": others, "weight_decay": 0.0}]
         self._optimizer = torch.optim.AdamW(groups, fused=True)
         self.steps, self.done = sum(stage.steps for stage in self._stages), 0
+        self._at_once = recipe.batch_size
 
     def step(self) -> None:
         first, second = self._stages
         stage, step = (first, self.done) if self.done < first.steps else (second, self.done - first.steps)
         epoch, place = divmod(step, stage.batches)
         order = torch.randperm(len(stage.cases), generator=Generator().manual_seed(self._seed + 1 + epoch))
-        loss = self._loss(stage.cases[order.tensor_split(stage.batches)[place]], stage.log_prior)
-        self._optimizer.zero_grad()
-        loss.backward()
+        batch = self._draw(stage.cases[order.tensor_split(stage.batches)[place]], stage.log_prior)
+        _, self._at_once = halving(partial(self._find_gradient, batch), self._at_once)
         torch.nn.utils.clip_grad_norm_(self._weights.values(), _MAX_GRADIENT_NORM, foreach=True)
         for group in self._optimizer.param_groups:
             group["lr"] = learning_rate(stage.peak_rate, step, stage.steps)
@@ -96,14 +108,22 @@ class DrdnTraining:
         batches = math.ceil(len(cases) / self._recipe.batch_size)
         return _Stage(cases, epochs, batches, peak_rate, log_prior.to(self._device))
 
-    def _loss(self, batch: Tensor, log_prior: Tensor) -> Tensor:
+    def _draw(self, indices: Tensor, log_prior: Tensor) -> _Batch:
         device, generator = self._device, self._generator
-        pixels = choose_views(self._lessons.read(batch.tolist()), generator).to(device, non_blocking=True)
+        pixels = choose_views(self._lessons.read(indices.tolist()), generator).to(device, non_blocking=True)
         pictures = augment(pixels.flatten(0, 2), self._lessons.may_mirror, generator)
         pixels = distort(pictures, self._recipe.distortion, generator).unflatten(0, pixels.shape[:3])
-        with _fast_arithmetic(device):
-            terms = self.learner(pixels, self._columns[batch].to(device, non_blocking=True), log_prior, generator)
-        return torch.stack(list(terms.values())).sum()
+        return _Batch(pixels, self._columns[indices].to(device, non_blocking=True), log_prior, generator.get_state())
+
+    def _find_gradient(self, batch: _Batch, at_once: int) -> None:
+        """Every loss is a mean over cases, so the gradients of a batch's parts add up to that of the whole."""
+        self._optimizer.zero_grad()
+        self._generator.set_state(batch.random_state)
+        for pixels, columns in zip(batch.pixels.split(at_once), batch.columns.split(at_once), strict=True):
+            with _fast_arithmetic(self._device):
+                terms = self.learner(pixels, columns, batch.log_prior, self._generator)
+            share = len(columns) / len(batch.columns)
+            (share * torch.stack(list(terms.values())).sum()).backward()
 
 
 def learning_rate(peak: float, step: int, steps: int) -> float:
