@@ -16,9 +16,9 @@ RUN uv venv /opt/venv \
     && uv pip install --python /opt/venv --no-cache --compile-bytecode --torch-backend "$TORCH" \
         --constraint constraints.txt '.[postgres]'
 ARG BACKBONE=timm/vit_base_patch16_224.augreg_in21k
-RUN HF_HUB_DISABLE_TELEMETRY=1 /opt/venv/bin/hf download "$BACKBONE" config.json model.safetensors \
-        --local-dir /opt/backbone \
-    && chmod -R a+rX /opt/backbone
+RUN /opt/venv/bin/python -c \
+        'import sys; from wardround.model.vit.backbone import backbone_files; print(*backbone_files(sys.argv[1]))' \
+        "$BACKBONE" | xargs install -D --mode 0644 --target-directory /opt/backbone
 
 FROM python:3.11-slim-bookworm AS runtime
 # A new volume takes the owner and mode of the folder that it covers.

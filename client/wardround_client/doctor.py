@@ -9,6 +9,7 @@ import huggingface_hub.constants
 import torch
 
 from wardround.errors import WardroundError
+from wardround.model.device import has_kernels_for_gpu
 from wardround.model.vit.backbone import find_backbone, load_backbone
 from wardround.protocol.enrolment import Invitation
 from wardround.rest.diagnosis import Finding, check_connection, failed, passed
@@ -51,6 +52,9 @@ def _check_disk(folder: Path) -> Finding:
 
 def _check_gpu() -> Finding:
     if torch.cuda.is_available():
+        if not has_kernels_for_gpu():
+            found = f"torch {torch.__version__} cannot use {torch.cuda.get_device_name()}, so the processor is used."
+            return Finding("GPU", True, found, "To use the GPU, install a build of torch that supports it.")
         try:
             torch.ones(2, 2, device="cuda").matrix_power(2).cpu()
         except RuntimeError as error:

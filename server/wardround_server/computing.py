@@ -5,8 +5,8 @@ at the same moment wait for one import instead of entering it from different end
 """
 
 from wardround.model.predictor import Predictor
-from wardround.model.vit.backbone import backbone_sha256
+from wardround.model.vit.backbone import pin_backbone
 from wardround_server.rounds.rebuild import rebuild
 from wardround_server.rounds.run import run_round
 
-__all__ = ["Predictor", "backbone_sha256", "rebuild", "run_round"]
+__all__ = ["Predictor", "pin_backbone", "rebuild", "run_round"]

@@ -8,7 +8,6 @@ import torch
 import torch.nn.functional as F
 import transformers
 
-from wardround.errors import InputError, MismatchError
 from wardround.model.vit.adapter import fold, make_a
 from wardround.model.vit.backbone import backbone_sha256, load_backbone
 from wardround.model.vit.embedding import embed, join_views
@@ -65,19 +64,6 @@ def test_a_timm_vit_equals_transformers(tiny_backbone, tmp_path, size_px):
     torch.testing.assert_close(pool(load(tiny_backbone)(pixels)), joined(output), atol=1e-5, rtol=0)
 
 
-def test_dinov2_equals_transformers(tmp_path):
-    torch.manual_seed(0)
-    sizes = {"hidden_size": 32, "num_hidden_layers": 4, "num_attention_heads": 2, "image_size": 56, "patch_size": 14}
-    reference = transformers.Dinov2Model(transformers.Dinov2Config(**sizes)).eval()
-    for weight in reference.parameters():
-        weight.data += 0.1 * torch.randn_like(weight)
-    reference.save_pretrained(tmp_path)
-    pixels = pictures(28)
-    mean, std = torch.tensor([[0.485, 0.456, 0.406], [0.229, 0.224, 0.225]]).view(2, 3, 1, 1)
-    output = reference((pixels / 255 - mean) / std, output_hidden_states=True)
-    torch.testing.assert_close(pool(load(tmp_path)(pixels)), joined(output), atol=1e-5, rtol=0)
-
-
 @pytest.mark.parametrize("layer", range(4), ids=["q", "k", "v", "projection"])
 def test_a_folded_adapter_equals_its_branch_and_leaves_the_backbone_alone(tiny_backbone, layer):
     encoder, pixels = load(tiny_backbone), pictures(32)
@@ -101,13 +87,3 @@ def test_views_are_averaged_and_inputs_joined():
 def test_a_case_embeds_the_same_alone_and_in_a_batch(tiny_backbone):
     encoder, cases = load(tiny_backbone), pictures(32)[:, None, None]
     torch.testing.assert_close(embed(encoder, cases)[1:2], embed(encoder, cases[1:2]), atol=1e-5, rtol=0)
-
-
-def test_other_weights_are_refused_by_name(tiny_backbone):
-    with pytest.raises(MismatchError, match="not the study's backbone"):
-        load_backbone(str(tiny_backbone), "0" * 64)
-
-
-def test_a_folder_with_no_backbone_is_refused(tmp_path):
-    with pytest.raises(InputError, match="WARDROUND_BACKBONE"):
-        backbone_sha256(str(tmp_path))

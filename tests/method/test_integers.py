@@ -36,7 +36,7 @@ def test_integers_give_nearly_the_plain_embeddings_and_floats_the_same(network, 
 
 def test_an_mlp_that_does_not_divide_into_groups_still_embeds_rightly(pixels):
     torch.manual_seed(0)
-    encoder = Encoder(Architecture(384, 4, 6, 528, 8, 4, (0.5,) * 3, (0.5,) * 3))
+    encoder = Encoder(Architecture(384, 4, 6, 520, 8, 4, (0.5,) * 3, (0.5,) * 3))
     encoder.stem.class_token.normal_(0, 0.1), encoder.stem.positions.normal_(0, 0.1)
     network = Network(encoder, make_a(encoder.shape, 4, seed=0), torch.zeros(4, 4, 384, 4))
     torch.testing.assert_close(network.embed(pixels), embed(encoder, pixels), atol=1e-5, rtol=0)

@@ -163,5 +163,5 @@ def test_a_backbone_in_a_folder_needs_no_network(restart, red_picture, tiny_back
         settings = client.ok("GET", STUDY)["settings"] | {"name": "other", "backbone": "some/hub-model"}
         monkeypatch.setenv("WARDROUND_BACKBONE", str(tiny_backbone))
         monkeypatch.setattr(socket, "getaddrinfo", refuse)
-        assert client.ok("POST", "/v1/studies", settings)["backbone_sha256"]
+        assert client.ok("POST", "/v1/studies", settings)["settings"]["backbone"] == str(tiny_backbone)
         assert client.predict(red_picture).is_success

@@ -1,3 +1,4 @@
+import shutil
 import threading
 from concurrent.futures import ThreadPoolExecutor
 
@@ -24,6 +25,15 @@ def test_a_study_is_created_once(empty, tiny_backbone):
 def test_a_study_needs_its_backbone(empty, tmp_path):
     refused = empty.post("/v1/studies", json=study_settings(tmp_path / "absent"))
     assert problem(refused, 422)["code"] == "backbone_missing"
+
+
+def test_a_backbone_that_cannot_work_is_refused_before_there_is_a_study(empty, tiny_backbone, tmp_path):
+    damaged = shutil.copytree(tiny_backbone, tmp_path / "damaged")
+    (damaged / "model.safetensors").write_bytes(b"half a download")
+    assert "model.safetensors is damaged" in empty.post("/v1/studies", json=study_settings(damaged)).text
+    refused = empty.post("/v1/studies", json=study_settings(tiny_backbone, size_px=36))
+    assert problem(refused, 422)["code"] == "study_invalid"
+    assert empty.ok("GET", "/v1/studies") == []
 
 
 def test_a_known_label_gains_aliases_and_a_code(taught):

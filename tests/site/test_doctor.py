@@ -102,6 +102,14 @@ def test_a_gpu_that_torch_cannot_use_is_pointed_out(joined):
     assert "cannot use it" in joined.run("doctor").text
 
 
+def test_a_gpu_too_old_for_the_build_is_pointed_out(joined, monkeypatch):
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: True)
+    monkeypatch.setattr(torch.cuda, "get_device_name", lambda: "Tesla P100")
+    monkeypatch.setattr(torch.cuda, "get_device_capability", lambda: (6, 0))
+    monkeypatch.setattr(torch.cuda, "get_arch_list", lambda: ["sm_75", "sm_80"])
+    assert "cannot use Tesla P100" in joined.run("doctor").text
+
+
 def test_a_backbone_that_is_missing_or_another_and_then_in_a_folder(joined, tiny_backbone, tmp_path, monkeypatch):
     sha256 = backbone_sha256(str(tiny_backbone))
     joined.coordinator.studies["spots"] = study_state(backbone="hub/name", backbone_sha256=sha256)

@@ -15,6 +15,7 @@ from filelock import FileLock, Timeout
 
 from wardround.errors import InputError, RoundError
 from wardround.files import write_atomically
+from wardround.model.vit.backbone import pin_backbone
 from wardround.protocol.labels import MAX_LABELS, Label, NewLabel, numbered
 from wardround.protocol.results import Manifest
 from wardround.protocol.study import Study, read_study
@@ -197,7 +198,7 @@ def _start(federation: Federation, study: Study) -> Client:
     existing = [view.settings for view in client.studies()]
     if not existing:
         client.create_study(study)
-    elif study not in existing:
+    elif study not in existing and pin_backbone(study)[0] not in existing:
         cause = f"{federation.coordinator.root} holds a study with other settings."
         raise InputError("state_mismatch", cause, _ANOTHER_STATE)
     return client

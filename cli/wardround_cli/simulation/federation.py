@@ -12,7 +12,7 @@ import wardround
 import wardround_client
 import wardround_server
 from wardround.model.version import read_weights
-from wardround.model.vit.backbone import backbone_sha256
+from wardround.model.vit.backbone import pin_backbone
 from wardround.protocol.domains import DomainRef
 from wardround.protocol.labels import Label, label_key, numbered
 from wardround.protocol.replies import Means, Progress, Reply, Scores
@@ -90,7 +90,7 @@ class Simulation:
 
 
 def _read_arrivals(data: DataFolder, cache: Path, one_site: bool, on_progress: OnProgress) -> Iterator[Arrival]:
-    settings = data.study
+    settings, backbone_sha256 = pin_backbone(data.study)
     labels = numbered(settings.labels)
     for name, folder in data.sites.items():
         for text in label_names(folder, settings) if data.labels_grow else ():
@@ -100,7 +100,7 @@ def _read_arrivals(data: DataFolder, cache: Path, one_site: bool, on_progress: O
         yield Arrival(
             DomainRef(site=ONE_SITE if one_site else name, name=name, digest=domain.digest),
             domain,
-            StudyState(settings=settings, labels=labels, backbone_sha256=backbone_sha256(settings.backbone)),
+            StudyState(settings=settings, labels=labels, backbone_sha256=backbone_sha256),
         )
 
 

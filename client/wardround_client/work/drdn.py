@@ -11,8 +11,8 @@ from wardround.learning.drdn.decoder import Decoder
 from wardround.learning.drdn.exemplars import choose_exemplars, rank_cases
 from wardround.learning.drdn.learner import Learner
 from wardround.learning.drdn.training import DrdnTraining, Lessons
+from wardround.model.device import best_device
 from wardround.model.drdn.packing import empty_network, flatten, pack, recipe_of, unflatten, unpack
-from wardround.model.vit.backbone import best_device
 from wardround.protocol import wire
 from wardround.protocol.replies import Reply, TrainedNetwork
 from wardround.protocol.study import Study

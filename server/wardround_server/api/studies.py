@@ -1,10 +1,7 @@
 """Studies and their labels."""
 
-import logging
-
 from pydantic import Field
 
-from wardround.errors import InputError
 from wardround.protocol.base import Frozen
 from wardround.protocol.labels import MAX_LABELS, Label, NewLabel
 from wardround.protocol.study import Study
@@ -23,7 +20,6 @@ from wardround_server.store import studies
 
 reading = guarded_router("studies")
 changing = guarded_router("studies")
-log = logging.getLogger(__name__)
 
 
 class NewLabels(Frozen):
@@ -51,25 +47,12 @@ def list_labels(study: NameInPath, service: TheService) -> tuple[Label, ...]:
 @changing.post("/v1/studies", status_code=201)
 @allow("admin", "coordinator")
 def create_study(settings: Study, coordinator: TheCoordinator, actor: Actor) -> StudyView:
-    """Pins the backbone by its hash, downloading it first if need be."""
-    backbone_sha256 = _backbone_sha256(settings.backbone)
+    """Pins the backbone by its hash, downloading it first if need be. One that cannot be used is refused."""
+    from wardround_server.computing import pin_backbone
+
+    settings, backbone_sha256 = pin_backbone(settings)
     with coordinator.database.writing() as session:
         return view_of(studies.create(session, actor, settings, backbone_sha256))
-
-
-def _backbone_sha256(name: str) -> str:
-    from wardround_server.computing import backbone_sha256
-
-    try:
-        return backbone_sha256(name)
-    except (InputError, OSError) as error:
-        log.warning("Cannot find a study's backbone: %r", str(error))
-        raise InputError(
-            "backbone_missing",
-            f"The coordinator has no backbone {name}, and cannot download it.",
-            "Check the name, or start the coordinator with WARDROUND_BACKBONE set to a folder that holds "
-            "config.json and model.safetensors.",
-        ) from None
 
 
 @changing.post("/v1/studies/{study}/labels")

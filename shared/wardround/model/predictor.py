@@ -19,7 +19,7 @@ from wardround.model.batching import MODEL_THREAD, Batcher
 from wardround.model.embedder import Embedder, open_embedder
 from wardround.model.prototypes import Head
 from wardround.model.version import read_manifest, read_model
-from wardround.model.vit.backbone import backbone_sha256
+from wardround.model.vit.backbone import require_backbone
 from wardround.protocol.results import ClassScore, HeatView, Prediction
 from wardround.protocol.versions import Versions
 
@@ -47,7 +47,7 @@ class Predictor:
         study = self.manifest.study
         weights, prototypes, class_means = read_model(folder, self.manifest)
         # A download must not hold up the thread that other models share.
-        backbone_sha256(study.settings.backbone)
+        require_backbone(study.settings.backbone, study.backbone_sha256)
         self._network = MODEL_THREAD.submit(open_embedder, study.settings, study.backbone_sha256, weights).result()
         self._head = MODEL_THREAD.submit(Head.from_message, prototypes).result()
         judge = partial(_judge, self._network, self._head, torch.from_numpy(class_means))

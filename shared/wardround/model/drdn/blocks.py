@@ -24,7 +24,7 @@ class Block(nn.Module):
 
     def forward(self, x: Tensor) -> Tensor:
         q, k, v = self.project(x)
-        return self.finish(x, scores(q, k).softmax(dim=-1) @ v)
+        return self.finish(x, product(scores(q, k).softmax(dim=-1), v))
 
     def project(self, x: Tensor) -> Tensor:
         """[pictures, tokens, width] to Q, K and V: [3, pictures, heads, tokens, width / heads]."""
@@ -55,18 +55,25 @@ class LocalBlock(Block):
         prior = (-self.sharpness[:, None, None] * offsets.square().sum(dim=-1)).softmax(dim=-1)
         gates = self.gates.sigmoid()[:, None, None]
         attention = scores(q, k).softmax(dim=-1) * (1 - gates).to(v.dtype) + (gates * prior).to(v.dtype)
-        return self.finish(x, attention @ v)
+        return self.finish(x, product(attention, v))
 
     def task_path(self, tokens: Tensor, qkv: Tensor) -> Tensor:
         """[tasks, width] to [pictures, tasks, width]. Each attends to itself and the patches, and to no other task."""
         (_, k, v), (own_q, own_k, own_v) = qkv, self.project(tokens[None])
         to_itself = (own_q * own_k).sum(dim=-1, keepdim=True) * own_q.shape[-1] ** -0.5
         attention = torch.cat([to_itself.expand(len(k), -1, -1, -1), scores(own_q, k)], dim=-1).softmax(dim=-1)
-        return self.finish(tokens, attention[..., :1] * own_v + attention[..., 1:] @ v)
+        return self.finish(tokens, attention[..., :1] * own_v + product(attention[..., 1:], v))
 
 
 def scores(q: Tensor, k: Tensor) -> Tensor:
-    return (q * q.shape[-1] ** -0.5) @ k.transpose(-1, -2)
+    return product(q * q.shape[-1] ** -0.5, k.transpose(-1, -2))
+
+
+def product(left: Tensor, right: Tensor) -> Tensor:
+    """left @ right. On CUDA a batched product with a side of 1, or else its gradient, would need a C compiler."""
+    if 1 in (*left.shape[-2:], right.shape[-1]):
+        return (left[..., None] * right[..., None, :, :]).sum(dim=-2)
+    return left @ right
 
 
 def grid_places(side: int) -> Tensor:

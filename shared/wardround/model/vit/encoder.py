@@ -1,7 +1,10 @@
 """A frozen vision transformer, from pixels to tokens."""
 
 import copy
+import math
+from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 from typing import Self
 
 import torch
@@ -9,10 +12,31 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 LAYERS = ("qkv", "proj", "fc1", "fc2")
+# One would do. But where CUDA has no fused attention, the gradient for one query needs a C compiler.
+_LAST_QUERIES = 2
+
+
+def _quick_gelu(x: Tensor) -> Tensor:
+    return x * (1.702 * x).sigmoid()
+
+
+def _swiglu(x: Tensor) -> Tensor:
+    gates, values = x.chunk(2, dim=-1)
+    return F.silu(gates) * values
+
+
+ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {
+    "gelu": F.gelu,
+    "gelu_pytorch_tanh": partial(F.gelu, approximate="tanh"),
+    "quick_gelu": _quick_gelu,
+    "swiglu": _swiglu,
+}
 
 
 @dataclass(frozen=True)
 class Architecture:
+    """A vision transformer's sizes, and how it departs from the plain ViT, which the defaults describe."""
+
     width: int
     depth: int
     heads: int
@@ -21,11 +45,22 @@ class Architecture:
     grid: int
     pixel_mean: tuple[float, ...]
     pixel_std: tuple[float, ...]
+    activation: str = "gelu"
+    norm_eps: float = 1e-6
+    # SigLIP has none, and sums a picture up by attention.
+    class_tokens: int = 1
+    registers: int = 0
+    # CLIP has a norm before the first block.
+    norms_stem: bool = False
+    # DINOv2 with registers smooths its positions when it resizes them.
+    antialias: bool = False
+    # DINOv3 turns queries and keys by their place, with wavelengths that are powers of this.
+    rotary_base: float | None = None
 
     @property
     def leading_tokens(self) -> int:
         """How many tokens come before the patches in a block's input and output."""
-        return 1
+        return self.class_tokens + self.registers
 
 
 @dataclass(frozen=True)
@@ -44,61 +79,112 @@ class Tokens:
     kept: Tensor | None = None
 
 
-def attend(qkv: Tensor, heads: int, queries: int) -> Tensor:
+def attend(qkv: Tensor, heads: int, queries: int, angles: Tensor | None) -> Tensor:
     """Self-attention: [pictures, tokens, 3 * width] to [pictures, queries, width], for the first `queries` tokens."""
     pictures, tokens, _ = qkv.shape
     q, k, v = qkv.view(pictures, tokens, 3, heads, -1).permute(2, 0, 3, 1, 4)
+    if angles is not None:
+        q, k = _rotated(q, angles), _rotated(k, angles)
     attended = F.scaled_dot_product_attention(q[:, :, :queries], k, v)
     return attended.transpose(1, 2).flatten(2)
 
 
+def _rotated(x: Tensor, angles: Tensor) -> Tensor:
+    """Turns each channel of the first half of `x` [..., channels] against its partner in the second."""
+    first, second = x.chunk(2, dim=-1)
+    cos, sin = angles.cos(), angles.sin()
+    return torch.cat([first * cos - second * sin, second * cos + first * sin], dim=-1).to(x.dtype)
+
+
 class Stem(nn.Module):
-    """Turns pixels into the first block's input."""
+    """Turns pixels into the first block's input: the class token, the registers, and then the patches."""
 
     def __init__(self, shape: Architecture) -> None:
         super().__init__()
         self.shape = shape
         self.patches = nn.Conv2d(3, shape.width, shape.patch_px, stride=shape.patch_px)
-        self.class_token = nn.Parameter(torch.zeros(1, 1, shape.width))
-        self.positions = nn.Parameter(torch.zeros(1, 1 + shape.grid**2, shape.width))
+        self.class_token = nn.Parameter(torch.zeros(1, shape.class_tokens, shape.width))
+        self.registers = nn.Parameter(torch.zeros(1, shape.registers, shape.width))
+        self.positions = nn.Parameter(torch.zeros(1, shape.class_tokens + shape.grid**2, shape.width))
+        self.norm = nn.LayerNorm(shape.width, eps=shape.norm_eps) if shape.norms_stem else nn.Identity()
 
     def forward(self, pixels: Tensor, kept: Tensor | None) -> Tensor:
         """[pictures, 3, size, size] from 0 to 255 to [pictures, tokens, width]."""
         shape = self.shape
         mean, std = torch.tensor([shape.pixel_mean, shape.pixel_std]).to(pixels.device, non_blocking=True)
         patches = self.patches((pixels / 255 - mean[:, None, None]) / std[:, None, None])
-        positions = self.positions[:, 1:].view(1, shape.grid, shape.grid, -1).permute(0, 3, 1, 2)
+        positions = self.positions[:, shape.class_tokens :].view(1, shape.grid, shape.grid, -1).permute(0, 3, 1, 2)
         if positions.shape[2:] != patches.shape[2:]:
-            positions = F.interpolate(positions, patches.shape[2:], mode="bicubic")
+            positions = F.interpolate(positions, patches.shape[2:], mode="bicubic", antialias=shape.antialias)
         patches = (patches + positions).flatten(2).transpose(1, 2)
         if kept is not None:
             patches = patches.take_along_dim(kept[..., None], dim=1)
-        class_token = self.class_token + self.positions[:, :1]
-        return torch.cat([class_token.expand(len(pixels), -1, -1), patches], dim=1)
+        leading = torch.cat([self.class_token + self.positions[:, : shape.class_tokens], self.registers], dim=1)
+        return self.norm(torch.cat([leading.expand(len(pixels), -1, -1), patches], dim=1))
+
+    def angles(self, grid: int, kept: Tensor | None) -> Tensor | None:
+        """Each token's rotary position, [pictures or 1, 1, tokens, width / heads / 2], if the backbone has them."""
+        shape, device = self.shape, self.positions.device
+        if shape.rotary_base is None:
+            return None
+        centres = (2 * torch.arange(grid, device=device) + 1) / grid - 1
+        wavelengths = shape.rotary_base ** torch.arange(0, 1, 4 * shape.heads / shape.width, device=device)
+        angles = (2 * math.pi * torch.cartesian_prod(centres, centres)[..., None] / wavelengths).flatten(1)
+        angles = angles[None] if kept is None else angles[kept]
+        return F.pad(angles, (0, 0, shape.leading_tokens, 0))[:, None]
 
 
 class Block(nn.Module):
     def __init__(self, shape: Architecture) -> None:
         super().__init__()
-        self.heads = shape.heads
-        self.norm1 = nn.LayerNorm(shape.width, eps=1e-6)
+        self.heads, self.activation = shape.heads, ACTIVATIONS[shape.activation]
+        self.norm1 = nn.LayerNorm(shape.width, eps=shape.norm_eps)
         self.qkv = nn.Linear(shape.width, 3 * shape.width)
         self.proj = nn.Linear(shape.width, shape.width)
-        self.norm2 = nn.LayerNorm(shape.width, eps=1e-6)
-        self.fc1 = nn.Linear(shape.width, shape.hidden)
+        self.norm2 = nn.LayerNorm(shape.width, eps=shape.norm_eps)
+        self.fc1 = nn.Linear(shape.width, 2 * shape.hidden if shape.activation == "swiglu" else shape.hidden)
         self.fc2 = nn.Linear(shape.hidden, shape.width)
 
-    def forward(self, x: Tensor, queries: int, a: Tensor | None = None, b: Tensor | None = None) -> Tensor:
+    def forward(
+        self, x: Tensor, queries: int, angles: Tensor | None, a: Tensor | None = None, b: Tensor | None = None
+    ) -> Tensor:
         """[pictures, tokens, width] to the first `queries` tokens; `a` and `b` are this block's adapter."""
         normed = self.norm1(x)
         qkv = self.qkv(normed)
         if a is not None and b is not None:
             qkv = qkv + F.linear(F.linear(normed, a[0]), b[:3].flatten(0, 1))
-        attended = attend(qkv, self.heads, queries)
+        attended = attend(qkv, self.heads, queries, angles)
         x = x[:, :queries] + self.proj(attended)
         if a is not None and b is not None:
             x = x + F.linear(F.linear(attended, a[1]), b[3])
-        return x + self.fc2(F.gelu(self.fc1(self.norm2(x))))
+        return x + self.fc2(self.activation(self.fc1(self.norm2(x))))
+
+
+class ClassToken(nn.Module):
+    """The summary of a backbone that has one."""
+
+    def forward(self, tokens: Tensor) -> Tensor:
+        return tokens[:, 0]
+
+
+class AttentionPool(nn.Module):
+    """SigLIP's summary: one learned probe attends to all tokens, and an MLP follows."""
+
+    def __init__(self, shape: Architecture) -> None:
+        super().__init__()
+        self.heads, self.activation = shape.heads, ACTIVATIONS[shape.activation]
+        self.probe = nn.Parameter(torch.zeros(1, 1, shape.width))
+        self.attention = nn.MultiheadAttention(shape.width, shape.heads, batch_first=True)
+        self.norm = nn.LayerNorm(shape.width, eps=shape.norm_eps)
+        self.fc1 = nn.Linear(shape.width, shape.hidden)
+        self.fc2 = nn.Linear(shape.hidden, shape.width)
+
+    def forward(self, tokens: Tensor) -> Tensor:
+        """[pictures, tokens, width] to [pictures, width]."""
+        probes = self.probe.expand(len(tokens), _LAST_QUERIES, -1)
+        attended, _ = self.attention(probes, tokens, tokens, need_weights=False)
+        x = attended[:, 0]
+        return x + self.fc2(self.activation(self.fc1(self.norm(x))))
 
 
 class Encoder(nn.Module):
@@ -107,7 +193,8 @@ class Encoder(nn.Module):
         self.shape = shape
         self.stem = Stem(shape)
         self.blocks = nn.ModuleList(Block(shape) for _ in range(shape.depth))
-        self.norm = nn.LayerNorm(shape.width, eps=1e-6)
+        self.norm = nn.LayerNorm(shape.width, eps=shape.norm_eps)
+        self.summary = ClassToken() if shape.class_tokens else AttentionPool(shape)
         self.requires_grad_(False)
 
     @property
@@ -118,6 +205,13 @@ class Encoder(nn.Module):
         """A copy whose layers can be replaced, and which takes no memory until they are."""
         return copy.deepcopy(self, memo={id(weight): weight for weight in self.parameters()})
 
+    def weight_rms(self) -> Tensor:
+        """[depth, 4]: the root mean square of each block's weights for Q, K, V and the projection."""
+        blocks = (
+            torch.cat([block.get_parameter("qkv.weight"), block.get_parameter("proj.weight")]) for block in self.blocks
+        )
+        return torch.stack([weights.view(4, -1).square().mean(dim=1).sqrt() for weights in blocks])
+
     def forward(
         self, pixels: Tensor, a: Tensor | None = None, b: Tensor | None = None, kept: Tensor | None = None
     ) -> Tokens:
@@ -126,19 +220,21 @@ class Encoder(nn.Module):
         The adapter is `a` [depth, 2, rank, width] and `b` [depth, 4, width, rank]. `kept` [pictures, some] holds the
         indices of the patches to see, if not all.
         """
-        depth, leading = self.shape.depth, self.shape.leading_tokens
+        shape = self.shape
+        grid = pixels.shape[-1] // shape.patch_px
         x = self.stem(pixels, kept)
+        angles = self.stem.angles(grid, kept)
         for index, block in enumerate(self.blocks):
-            if index == depth // 2:
-                middle = self.read(x)[:, leading:]
-            if index == 3 * depth // 4:
-                late = self.read(x)[:, leading:]
-            # Nothing reads the last block's patch tokens.
-            queries = 1 if index == depth - 1 else x.shape[1]
+            if index == shape.depth // 2:
+                middle = self.read(x)[:, shape.leading_tokens :]
+            if index == 3 * shape.depth // 4:
+                late = self.read(x)[:, shape.leading_tokens :]
+            # Where a class token sums the picture up, nothing reads the last block's patch tokens.
+            queries = _LAST_QUERIES if index == shape.depth - 1 and shape.class_tokens else x.shape[1]
             adapter = () if a is None or b is None else (a[index], b[index])
-            x = block(x, queries, *adapter)
-        summary = self.norm(self.read(x)[:, 0])
-        return Tokens(summary, middle, late, pixels.shape[-1] // self.shape.patch_px, kept)
+            x = block(x, queries, angles, *adapter)
+        summary = self.summary(self.norm(self.read(x)))
+        return Tokens(summary, middle, late, grid, kept)
 
     def read(self, stream: Tensor) -> Tensor:
         """The tokens that the stream between two blocks stands for. Here they are the same."""

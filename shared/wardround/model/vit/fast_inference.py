@@ -5,6 +5,7 @@ over all channels, and changes no result. So the whole residual stream is turned
 hidden units are turned in small groups as they pass.
 """
 
+import math
 from typing import Any
 
 import torch
@@ -17,14 +18,14 @@ from wardround.model.vit.encoder import LAYERS, Encoder, attend
 
 # A normed and turned token is as good as Gaussian, so one scale serves all. This clip gives the least error.
 _CLIP_DEVIATIONS = 3.9
-_GROUP = 32
+_GROUP, _SMALLEST_GROUP = 32, 16
 
 
 def in_integers(encoder: Encoder) -> Encoder:
     """An encoder that gives nearly the same tokens faster, or this one where integers would be no gain."""
     if not int8.pays_off(encoder):
         return encoder
-    if encoder.shape.hidden % _GROUP:
+    if encoder.shape.hidden % _SMALLEST_GROUP:
         return in_floats(encoder)
     return _IntegerEncoder(in_floats(encoder))
 
@@ -45,10 +46,10 @@ class _IntegerEncoder(Encoder):
 
     def __init__(self, encoder: Encoder) -> None:
         nn.Module.__init__(self)
-        self.shape, self.stem, self.norm = encoder.shape, encoder.stem, encoder.norm
+        self.shape, self.stem, self.norm, self.summary = encoder.shape, encoder.stem, encoder.norm, encoder.summary
         self._turn = _rotation(encoder.shape.width)
         self.blocks = nn.ModuleList([_FirstBlock(encoder.blocks[0], self._turn)])
-        self.blocks.extend(_TurnedBlock(block, self._turn) for block in encoder.blocks[1:])
+        self.blocks.extend(_TurnedBlock(block, self._turn, encoder.shape.activation) for block in encoder.blocks[1:])
 
     def read(self, stream: Tensor) -> Tensor:
         return int8.in_floats(stream, self._turn)
@@ -59,31 +60,32 @@ class _FirstBlock(nn.Module):
 
     def __init__(self, block: Any, turn: Tensor) -> None:
         super().__init__()
-        self.heads, self.norm1, self.norm2 = block.heads, block.norm1, block.norm2
+        self.heads, self.activation = block.heads, block.activation
+        self.norm1, self.norm2 = block.norm1, block.norm2
         self.qkv, self.proj, self.fc1 = block.qkv, block.proj, block.fc1
         self.fc2 = _Writer(block.fc2, torch.eye(len(turn)), mixes=True)
         self._turn = turn.T.contiguous()
 
-    def forward(self, x: Tensor, queries: int) -> Tensor:
-        attended = attend(self.qkv(self.norm1(x)), self.heads, queries)
+    def forward(self, x: Tensor, queries: int, angles: Tensor | None) -> Tensor:
+        attended = attend(self.qkv(self.norm1(x)), self.heads, queries, angles)
         x = x[:, :queries] + self.proj(attended)
-        x = x + self.fc2(F.gelu(self.fc1(self.norm2(x))))
+        x = x + self.fc2(self.activation(self.fc1(self.norm2(x))))
         return int8.in_floats(x, self._turn)
 
 
 class _TurnedBlock(nn.Module):
     """A block in integers, whose input and output are turned."""
 
-    def __init__(self, block: Any, turn: Tensor) -> None:
+    def __init__(self, block: Any, turn: Tensor, activation: str) -> None:
         super().__init__()
         self.heads = block.heads
-        self.qkv = _Reader(block.norm1, block.qkv, turn, then="none")
+        self.qkv = _Reader(block.norm1, block.qkv, turn, activation=None)
         self.proj = _Writer(block.proj, turn, mixes=False)
-        self.fc1 = _Reader(block.norm2, block.fc1, turn, then="gelu")
+        self.fc1 = _Reader(block.norm2, block.fc1, turn, activation)
         self.fc2 = _Writer(block.fc2, turn, mixes=True)
 
-    def forward(self, x: Tensor, queries: int) -> Tensor:
-        attended = attend(self.qkv(x), self.heads, queries)
+    def forward(self, x: Tensor, queries: int, angles: Tensor | None) -> Tensor:
+        attended = attend(self.qkv(x), self.heads, queries, angles)
         x = self.proj(attended).add_(x[:, :queries])
         return self.fc2(self.fc1(x)).add_(x)
 
@@ -98,18 +100,18 @@ class _Exact(nn.Module):
 
 
 class _Reader(nn.Module):
-    """A norm and the layer after it, on the turned stream."""
+    """A norm, the layer after it and any activation, on the turned stream."""
 
-    def __init__(self, norm: nn.LayerNorm, layer: nn.Linear, turn: Tensor, then: str) -> None:
+    def __init__(self, norm: nn.LayerNorm, layer: nn.Linear, turn: Tensor, activation: str | None) -> None:
         super().__init__()
         gain = int8.INPUT_LEVELS / _CLIP_DEVIATIONS
         self._gains, self._offsets = torch.full_like(norm.weight, gain), torch.full_like(norm.weight, int8.OFFSET)
         self._product = int8.Product(int8.in_floats(layer.weight, turn.T * norm.weight / gain))
-        self._bias, self._eps, self._then = layer(norm.bias), norm.eps, then
+        self._bias, self._eps, self._activation = layer(norm.bias), norm.eps, activation
 
     def forward(self, x: Tensor) -> Tensor:
         levels = F.layer_norm(x, x.shape[-1:], self._gains, self._offsets, self._eps).clamp_(0, 255)
-        return self._product.of_levels(levels, self._bias, self._then)
+        return self._product.of_levels(levels, self._bias, self._activation)
 
 
 class _Writer(nn.Module):
@@ -117,8 +119,9 @@ class _Writer(nn.Module):
 
     def __init__(self, layer: nn.Linear, turn: Tensor, mixes: bool) -> None:
         super().__init__()
-        signs = torch.randn(_GROUP, 1, generator=torch.Generator().manual_seed(0)).sign()
-        self._mixer = signs.T * torch.tensor(hadamard(_GROUP)) / _GROUP**0.5 if mixes else None
+        self._group = math.gcd(_GROUP, layer.weight.shape[1])
+        signs = torch.randn(self._group, 1, generator=torch.Generator().manual_seed(0)).sign()
+        self._mixer = signs.T * torch.tensor(hadamard(self._group)) / self._group**0.5 if mixes else None
         self._product = int8.Product(self._mixed(int8.in_floats(turn.T, layer.weight.T)))
         self._bias = layer.bias @ turn
 
@@ -126,7 +129,9 @@ class _Writer(nn.Module):
         return self._product(self._mixed(x)).add_(self._bias)
 
     def _mixed(self, rows: Tensor) -> Tensor:
-        return rows if self._mixer is None else int8.in_floats(rows.view(-1, _GROUP), self._mixer).view_as(rows)
+        if self._mixer is None:
+            return rows
+        return int8.in_floats(rows.view(-1, self._group), self._mixer).view_as(rows)
 
 
 def _rotation(width: int) -> Tensor:

@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from wardround.model.vit.encoder import Encoder
+from wardround.model.vit.encoder import ACTIVATIONS, Encoder
 
 INPUT_LEVELS = 127
 # Added to an input, so that cutting off its fraction rounds it and leaves a byte without a sign.
@@ -11,6 +11,8 @@ OFFSET = 128.5
 _FAST_ON = ("AVX2", "AVX512")
 # In a narrower network, rounding the inputs costs more than the product saves.
 _MIN_WIDTH = 384
+# The activations that the product can apply as it goes, by oneDNN's names for an operation and its algorithm.
+_FUSED = {"gelu": ("gelu", "none"), "gelu_pytorch_tanh": ("gelu", "tanh")}
 
 
 def is_supported() -> bool:
@@ -35,11 +37,13 @@ class Product:
         scales = _scales(x, INPUT_LEVELS)
         return self.of_levels((x * scales.reciprocal()).add_(OFFSET)).mul_(scales)
 
-    def of_levels(self, levels: Tensor, bias: Tensor | None = None, then: str = "none") -> Tensor:
-        """For `levels` from 0 to 255, which hold the offset. `then` is "none" or "gelu"."""
+    def of_levels(self, levels: Tensor, bias: Tensor | None = None, activation: str | None = None) -> Tensor:
+        """For `levels` from 0 to 255, which hold the offset."""
         inputs = levels.to(torch.uint8).contiguous(), 1.0, int(OFFSET)
         weights = self._packed, self._scales, self._zeros, bias
-        return torch.ops.onednn.qlinear_pointwise(*inputs, *weights, 1.0, 0, torch.float32, then, [], "none")
+        then, algorithm = _FUSED.get(activation or "", ("none", "none"))
+        product = torch.ops.onednn.qlinear_pointwise(*inputs, *weights, 1.0, 0, torch.float32, then, [], algorithm)
+        return ACTIVATIONS[activation](product) if activation and activation not in _FUSED else product
 
 
 def in_floats(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
