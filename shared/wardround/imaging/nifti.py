@@ -13,6 +13,7 @@ from nibabel.nifti2 import Nifti2Header
 from wardround.errors import ImageError
 from wardround.imaging.entries import Entry, damaged, reading
 from wardround.imaging.formats import GZIP_MAGIC
+from wardround.imaging.in_flight import ROOM
 from wardround.imaging.limits import MAX_HEADER_BYTES, MAX_VOXELS, require_size
 from wardround.imaging.scans import Volume, fill_missing
 
@@ -32,6 +33,7 @@ def read_nifti(entry: Entry) -> Volume:
         header = _read_header(file, entry.name)
         shape = _shape(header, entry.name)
         affine = _affine(header, entry.name)
+        ROOM.reserve(entry.name, math.prod(shape))
         voxels = _read_voxels(file, header, entry.name).reshape(shape, order="F")
     format_ = "NIfTI-2" if isinstance(header, Nifti2Header) else "NIfTI-1"
     return Volume(name=entry.name, format=format_, voxels=voxels, affine=affine, notes=fill_missing(voxels))

@@ -8,6 +8,7 @@ from PIL import ExifTags, Image, ImageOps, UnidentifiedImageError
 
 from wardround.errors import ImageError
 from wardround.imaging.entries import Entry, damaged, reading
+from wardround.imaging.in_flight import ROOM
 from wardround.imaging.limits import MAX_PIXELS, require_size
 from wardround.imaging.scans import Picture, fill_missing, to_bytes
 
@@ -23,6 +24,7 @@ def read_photograph(entry: Entry) -> Picture:
         stored = _open(file, entry.name)
         require_size(entry.name, stored.size, MAX_PIXELS)
         _require_one_page(stored, entry.name)
+        ROOM.reserve(entry.name, stored.width * stored.height)
         notes = []
         if stored.getexif().get(ExifTags.Base.Orientation, 1) in range(2, 9):
             notes.append("Turned upright by its EXIF orientation.")

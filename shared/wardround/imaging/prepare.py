@@ -8,6 +8,7 @@ from pathlib import Path
 import numpy as np
 
 from wardround.errors import ImageError
+from wardround.imaging.in_flight import ROOM
 from wardround.imaging.reader import read_picture, read_volume, require_content, require_modality
 from wardround.imaging.regions import masked_region, whole_region
 from wardround.imaging.scans import Picture, Volume
@@ -52,6 +53,7 @@ def preprocessing_key(study: Study) -> str:
     return hashlib.sha256(f"{PREPROCESSING_VERSION} {settings}".encode()).hexdigest()
 
 
+@ROOM.for_case()
 def prepare_case(
     study: Study,
     sources: Mapping[str, Path],

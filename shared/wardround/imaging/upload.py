@@ -8,6 +8,7 @@ from pathlib import Path
 from nibabel.nifti2 import Nifti2Image
 from PIL import Image
 
+from wardround.imaging.in_flight import ROOM
 from wardround.imaging.nifti import nifti_bytes
 from wardround.imaging.prepare import read_case
 from wardround.imaging.scans import Picture, Volume
@@ -23,6 +24,7 @@ class Upload:
     notes: tuple[str, ...]
 
 
+@ROOM.for_case()
 def for_upload(
     study: Study, sources: Mapping[str, Path], mask: Path | None = None, series: Mapping[str, SeriesRule] | None = None
 ) -> Upload:

@@ -1,7 +1,5 @@
 """Predictions from one model version: one pass through the encoder, however many sites taught it."""
 
-import os
-import threading
 from collections.abc import Mapping
 from dataclasses import dataclass
 from functools import partial
@@ -22,9 +20,6 @@ from wardround.model.version import read_manifest, read_model
 from wardround.model.vit.backbone import require_backbone
 from wardround.protocol.results import ClassScore, HeatView, Prediction
 from wardround.protocol.versions import Versions
-
-# A small file can decode to gigabytes, so only as many are read at once as there are cores to do it.
-_READING = threading.Semaphore(os.cpu_count() or 1)
 
 _UNFAMILIAR = "unfamiliar image: it is unlike those that the study learnt from, so its probabilities mean nothing."
 _CANNOT_TELL = "This model version cannot tell when an image is unlike those that it learnt from."
@@ -68,8 +63,7 @@ class Predictor:
     ) -> Prediction:
         """`sources` has a file, folder or zip for each input of the study. Any number of threads may call this."""
         study, trust = self.manifest.study, self.manifest.trust
-        with _READING:
-            case = prepare_case(study.settings, sources, mask, series)
+        case = prepare_case(study.settings, sources, mask, series)
         judgement = self._judge(pixels := torch.from_numpy(case.pixels))
         classes = self._scores(judgement)
         unfamiliar = bool(trust.max_distance and judgement.distance > trust.max_distance)

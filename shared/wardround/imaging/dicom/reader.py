@@ -1,5 +1,6 @@
 """From the DICOM files of a source to one picture or one volume."""
 
+import math
 from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
@@ -14,6 +15,7 @@ from wardround.imaging.dicom.pixels import INVERSION_NOTE, is_grey, is_inverted,
 from wardround.imaging.dicom.selection import Series, choose_series
 from wardround.imaging.dicom.tilt import resample_tilt
 from wardround.imaging.entries import Entry, printable
+from wardround.imaging.in_flight import ROOM
 from wardround.imaging.scans import Kind, Picture, Volume, fill_missing
 from wardround.imaging.series_rules import SeriesRule
 
@@ -33,6 +35,7 @@ def read_dicom(
             "Convert it to NIfTI (dcm2niix does), and give one 3D volume.",
         )
     if series.frame_count == 1:
+        ROOM.reserve(name, math.prod(series.instances[0].shape))
         image, changes = display(series.instances[0], window_hu)
         return Picture(image=image, notes=(*notes, *changes), **_origin(name, series))
     _require_stack(name, series, kind)
@@ -72,6 +75,7 @@ def _stack(name: str, series: Series) -> Volume:
         raise ImageError("colour_volume", f"{name} is a series in colour.", "Export the original, grey series.")
     if len(inversions := set(map(is_inverted, series.instances))) > 1:
         raise ImageError("not_a_volume", f"Only some slices of {name} are inverted.", "Export it again.")
+    ROOM.reserve(name, math.prod(grid.shape))
     voxels = np.empty(grid.shape, np.float32, order="F")
     slots = iter(grid.slots)
     for instance in series.instances:
