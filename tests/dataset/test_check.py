@@ -6,9 +6,12 @@ import subprocess
 import sys
 
 import numpy as np
+import pytest
 from PIL import Image
 
 from tests.dataset.folders import NAMES, kinds, refusal, write_image
+from wardround.protocol.labels import Label
+from wardround_client.dataset.domain import label_refusal
 
 
 def test_unlisted_files_and_likely_typing_errors(site):
@@ -54,3 +57,24 @@ def test_the_command_guesses_the_kind_and_loads_no_torch(site):
     assert "one image per case" in result.stderr and "torch" not in result.stderr
     assert (site.state / "cache").is_dir()
     assert subprocess.run([*command, site.folder / "absent"], check=False, **options).returncode == 2
+
+
+@pytest.mark.parametrize(
+    ("typed", "known", "is_near"),
+    [
+        ("elderly", "middle", False),
+        ("grade 3", "grade 2", False),
+        ("stage IIIb", "stage IIIa", False),
+        ("HER2-", "HER2+", False),
+        ("atypical nevus", "typical nevus", False),
+        ("non-small cell carcinoma", "small cell carcinoma", False),
+        ("hyperintense", "hypointense", False),
+        ("right lower lobe nodule", "left lower lobe nodule", False),
+        ("melanom", "melanoma", True),
+        ("basal-cell carcinoma", "basal cell carcinoma", True),
+        ("seborrhoeic keratosis", "seborrheic keratosis", True),
+    ],
+)
+def test_only_a_near_spelling_is_suggested(typed, known, is_near):
+    advice = str(label_refusal({typed: 1}, [Label(id=0, name=known)])).replace(f'"{typed}"', "")
+    assert (known in advice) == is_near

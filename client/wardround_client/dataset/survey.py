@@ -18,6 +18,12 @@ from wardround_client.dataset.loader import Loaded, Loader
 from wardround_client.dataset.splits import Case, settle_splits, split_by_hash
 
 MAX_BAD_SHARE = 0.1
+# Shares of letters in common: of two labels, and of each of their words.
+NEAR_SPELLING = 0.8
+NEAR_WORD = 0.7
+_SMALL_BUT_TELLING = re.compile(
+    r"\d+[a-z]?\b|\d+|\b[ivx]+[abc]?\b|\b\w\b|[<>]|[-+]$|\b(?:hyp(?:o|er)|m[ia]cro|int(?:ra|er))"
+)
 # They leave cases out, but show no fault in the data.
 _HARMLESS = {"ignored", "duplicate", "class_too_small"}
 
@@ -69,23 +75,43 @@ def survey(
 def unknown_label(name: str, labels: Sequence[Label]) -> tuple[str, str]:
     """A cause and a remedy."""
     known = {key: label.name for label in labels for key in label.keys}
-    nearest = [known[key] for key in difflib.get_close_matches(label_key(name), known, n=1, cutoff=0)]
-    hint = f'The nearest known one is "{nearest[0]}".' if nearest else "It has no labels yet."
+    nearest = _near_spelling(label_key(name), known)
+    hint = f' The nearest known one is "{known[nearest]}".' if nearest else "" if known else " It has no labels yet."
     return (
-        f'The study has no label "{name}". {hint}',
-        f"Correct it, ask the coordinator to add it, or in {SETTINGS_FILE} either map it under [labels] "
-        f'("{name}" = "{nearest[0] if nearest else "NAME"}") or skip it (ignore = ["{name}"]).',
+        f'The study has no label "{name}".{hint}',
+        f"Ask the coordinator to add it, correct it, or in {SETTINGS_FILE} either map it under [labels] "
+        f'("{name}" = "{known[nearest] if nearest else "NAME"}") or skip it (ignore = ["{name}"]).',
     )
 
 
 def similar_labels(counts: dict[str, int]) -> Iterator[Problem]:
     """Likely typing errors, for a study with no list of labels to check against."""
     for rare, common in combinations(sorted(counts, key=counts.__getitem__), 2):
-        keys = label_key(rare), label_key(common)
-        is_graded = len({tuple(re.findall(r"\d+|\b[ivx]+\b|\b\w\b", key)) for key in keys}) > 1
-        if not is_graded and difflib.get_close_matches(keys[0], keys[1:], cutoff=0.8):
+        if _near_spelling(label_key(rare), [label_key(common)]):
             cause = f'"{rare}" ({counts[rare]}) and "{common}" ({counts[common]}) count as two classes.'
             yield Problem("similar_labels", None, None, cause, "If they are one, correct the spelling.")
+
+
+def _near_spelling(key: str, others: Iterable[str]) -> str | None:
+    """The one of `others` that `key` may be a slip for. Another grade, or an opposite, is no slip."""
+    alike = [other for other in others if _meaning(other) == _meaning(key) and _are_words_alike(key, other)]
+    return next(iter(difflib.get_close_matches(key, alike, n=1, cutoff=NEAR_SPELLING)), None)
+
+
+def _meaning(key: str) -> list[str]:
+    return _SMALL_BUT_TELLING.findall(key)
+
+
+def _are_words_alike(one: str, other: str) -> bool:
+    """Unlike "typical" and "atypical", or "left knee joint" and "right knee joint"."""
+    ours, theirs = (re.findall(r"[^\W_]+", key) for key in (one, other))
+    if len(ours) != len(theirs):
+        return "".join(ours) == "".join(theirs)
+    pairs = [sorted(pair, key=len) for pair in zip(ours, theirs, strict=True) if pair[0] != pair[1]]
+    return all(
+        not long.endswith(short) and difflib.SequenceMatcher(None, short, long).ratio() >= NEAR_WORD
+        for short, long in pairs
+    )
 
 
 def _load(
