@@ -4,7 +4,7 @@ import json
 import tempfile
 import threading
 import time
-from contextlib import suppress
+from contextlib import nullcontext, suppress
 from http.server import BaseHTTPRequestHandler, HTTPServer
 from types import SimpleNamespace
 
@@ -165,6 +165,8 @@ def trickle():
         ({"chunks": trickle()}, {"MAX_ANSWER_S": 0.1}, "took over"),
         ({"chunks": [part(SeriesInstanceUID="1.2.9"), b"\r\n--b--"]}, {}, "another series"),
         ({"status": 206, "chunks": [part(), b"\r\n--b--"]}, {}, "only a part"),
+        ({"chunks": [part()] * 4}, {}, "broke off"),
+        ({"chunks": [*[part()] * 4, b"\r\n--b"]}, {}, "broke off"),
         ({"status": 204}, {}, "has no pacs:"),
         ({"status": 302, "headers": {"Location": "/sign-in"}}, {}, "redirects"),
         ({"headers": {"Content-Type": "text/html"}, "chunks": [b"<p>Welcome"]}, {}, "text/html"),
@@ -174,7 +176,7 @@ def trickle():
             "failed",
         ),
     ],
-    ids=["large", "many", "slow", "other", "partial", "empty", "moved", "page", "cut off"],
+    ids=["large", "many", "slow", "other", "partial", "unclosed", "unfinished", "empty", "moved", "page", "cut off"],
 )
 def test_a_wrong_answer_is_refused(stand_in, tmp_path, monkeypatch, answer, limits, said):
     vars(stand_in).update(answer)
@@ -185,8 +187,43 @@ def test_a_wrong_answer_is_refused(stand_in, tmp_path, monkeypatch, answer, limi
     assert stand_in.shown == "Bearer abc"
 
 
-def test_a_report_that_is_accepted_but_not_stored_is_a_failure(stand_in):
-    receipt = writers.item(FailedSOPSequence=[writers.item(FailureReason=0x0122)]).to_json().encode()
-    vars(stand_in).update(status=202, headers={"Content-Type": "application/dicom+json"}, chunks=[receipt])
-    with pytest.raises(WardroundError, match="0122"):
-        stand_in.pacs.store(examined(writers.dicom_image(writers.picture())))
+def test_a_closing_boundary_may_arrive_in_pieces_and_before_an_epilogue(stand_in, tmp_path, monkeypatch):
+    monkeypatch.setattr(pacs, "_CHUNK_BYTES", 3)
+    headers = {"Content-Type": 'multipart/related; type="application/dicom"; Boundary="b"'}
+    vars(stand_in).update(headers=headers, chunks=[part()[2:], part(), b"\r\n--b--\r\nThat is all."])
+    assert len(list(stand_in.pacs.fetch(remote(SERIES), tmp_path).iterdir())) == 2
+
+
+def json_receipt(sequence, **attributes):
+    return "application/dicom+json; charset=utf-8", writers.item(**{sequence: [writers.item(**attributes)]}).to_json()
+
+
+def xml_receipt(sequence, tag, value):
+    return "application/dicom+xml", (
+        f'<NativeDicomModel xmlns="http://dicom.nema.org/PS3.19/models/NativeDICOM"><DicomAttribute tag="{sequence}">'
+        f'<Item number="1"><DicomAttribute tag="{tag}"><Value number="1">{value}</Value></DicomAttribute></Item>'
+        "</DicomAttribute></NativeDicomModel>"
+    )
+
+
+@pytest.mark.parametrize(
+    ("status", "receipt", "said"),
+    [
+        (200, json_receipt("ReferencedSOPSequence", ReferencedSOPInstanceUID="1.2.7"), None),
+        (202, xml_receipt("00081199", "00081155", "1.2.7"), None),
+        (200, json_receipt("ReferencedSOPSequence", ReferencedSOPInstanceUID="1.2.8"), "did not confirm"),
+        (202, json_receipt("FailedSOPSequence", FailureReason=0x0122), "structured reports .*0122"),
+        (202, ("application/dicom+json", ""), "did not confirm.*no content"),
+        (200, ("text/html", "<html><body>Sign in</body></html>"), "did not confirm.*text/html"),
+        (200, ("application/json", '{"status": "ok"}'), "did not confirm"),
+        (409, json_receipt("FailedSOPSequence", FailureReason=0xA700), "409.*out of room .*A700"),
+        (409, xml_receipt("00081198", "00081197", 0xC122), "transfer syntax"),
+        (409, ("text/plain", "The study\nis locked."), "The study is locked"),
+        (401, ("text/plain", ""), "refuses access"),
+    ],
+)
+def test_a_report_is_stored_only_if_the_pacs_names_it(stand_in, status, receipt, said):
+    vars(stand_in).update(status=status, headers={"Content-Type": receipt[0]}, chunks=[receipt[1].encode()])
+    with pytest.raises(WardroundError, match=said) if said else nullcontext():
+        stand_in.pacs.store(b"report", "1.2.7")
+    assert stand_in.shown == "Bearer abc"

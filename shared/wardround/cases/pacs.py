@@ -1,35 +1,51 @@
 """A hospital's PACS, by DICOMweb: WADO-RS fetches a series, and STOW-RS stores a report."""
 
 import base64
+import json
 import os
+import secrets
 import ssl
 import time
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
+from email.message import Message
 from http import HTTPStatus
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import httpx
+from defusedxml import ElementTree
 from pydicom import Dataset
 
 from wardround.cases.sources import Remote
 from wardround.errors import InputError, WardroundError
+from wardround.imaging.entries import printable
 from wardround.imaging.limits import MAX_FILES, MAX_SOURCE_BYTES
 from wardround.rest.connection import checked_token, is_loopback
 
 if TYPE_CHECKING:
-    from dicomweb_client import DICOMwebClient
-    from requests import Response
+    from requests import Response, Session
 
 MAX_SILENCE_S = 60
 MAX_ANSWER_S = 600
-_CONNECT_S = 10
+_TIMEOUT_S = 10, MAX_SILENCE_S  # To connect, and between two packets.
 _CHUNK_BYTES = 1 << 20
 # The reader decodes what a PACS holds, and not every PACS can convert it.
 _AS_STORED = (("application/dicom", "*"),)
 _SIGN_IN = "Set WARDROUND_PACS_USER and WARDROUND_PACS_PASSWORD, or WARDROUND_PACS_TOKEN."
 _CHECK = "Check its DICOMweb address, which often ends in /dicom-web, and ask its administrator to read its log."
+_STORED_TAG, _FAILED_TAG, _UID_TAG, _REASON_TAG = "00081199", "00081198", "00081155", "00081197"
+# PS3.18 table I.2-2 and PS3.7 annex C, by the first digits of the code.
+_REASONS = {
+    "A7": "it is out of room",
+    "A9": "the report does not fit its class",
+    "C122": "it does not take the report's transfer syntax",
+    "C": "it cannot understand the report",
+    "0110": "it failed to process the report",
+    "0111": "it already has this report",
+    "0122": "it does not take structured reports",
+    "0124": "this user may not store",
+}
 
 
 class Pacs:
@@ -43,42 +59,58 @@ class Pacs:
 
     def fetch(self, series: Remote, scratch: Path) -> Path:
         """A folder in `scratch` with its files."""
-        with self._client(series) as client:
+        with self._session(series) as session:
             folder = scratch / "series"
             folder.mkdir()
-            for number, instance in enumerate(_retrieve(client, series), 1):
+            for number, instance in enumerate(_retrieve(session, self.url, series), 1):
                 if number > MAX_FILES:
                     raise _too_large(f"{MAX_FILES:,} files")
-                if (instance.StudyInstanceUID, instance.SeriesInstanceUID) != (series.study_uid, series.series_uid):
-                    raise WardroundError("pacs_failed", f"The PACS answered {series} with another series.", _CHECK)
+                instance_uid = instance.SOPInstanceUID if series.instance_uid else None
+                if Remote(instance.StudyInstanceUID, instance.SeriesInstanceUID, instance_uid) != series:
+                    raise WardroundError(
+                        "pacs_failed", f"The PACS answered {series} with another series or image.", _CHECK
+                    )
                 instance.save_as(folder / f"{number:05}.dcm")
         return folder
 
-    def store(self, report: Dataset) -> None:
-        with self._client(None) as client:
-            receipt = client.store_instances([report])
-        # A PACS may answer 202 for what it has not stored.
-        if failures := receipt.get("FailedSOPSequence"):
-            cause = f"The PACS did not store the report (failure reason {failures[0].get('FailureReason') or 0:04X})."
+    def store(self, report: bytes, uid: str) -> None:
+        """Succeeds only if the PACS names the report among those that it stored. A status of 2xx does not say so."""
+        boundary = secrets.token_hex()
+        head = f"--{boundary}\r\nContent-Type: application/dicom\r\n\r\n"
+        body = head.encode() + report + f"\r\n--{boundary}--".encode()
+        headers = {
+            "Content-Type": f'multipart/related; type="application/dicom"; boundary={boundary}',
+            "Accept": "application/dicom+json, application/dicom+xml;q=0.5",
+        }
+        # dicomweb-client drops a receipt whose type has a charset, and that of a refusal.
+        with self._session(None) as session:
+            response = session.post(f"{self.url}/studies", body, headers=headers, timeout=_TIMEOUT_S)
+            if response.status_code != HTTPStatus.CONFLICT:
+                response.raise_for_status()
+            stored, reasons = _receipt(response.content)
+        if reasons or not response.ok:
+            reason = ", ".join(map(_in_words, reasons)) or _as_one_line(response.text) or "it gave no reason"
+            cause = f"The PACS did not store the report (HTTP {response.status_code}): {reason}."
             raise WardroundError("pacs_refused", cause, "Ask its administrator to accept Comprehensive SR.")
+        if uid not in stored:
+            kind = _as_one_line(response.headers.get("Content-Type", "")) if response.content else "no content"
+            cause = (
+                f"The PACS did not confirm that it stored the report: it answered HTTP {response.status_code}, {kind}."
+            )
+            raise WardroundError("pacs_failed", cause, f"Look for the report there. {_CHECK}")
 
     @contextmanager
-    def _client(self, wanted: Remote | None) -> Iterator["DICOMwebClient"]:
-        """One for each call, since threads cannot share a session."""
+    def _session(self, wanted: Remote | None) -> Iterator["Session"]:
+        """One for each call, since threads cannot share it."""
         import requests
-        from dicomweb_client import DICOMwebClient
 
         with requests.Session() as session:
             # No proxy, .netrc or redirect decides where a patient's data and the password go.
             session.trust_env, session.verify = False, self._verify
-            timeout = _CONNECT_S, MAX_SILENCE_S
+            session.headers.update(self._headers)
+            session.hooks["response"].append(_bound)
             try:
-                client = DICOMwebClient(
-                    self.url, session, headers=self._headers, callback=_bound, permissive_uid=True, timeout=timeout
-                )
-                # It would try a wrong certificate again for half a minute.
-                client.set_http_retry_params(retry=False)
-                yield client
+                yield session
             except WardroundError:
                 raise
             except requests.HTTPError as error:
@@ -105,7 +137,12 @@ class Pacs:
         return WardroundError("pacs_failed", f"The transfer with the PACS at {self.url} failed: {reason}.", _CHECK)
 
 
-def _retrieve(client: "DICOMwebClient", series: Remote) -> Iterator[Dataset]:
+def _retrieve(session: "Session", url: str, series: Remote) -> Iterator[Dataset]:
+    from dicomweb_client import DICOMwebClient
+
+    client = DICOMwebClient(url, session, permissive_uid=True, timeout=_TIMEOUT_S)
+    # It would try a wrong certificate again for half a minute.
+    client.set_http_retry_params(retry=False)
     if series.instance_uid:
         yield client.retrieve_instance(series.study_uid, series.series_uid, series.instance_uid, _AS_STORED)
     else:
@@ -120,19 +157,54 @@ def _bound(response: "Response", **_: Any) -> None:
         raise WardroundError("pacs_failed", "The PACS has only a part of the series at hand.", "Try again later.")
     if response.status_code == HTTPStatus.NO_CONTENT and response.request.method == "GET":
         response.status_code = HTTPStatus.NOT_FOUND  # Some answer so for a series that they lack.
+    vars(response)["iter_content"] = lambda *_, **__: _chunks(response)
+
+
+def _chunks(response: "Response") -> Iterator[bytes]:
+    """Only the closing boundary shows that a multipart answer of no stated length has all its parts."""
+    content_type = Message()
+    content_type["Content-Type"] = response.headers.get("Content-Type", "")
+    boundary = content_type.get_boundary()
+    closing = f"\n--{boundary}--".encode()
+    is_whole = boundary is None
     deadline = time.monotonic() + MAX_ANSWER_S
+    received, tail = 0, b"\n"
+    for chunk in iter(lambda: response.raw.read1(_CHUNK_BYTES, decode_content=True), b""):
+        received += len(chunk)
+        if received > MAX_SOURCE_BYTES:
+            raise _too_large(f"{MAX_SOURCE_BYTES >> 30} GiB")
+        if time.monotonic() > deadline:
+            cause = f"The PACS took over {MAX_ANSWER_S} seconds to answer."
+            raise WardroundError("pacs_failed", cause, "Try again with --jobs 1, or export the series.")
+        tail = tail[-len(closing) :] + chunk
+        is_whole = is_whole or closing in tail
+        yield chunk
+    if not is_whole:
+        raise WardroundError("pacs_failed", "The PACS's answer broke off before its last image.", "Try again.")
 
-    def chunks(*_: Any, **__: Any) -> Iterator[bytes]:
-        received = 0
-        while chunk := response.raw.read1(_CHUNK_BYTES, decode_content=True):
-            if (received := received + len(chunk)) > MAX_SOURCE_BYTES:
-                raise _too_large(f"{MAX_SOURCE_BYTES >> 30} GiB")
-            if time.monotonic() > deadline:
-                cause = f"The PACS took over {MAX_ANSWER_S} seconds to answer."
-                raise WardroundError("pacs_failed", cause, "Try again with --jobs 1, or export the series.")
-            yield chunk
 
-    vars(response)["iter_content"] = chunks
+def _receipt(content: bytes) -> tuple[list[str], list[int]]:
+    """The UIDs that a STOW-RS answer lists as stored, and the reason for each failure. Any other text has neither."""
+    with suppress(ValueError, TypeError, AttributeError, KeyError):
+        receipt = Dataset.from_json(json.loads(content))
+        stored = [item.get("ReferencedSOPInstanceUID") for item in receipt.get("ReferencedSOPSequence") or ()]
+        return stored, [int(item.get("FailureReason") or 0) for item in receipt.get("FailedSOPSequence") or ()]
+    with suppress(ValueError, ElementTree.ParseError):
+        root = ElementTree.fromstring(content)
+        uids = root.findall(f"*[@tag='{_STORED_TAG}']/*/*[@tag='{_UID_TAG}']/*")
+        reasons = root.findall(f"*[@tag='{_FAILED_TAG}']/*/*[@tag='{_REASON_TAG}']/*")
+        return [(uid.text or "").strip() for uid in uids], [int(reason.text or 0) for reason in reasons]
+    return [], []
+
+
+def _in_words(reason: int) -> str:
+    code = f"{reason:04X}"
+    words = next((words for start, words in _REASONS.items() if code.startswith(start)), "it refused")
+    return f"{words} (failure reason {code})"
+
+
+def _as_one_line(text: str) -> str:
+    return printable(" ".join(text[:1000].split()))[:200].rstrip(".")
 
 
 def _too_large(limit: str) -> InputError:

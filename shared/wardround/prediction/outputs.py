@@ -60,7 +60,7 @@ class Outputs:
         if self.dicom_sr:
             result.files.append(_write_new(self.dicom_sr, name, ".sr.dcm", dicom_bytes(report)))
         if self.store_in:
-            self.store_in.store(report)
+            self.store_in.store(dicom_bytes(report), report.SOPInstanceUID)
             result.stored_uid = str(report.SOPInstanceUID)
 
 
