@@ -30,11 +30,6 @@ class StateFolder(AccessFiles):
         return self.root / "server.key"
 
     @property
-    def own_certificate_file(self) -> Path:
-        """Where the operator's own certificate is, remembered like the public address."""
-        return self.root / "own-certificate.json"
-
-    @property
     def sqlite_file(self) -> Path:
         return self.root / "coordinator.db"
 

@@ -1,7 +1,7 @@
 """Stands in for a container engine: a service's command, health check and environment as plain processes.
 
-Volumes become folders, and the coordinator's name and port a free port on loopback. Users, read-only mounts and
-networks are not enforced.
+Each service has a network namespace of its own, and reaches the others by name. Volumes become folders. Users,
+read-only mounts and published ports are not enforced.
 """
 
 import json
@@ -16,14 +16,15 @@ from pathlib import Path
 
 import pytest
 
-from wardround.processes import LOOPBACK, free_port
+from tests.deploy.namespaces import Network
 
 REPOSITORY = Path(__file__).parents[2]
 PATIENCE_S = 120
 
 
 def compose_config(*files, **variables):
-    if not (program := shutil.which("docker-compose")):
+    program = shutil.which("docker-compose")
+    if not program:
         (pytest.fail if os.environ.get("CI") else pytest.skip)("docker-compose 2.30 or later is not on the PATH")
     options = [f"--file={file}" for file in files]
     command = [program, "--env-file", os.devnull, *options, "config", "--format", "json"]
@@ -67,6 +68,7 @@ class Container:
     def __init__(self, name, service, host):
         image = read_images()[service["build"]["target"]]
         self.log, self._host, self._health_check = host.root / f"{name}.log", host, image.health_check
+        self._namespace = host.network.member(name)
         self._paths = {target: REPOSITORY / source for source, target in image.copied.items()}
         self._paths |= {"/opt/backbone": host.backbone, "/opt/venv/bin": Path(sys.executable).parent}
         self._paths |= {mount["target"]: host.volume(mount["source"]) for mount in service["volumes"]}
@@ -104,26 +106,24 @@ class Container:
         return self.process.wait(PATIENCE_S)
 
     def _start(self, command, output):
-        words = [self._translate(word) for word in command]
-        where = {"env": self._environment, "cwd": self._environment["HOME"]}
-        return subprocess.Popen(words, stdin=subprocess.DEVNULL, stdout=output, stderr=subprocess.STDOUT, **where)
+        words = self._namespace.inside(map(self._translate, command), self._environment["HOME"])
+        streams = {"stdin": subprocess.DEVNULL, "stdout": output, "stderr": subprocess.STDOUT}
+        return subprocess.Popen(words, env=self._environment, **streams)
 
     def _translate(self, text):
-        port = str(self._host.port)
-        if address := {"0.0.0.0": LOOPBACK, "8443": port, "https://coordinator:8443": self._host.url}.get(text):
-            return address
         return re.sub(f"^({'|'.join(self._paths)})(?=/|:|$)", lambda found: str(self._paths[found[0]]), text)
 
 
 class Host:
     def __init__(self, root, backbone):
-        self.root, self.backbone, self.port = root, backbone, free_port()
-        self.url = f"https://localhost:{self.port}"
+        self.root, self.backbone = root, backbone
+        self.network = Network(root / "hosts")
         self.containers = {}
 
     def volume(self, source):
         """A bind mount's source is an absolute path already."""
-        if not (path := self.root / "volumes" / source).exists():
+        path = self.root / "volumes" / source
+        if not path.exists():
             path.mkdir(parents=True)
         return path
 
@@ -137,4 +137,6 @@ class Host:
         return self.containers[name]
 
     def down(self):
-        return {name: container.stop() for name, container in reversed(self.containers.items())}
+        statuses = {name: container.stop() for name, container in reversed(self.containers.items())}
+        self.network.close()
+        return statuses

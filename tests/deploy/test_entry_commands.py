@@ -3,6 +3,7 @@
 import json
 
 import pytest
+from sqlalchemy import make_url
 
 from benchmarks.tiny import write_pictures, write_study
 from tests.deploy.containers import Host, compose_config
@@ -20,7 +21,9 @@ def demo(tmp_path_factory, tiny_backbone):
     """The tests' own database stands in for the service. Pictures stand in for the phantoms, and nothing trains."""
     services, host = compose_config("docker-compose.yml"), Host(tmp_path_factory.mktemp("host"), tiny_backbone)
     del services["coordinator"]["depends_on"]["database"]
-    services["coordinator"]["environment"]["WARDROUND_DATABASE_URL"] = database_url(host.volume("coordinator"))
+    database = database_url(host.volume("coordinator"))
+    # A socket's path leads out of a namespace, and an address does not. With no URL, it is SQLite.
+    services["coordinator"]["environment"]["WARDROUND_DATABASE_URL"] = "" if make_url(database).host else database
     data = host.volume("phantoms")
     write_pictures(data / "1-north", LABELS[:2], seed=1)
     write_pictures(data / "2-east", LABELS, seed=2)

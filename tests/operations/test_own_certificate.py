@@ -8,7 +8,7 @@ from cryptography import x509
 from cryptography.hazmat.primitives import serialization
 
 from wardround.errors import InputError
-from wardround_server.state import StateFolder
+from wardround_server.state import StateFolder, keep_line
 from wardround_server.tls.address import Origin
 from wardround_server.tls.contexts import Tls
 from wardround_server.tls.own_certificate import OwnCertificate, invitation_trust
@@ -62,6 +62,17 @@ def test_the_public_name_gets_the_operators_and_every_other_gets_ours(operator):
     for host in "127.0.0.1", "localhost", "earlier.example.org":
         assert "wardround" in shown(tls, host, ours).issuer.rfc4514_string()
     assert shown(Tls(operator.state, LOCAL, PUBLIC, None), HUB, operator.authority.read_text()) == operator.first
+
+
+@pytest.mark.parametrize("authority", ["ours", "private", "public"])
+def test_a_command_beside_the_state_folder_trusts_what_each_address_shows(operator, monkeypatch, authority):
+    if authority == "public":
+        monkeypatch.setenv("SSL_CERT_FILE", str(operator.authority))
+    tls = Tls(operator.state, LOCAL, PUBLIC, None) if authority == "ours" else operator.start(authority == "private")
+    keep_line(operator.state.public_url_file, PUBLIC.url)
+    assert shown(tls, LOCAL.host, operator.state.authority_at(LOCAL.url)) != operator.first
+    is_the_operators = shown(tls, HUB, operator.state.authority_at(PUBLIC.url)) == operator.first
+    assert is_the_operators == (authority != "ours")
 
 
 def test_a_public_authority_is_not_pinned(operator, monkeypatch):

@@ -1,4 +1,7 @@
-"""Debian's Orthanc, with a password and behind a TLS front. Its own TLS crashes in Debian 12."""
+"""Debian's Orthanc, with a password and behind a TLS front. Its own TLS crashes in Debian 12.
+
+It listens on every address and has no setting for that, so it runs in a network namespace that has only a loopback.
+"""
 
 import json
 import secrets
@@ -8,57 +11,68 @@ import socketserver
 import ssl
 import subprocess
 import threading
-from contextlib import contextmanager, suppress
+from contextlib import closing, contextmanager, suppress
 from pathlib import Path
 from types import SimpleNamespace
 
 import httpx
 import trustme
 
+from tests.deploy.namespaces import Namespace
 from tests.reports.programs import program, require
 from tests.server.harness import wait_for
 
 PLUGIN = Path("/usr/share/orthanc/plugins/libOrthancDicomWeb.so")
+PORT = 8042
 
 
 @contextmanager
 def started(root):
-    command, password = program("Orthanc", "orthanc"), secrets.token_hex()
+    password, ca_file = secrets.token_hex(), root / "ca.pem"
+    with closing(Namespace()) as namespace, _running(root, password, namespace), _tls_front(namespace, ca_file) as url:
+        trust = ssl.create_default_context(cafile=ca_file)
+        with httpx.Client(base_url=url, auth=("ward", password), verify=trust, trust_env=False, timeout=60) as rest:
+            yield SimpleNamespace(rest=rest, url=f"{url}/dicom-web", ca_file=ca_file, password=password)
+
+
+@contextmanager
+def _running(root, password, namespace):
+    command = program("Orthanc", "orthanc")
     require(PLUGIN.exists(), "orthanc-dicomweb")
-    with socket.create_server(("127.0.0.1", 0)) as free:
-        port = free.getsockname()[1]
-    # It has no setting for the address to listen on, so it is told to refuse all but loopback.
-    network = {"HttpPort": port, "RemoteAccessAllowed": False, "DicomServerEnabled": False, "HttpThreadsCount": 4}
+    network = {"HttpPort": PORT, "RemoteAccessAllowed": False, "DicomServerEnabled": False, "HttpThreadsCount": 4}
     access = {"AuthenticationEnabled": True, "RegisteredUsers": {"ward": password}}
     storage = {"StorageDirectory": str(root), "IndexDirectory": str(root), "Plugins": [str(PLUGIN)]}
     (root / "orthanc.json").write_text(json.dumps(network | access | storage))
     with (root / "log").open("w") as log:
-        process = subprocess.Popen([command, root / "orthanc.json"], stdout=log, stderr=log)
+        process = subprocess.Popen(namespace.inside([command, root / "orthanc.json"]), stdout=log, stderr=log)
     try:
         wait_for(lambda: "has started" in (root / "log").read_text() or process.poll() is not None, "Orthanc")
         assert process.poll() is None, (root / "log").read_text()
-        rest = httpx.Client(base_url=f"http://127.0.0.1:{port}", auth=("ward", password), trust_env=False, timeout=60)
-        with rest, _tls_front(port, root / "ca.pem") as url:
-            yield SimpleNamespace(rest=rest, url=f"{url}/dicom-web", ca_file=root / "ca.pem", password=password)
+        yield
     finally:
         process.terminate()
         process.wait()
 
 
 @contextmanager
-def _tls_front(port, ca_file):
+def _tls_front(namespace, ca_file):
     authority, context = trustme.CA(), ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
     authority.cert_pem.write_to_path(ca_file)
     authority.issue_cert("127.0.0.1").configure_cert(context)
 
     def relay(connection, *_):
+        namespace.move_this_thread_in()
         with (
             suppress(OSError),
             context.wrap_socket(connection, server_side=True) as outer,
-            socket.create_connection(("127.0.0.1", port)) as inner,
+            socket.create_connection(("127.0.0.1", PORT)) as inner,
         ):
             other = {outer: inner, inner: outer}
-            while content := (ready := select.select(list(other), [], [])[0][0]).recv(1 << 16):
+            while True:
+                ready = select.select(list(other), [], [])[0][0]
+                content = ready.recv(1 << 16)
+                if not content:
+                    return
                 other[ready].sendall(content)
 
     with socketserver.ThreadingTCPServer(("127.0.0.1", 0), relay) as server:

@@ -1,5 +1,6 @@
 """Which coordinator a caller means, and with which token. Every command imports this, so it imports little."""
 
+import json
 import os
 from dataclasses import dataclass
 from pathlib import Path
@@ -38,6 +39,18 @@ class AccessFiles:
         """The last `--public-url`, so that a start without it does not lock the sites out."""
         return self.root / "public.url"
 
+    @property
+    def own_certificate_file(self) -> Path:
+        """Where the operator's own certificate is, remembered like the public address."""
+        return self.root / "own-certificate.json"
+
+    def authority_at(self, url: str) -> str | None:
+        """The PEM of the authority that vouches for this coordinator at `url`, or None for a public authority."""
+        remembered = read_line(self.own_certificate_file)
+        if remembered and url == read_line(self.public_url_file):
+            return json.loads(remembered)["authority_pem"]
+        return read_line(self.ca_file)
+
 
 def state_root(given: Path | None = None) -> Path:
     return Path(given or os.environ.get("WARDROUND_STATE") or DEFAULT_STATE).expanduser().absolute()
@@ -64,16 +77,18 @@ def connect(url: str | None = None, token: str | None = None, ca_file: StrPath |
             f"No coordinator is named, and none has run in {own.root}.",
             "Start `wardround serve`, name its folder in WARDROUND_STATE, or give --url, --token and --ca-file.",
         )
-    if local_url and url.rstrip("/") in (local_url, read_line(own.public_url_file)):
-        if not ca_file:
-            # The public name may show the operator's own certificate, which ca.pem does not vouch for.
-            url, ca_file = local_url, own.ca_file
-        if token is None:
-            token = read_line(own.admin_token_file)
+    # The address stays as it was given: another container may see the state folder, and has a loopback of its own.
+    is_own = url.rstrip("/") in (local_url, read_line(own.public_url_file))
+    if is_own and token is None:
+        token = read_line(own.admin_token_file)
     if token is None:
         raise InputError(
             "token_missing",
             f"No token is given for {url}.",
             "Set WARDROUND_TOKEN or give --token. Its admin makes one with `wardround token create`.",
         )
-    return Client(Connection(url, token, trusting(Path(ca_file).expanduser() if ca_file else None)))
+    if ca_file:
+        trust = trusting(Path(ca_file).expanduser())
+    else:
+        trust = trusting(pem=own.authority_at(url.rstrip("/")) if is_own else None)
+    return Client(Connection(url, token, trust))
