@@ -34,7 +34,7 @@ def invite(
     days: Annotated[int, typer.Option(min=1, max=90, help="How long the invitation works.")] = 7,
 ) -> None:
     """Print an invitation with which one hospital can join, once."""
-    from wardround.rest.connection import is_loopback
+    from wardround.rest.proxies import is_loopback
 
     answer = client.invite(site, days)
     say(answer.invitation)

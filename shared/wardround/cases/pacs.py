@@ -21,7 +21,8 @@ from wardround.cases.sources import Remote
 from wardround.errors import InputError, WardroundError
 from wardround.imaging.entries import printable
 from wardround.imaging.limits import MAX_FILES, MAX_SOURCE_BYTES
-from wardround.rest.connection import checked_token, is_loopback
+from wardround.rest.connection import checked_token
+from wardround.rest.proxies import is_loopback
 
 if TYPE_CHECKING:
     from requests import Response, Session

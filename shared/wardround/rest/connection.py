@@ -11,8 +11,8 @@ import httpx
 from tenacity import RetryCallState, retry, retry_if_exception_type, stop_after_attempt
 
 from wardround.errors import InputError, Unreachable, WardroundError
+from wardround.rest.proxies import PROXY_CA_VARIABLE, open_http, proxy_for, reading_authority, through_proxies
 
-_LOOPBACK = {"localhost", "127.0.0.1", "::1"}
 _BAD_INPUT = {400, 404, 413, 415, 422}
 # Creating a study may wait for the coordinator to download a backbone.
 _TIMEOUT = httpx.Timeout(600, connect=10)
@@ -40,13 +40,9 @@ class Connection:
 
     def __init__(self, url: str, token: str | None, trust: ssl.SSLContext) -> None:
         self.url = _checked_url(url)
-        self._http = httpx.Client(
-            base_url=self.url,
-            headers={} if token is None else {"Authorization": f"Bearer {checked_token(token)}"},
-            verify=trust,
-            timeout=_TIMEOUT,
-            trust_env=not is_loopback(self.url),
-        )
+        self._proxy = proxy_for(self.url)
+        headers = {} if token is None else {"Authorization": f"Bearer {checked_token(token)}"}
+        self._http = open_http(self.url, trust, headers=headers, timeout=_TIMEOUT)
 
     def close(self) -> None:
         self._http.close()
@@ -109,18 +105,15 @@ class Connection:
                 "certificate_untrusted",
                 f"The certificate of {self.url} is not trusted: {reason}.",
                 "Give its authority (the coordinator's ca.pem, or the operator's own) with --ca-file or "
-                "WARDROUND_CA_FILE, and use the host name of its --public-url.",
+                "WARDROUND_CA_FILE, and use the host name of its --public-url. If a proxy inspects TLS, name its "
+                f"authority in {PROXY_CA_VARIABLE}.",
             )
         reason = str(error).rstrip(".") or type(error).__name__
         return Unreachable(
             "coordinator_unreachable",
-            f"The coordinator at {self.url} does not answer: {reason}.",
+            f"The coordinator at {self.url} does not answer{' through the proxy' if self._proxy else ''}: {reason}.",
             "Check that `wardround serve` runs there, and that the address, port and firewall are right.",
         )
-
-
-def is_loopback(url: str) -> bool:
-    return httpx.URL(url).host in _LOOPBACK
 
 
 def _checked_url(text: str) -> str:
@@ -147,12 +140,6 @@ def checked_token(text: str) -> str:
 
 def trusting(ca_file: Path | None = None, pem: str | None = None) -> ssl.SSLContext:
     """TLS settings that accept the authorities in `ca_file` or `pem`, or with neither, those of this machine."""
-    try:
-        return ssl.create_default_context(cafile=ca_file, cadata=pem)
-    except OSError as error:
-        reason = "it holds no PEM certificate" if isinstance(error, ssl.SSLError) else error.strerror
-        raise InputError(
-            "ca_file_invalid",
-            f"Cannot use {ca_file or 'the invitation'} as a certificate authority: {reason}.",
-            "Copy ca.pem from the coordinator's state folder." if ca_file else "Ask for a new invitation.",
-        ) from None
+    remedy = "Copy ca.pem from the coordinator's state folder." if ca_file else "Ask for a new invitation."
+    with reading_authority(str(ca_file or "the invitation"), remedy):
+        return through_proxies(ssl.create_default_context(cafile=ca_file, cadata=pem))

@@ -2,7 +2,6 @@
 
 import socket
 import ssl
-import urllib.request
 from collections.abc import Iterator
 from dataclasses import dataclass
 from datetime import UTC, datetime
@@ -11,11 +10,10 @@ from typing import TypeVar
 
 import httpx
 
-from wardround.errors import MismatchError
+from wardround.errors import InputError, MismatchError
 from wardround.protocol.versions import Versions
-from wardround.rest.connection import is_loopback
+from wardround.rest.proxies import PROXY_CA_VARIABLE, open_http, proxy_for
 
-PROXY_CA_VARIABLE = "WARDROUND_PROXY_CA_FILE"
 # Flower refuses a node's signature outside these.
 MAX_FAST_S = 5
 MAX_SLOW_S = 300
@@ -48,21 +46,17 @@ def failed(check: str, found: str, remedy: str) -> Finding:
 
 def check_connection(address: str, trust: ssl.SSLContext, token: str | None) -> Iterator[Finding]:
     """A site that has not joined yet has no `token`."""
-    url, proxy = httpx.URL(address), _proxy_for(address)
     try:
-        with httpx.Client(base_url=url, verify=trust, proxy=proxy, trust_env=False, timeout=_TIMEOUT_S) as client:
+        proxy = proxy_for(address)
+    except InputError as error:
+        yield failed("proxy", error.cause, error.remedy)
+        return
+    try:
+        with open_http(address, trust, timeout=_TIMEOUT_S) as client:
             health = client.get("/healthz")
             yield from _check_answer(client, health, token, proxy)
-    except (httpx.TransportError, httpx.InvalidURL, ValueError, ImportError) as error:
-        yield _explain(error, url, proxy)
-
-
-def _proxy_for(url: str) -> str | None:
-    proxies = urllib.request.getproxies()
-    if is_loopback(url) or urllib.request.proxy_bypass(httpx.URL(url).netloc.decode()):
-        return None
-    proxy = proxies.get("https") or proxies.get("all")
-    return f"http://{proxy}" if proxy and "://" not in proxy else proxy
+    except httpx.RequestError as error:
+        yield _explain(error, httpx.URL(address), proxy)
 
 
 def _check_answer(
@@ -143,13 +137,12 @@ def _explain_certificate(error: ssl.SSLCertVerificationError, url: httpx.URL) ->
 
 
 def _explain_proxy(error: Exception, url: httpx.URL, proxy: str) -> Finding:
-    if not isinstance(error, httpx.TransportError):
-        return failed("proxy", "HTTPS_PROXY is no address of a proxy.", "Write it as http://host:port.")
     if not isinstance(error, httpx.ProxyError):
         found = f"The call through {_shown(proxy)} fails: {_reason(error)}."
-        return failed("proxy", found, "Check the scheme, name and port in HTTPS_PROXY, and that the proxy runs.")
+        remedy = "Check that it runs, and its scheme, name and port in HTTPS_PROXY or ALL_PROXY."
+        return failed("proxy", found, remedy)
     found = f"{_shown(proxy)} refuses the call: {_reason(error)}."
-    if str(error).startswith("407"):
+    if str(error).startswith(("407", "Requested", "Invalid username")):
         return failed("proxy", found, "Give its login, as in HTTPS_PROXY=http://user:password@host:port.")
     return failed("proxy", found, f"Ask its operator to allow {url.host}, port {url.port or 443}, and to look it up.")
 

@@ -125,17 +125,20 @@ def _download(repository: str, revision: str, file: str) -> Path:
     os.environ["HF_HUB_DISABLE_TELEMETRY"] = "1"
     import huggingface_hub
 
+    from wardround.rest.hub import route_hub_downloads
+
     try:
         # The cache comes first, so that a machine behind a firewall never waits for the Hub.
         cached = huggingface_hub.try_to_load_from_cache(repository, file, revision=revision)
         if isinstance(cached, str):
             return Path(cached)
+        route_hub_downloads()
         # A download would retry for many minutes where a firewall drops packets.
         address = huggingface_hub.hf_hub_url(repository, file, revision=revision)
         huggingface_hub.get_hf_file_metadata(address, timeout=10)
         return Path(huggingface_hub.hf_hub_download(repository, file, revision=revision))
     except Exception as error:
-        reason = type(error).__name__
+        reason = error.cause.rstrip(".") if isinstance(error, InputError) else type(error).__name__
         cause = f"The backbone {repository} is no folder here, and its {file} cannot be downloaded ({reason})."
         raise InputError("backbone_missing", cause, _FOLDER_REMEDY) from error
 
