@@ -8,19 +8,7 @@ import anyio
 from fastapi import FastAPI
 from fastapi_offline import FastAPIOffline
 
-from wardround_server.api import (
-    audit,
-    domains,
-    health,
-    metrics,
-    models,
-    predictions,
-    rounds,
-    sites,
-    studies,
-    tokens,
-    unfamiliar,
-)
+from wardround_server.api import admin, domains, models, monitoring, predictions, rounds, sites, studies
 from wardround_server.api.access import LOOKUP_THREADS
 from wardround_server.api.examples import add_examples
 from wardround_server.api.limits import RateLimits
@@ -46,15 +34,15 @@ def create_app(
     app.state.places = Places()
     app.state.lookups = anyio.CapacityLimiter(LOOKUP_THREADS)
     app.state.workload = workload = predictions.Workload(service.uploads)
-    app.state.metrics = measured = metrics.Metrics(service, certificate_expiry or {})
+    app.state.metrics = measured = monitoring.Metrics(service, certificate_expiry or {})
     measured.predicting.set_function(lambda: len(workload.uploads))
     app.add_middleware(RateLimits, rate_per_s)
-    app.add_middleware(metrics.Measuring, measured)
+    app.add_middleware(monitoring.Measuring, measured)
     answer_failures_as_problems(app)
-    routers = [predictions.router, unfamiliar.router, studies.reading]
+    routers = [predictions.router, studies.reading]
     if isinstance(service, Coordinator):
         routers += [studies.changing, sites.router, domains.router, rounds.router, models.router]
-    for router in (*routers, tokens.router, audit.router, health.router, metrics.router):
+    for router in (*routers, admin.router, monitoring.router):
         app.include_router(router)
     add_console(app, service)
     add_examples(app)

@@ -96,7 +96,8 @@ def add_examples(app: FastAPI) -> None:
     generate = app.openapi
 
     def with_examples() -> Json:
-        if "x-examples" not in (schema := generate()):
+        schema = generate()
+        if "x-examples" not in schema:
             for path, methods in schema["paths"].items():
                 for method, operation in methods.items():
                     _illustrate(f"{method.upper()} {path}", operation)
@@ -115,7 +116,8 @@ def _illustrate(route: str, operation: Json) -> None:
     if route == _PREDICT:
         operation["requestBody"]["content"]["multipart/form-data"]["examples"] = _named(_FORMS)
         _illustrate_answers(operation["responses"]["200"])
-    if problems := dict(map(_problem, _codes(route, operation))):
+    problems = dict(map(_problem, _codes(route, operation)))
+    if problems:
         operation["responses"]["default"]["content"][MEDIA_TYPE]["examples"] = problems
 
 

@@ -1,5 +1,6 @@
-"""Classifies one uploaded case. Nothing of the upload is kept or logged."""
+"""Classifies one uploaded case, and counts the unfamiliar ones. Nothing of the upload is kept or logged."""
 
+import datetime
 import logging
 import os
 import shutil
@@ -18,13 +19,15 @@ from wardround.errors import InputError, WardroundError
 from wardround.protocol.labels import Label
 from wardround.protocol.results import Prediction
 from wardround.protocol.study import Study
-from wardround.protocol.views import StudyView
+from wardround.protocol.views import DailyCounts, StudyView
 from wardround_server.api.access import Caller, NameInPath, TheService, allow, guarded_router
 from wardround_server.api.load import busy
 from wardround_server.api.uploads import MASK, MAX_UPLOAD_BYTES, receive_case
 from wardround_server.prediction.upload_space import UploadSpace
 from wardround_server.refusals import Unavailable
 from wardround_server.service import Service, no_published_model
+from wardround_server.store import answers
+from wardround_server.store.tables import now
 
 MAX_COMPUTING = 16
 # The database and the models may be on the same disk.
@@ -34,6 +37,7 @@ MAX_HELD_BYTES_PER_TOKEN = MAX_HELD_BYTES - MAX_UPLOAD_BYTES
 VERSION_HEADER = "Wardround-Model-Version"
 MEDIA_TYPES = {"json": "application/json", "fhir": "application/fhir+json", "dicom": "application/dicom"}
 Format = Literal["json", "fhir", "dicom"]
+Days = Annotated[int, Query(ge=1, le=3660, description="How far back, today included")]
 
 router = guarded_router("predictions")
 log = logging.getLogger(__name__)
@@ -103,13 +107,25 @@ async def predict(
             return await anyio.to_thread.run_sync(work, limiter=workload.computing)
 
 
+@router.get("/v1/studies/{study}/unfamiliar")
+@allow("admin", "coordinator", "clinician")
+def count_unfamiliar(study: NameInPath, service: TheService, days: Days = 90) -> list[DailyCounts]:
+    """One entry for each day and version with a prediction, oldest first. Other processes' counts lag by 10 s."""
+    service.study(study)
+    service.tally.flush()
+    with service.database.reading() as session:
+        rows = answers.since(session, study, now().date() - datetime.timedelta(days=days - 1))
+        return [DailyCounts.model_validate(row, from_attributes=True) for row in rows]
+
+
 def _predict(
     service: Service, study: StudyView, sources: dict[str, Path], folder: Path, heat_map: bool, format_: Format
 ) -> Response:
     def without_folder(text: str) -> str:
         return text.replace(f"{folder.resolve()}{os.sep}", "").replace(f"{folder}{os.sep}", "")
 
-    mask, predictor = sources.pop(MASK, None), service.predictor(study.name)
+    mask = sources.pop(MASK, None)
+    predictor = service.predictor(study.name)
     try:
         prediction = predictor.predict(sources, mask, heat_map)
         if format_ == "json":

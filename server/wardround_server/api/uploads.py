@@ -34,11 +34,13 @@ async def receive_case(request: Request, study: Study, folder: Path, hold: Calla
     if media_type != b"multipart/form-data" or not options.get(b"boundary"):
         raise InputError("upload_invalid", "The body is not a form with files.", remedy)
     _require_size(int(request.headers.get("content-length", 0)), study)
-    writer, received = _PartWriter(folder, fields, remedy), 0
+    writer = _PartWriter(folder, fields, remedy)
+    received = 0
     try:
         parser = writer.parser(options[b"boundary"])
         async for chunk in request.stream():
-            _require_size(received := received + len(chunk), study)
+            received += len(chunk)
+            _require_size(received, study)
             hold(len(chunk))
             if chunk:
                 await run_in_threadpool(parser.write, chunk)
@@ -48,14 +50,16 @@ async def receive_case(request: Request, study: Study, folder: Path, hold: Calla
         writer.close()
     if not writer.is_complete:
         raise InputError("upload_invalid", "The form is cut off.", remedy)
-    if missing := [field for field in fields if field not in writer.parts]:
+    missing = [field for field in fields if field not in writer.parts]
+    if missing:
         raise InputError("input_missing", f"The study {study.name} also needs {', '.join(missing)}.", remedy)
     return {fields[field]: paths[0] if len(paths) == 1 else paths[0].parent for field, paths in writer.parts.items()}
 
 
 def _require_size(size: int, study: Study) -> None:
     """The route's own limit is that of volumes."""
-    if study.kind == "image" and size > (limit := MAX_PICTURE_BYTES * len(study.inputs)):
+    limit = MAX_PICTURE_BYTES * len(study.inputs)
+    if study.kind == "image" and size > limit:
         cause = f"The upload is over the limit of {limit >> 20} MiB for a case of the study {study.name}."
         raise TooLarge("body_too_large", cause, "Send one case in each request, cropped if need be.")
 
@@ -73,7 +77,8 @@ class _PartWriter:
         self._folder = folder
         self._fields = fields
         self._remedy = remedy
-        self._header = [b"", b""]
+        self._header_name = bytearray()
+        self._header_value = bytearray()
         self._disposition = b""
         self._file: BinaryIO | None = None
 
@@ -81,8 +86,8 @@ class _PartWriter:
         return MultipartParser(
             boundary,
             {
-                "on_header_field": lambda data, start, end: self._extend_header(0, data[start:end]),
-                "on_header_value": lambda data, start, end: self._extend_header(1, data[start:end]),
+                "on_header_field": lambda data, start, end: self._header_name.extend(data[start:end]),
+                "on_header_value": lambda data, start, end: self._header_value.extend(data[start:end]),
                 "on_header_end": self._end_header,
                 "on_headers_finished": self._open,
                 "on_part_data": self._write,
@@ -91,16 +96,15 @@ class _PartWriter:
             },
         )
 
-    def _extend_header(self, side: int, data: bytes) -> None:
-        self._header[side] += data
-
     def _end_header(self) -> None:
-        if self._header[0].lower() == b"content-disposition":
-            self._disposition = self._header[1]
-        self._header = [b"", b""]
+        if self._header_name.lower() == b"content-disposition":
+            self._disposition = bytes(self._header_value)
+        self._header_name.clear()
+        self._header_value.clear()
 
     def _open(self) -> None:
-        options, self._disposition = parse_options_header(self._disposition)[1], b""
+        _, options = parse_options_header(self._disposition)
+        self._disposition = b""
         field = options.get(b"name", b"").decode(errors="replace").lower()
         field = _FILE if field == self._fields.get(_FILE) else field
         if field not in self._fields:

@@ -3,7 +3,7 @@
 from fastapi import Response
 from fastapi.responses import RedirectResponse
 
-from wardround_server.api import predictions, studies, unfamiliar
+from wardround_server.api import predictions, studies
 from wardround_server.api.access import Caller, NameInPath, TheService, allow_like
 from wardround_server.console.pages import Viewer, page_router
 from wardround_server.console.timeline import Timeline
@@ -28,7 +28,7 @@ def classify(study: NameInPath, viewer: Viewer, service: TheService) -> Response
 
 
 @router.get("/console/studies/{study}/unfamiliar")
-@allow_like(unfamiliar.count_unfamiliar)
-def unfamiliar_inputs(study: NameInPath, viewer: Viewer, service: TheService, days: unfamiliar.Days = 30) -> Response:
-    timeline = Timeline(unfamiliar.count_unfamiliar(study, service, days), now().date(), days)
+@allow_like(predictions.count_unfamiliar)
+def unfamiliar_inputs(study: NameInPath, viewer: Viewer, service: TheService, days: predictions.Days = 30) -> Response:
+    timeline = Timeline(predictions.count_unfamiliar(study, service, days), now().date(), days)
     return viewer.page("unfamiliar.html", study=studies.show_study(study, service), timeline=timeline)

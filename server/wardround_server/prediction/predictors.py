@@ -57,7 +57,8 @@ class Predictors:
 
     def _warm_up(self, folder: Path) -> None:
         with suppress(Unavailable):
-            (predictor := self.get(folder)).warm_up()
+            predictor = self.get(folder)
+            predictor.warm_up()
             if predictor.manifest.study.settings.kind == "volume":
                 # It brings in MONAI, which would cost the first prediction several seconds.
                 importlib.import_module("wardround.imaging.views")

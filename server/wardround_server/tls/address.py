@@ -52,8 +52,7 @@ def _is_any(host: str) -> bool:
 def listen(host: str | None, port: int | None, public: Origin | None) -> socket.socket:
     """Only this machine can connect, unless a host or a public address says otherwise."""
     if host is None:
-        is_local = public is None or public.host in ("localhost", "127.0.0.1")
-        host = "127.0.0.1" if is_local else "::" if public and ":" in public.host else "0.0.0.0"
+        host = _default_host(public)
     if port is None:
         port = public.port if public else DEFAULT_PORT
     try:
@@ -65,6 +64,12 @@ def listen(host: str | None, port: int | None, public: Origin | None) -> socket.
             f"Cannot listen on {host} port {port}: {reason}.",
             "Stop the program that uses the port, or choose another with --port or --host.",
         ) from None
+
+
+def _default_host(public: Origin | None) -> str:
+    if public is None or public.host in ("localhost", "127.0.0.1"):
+        return "127.0.0.1"
+    return "::" if ":" in public.host else "0.0.0.0"
 
 
 def local_origin(listener: socket.socket) -> Origin:

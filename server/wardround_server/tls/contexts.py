@@ -25,7 +25,8 @@ class Tls:
 
     def __init__(self, state: StateFolder, local: Origin, public: Origin | None, own: OwnCertificate | None) -> None:
         self.expiry: dict[str, datetime] = {}
-        self._state, self._hosts = state, {local.host, (public or local).host}
+        self._state = state
+        self._hosts = {local.host, (public or local).host}
         self.own = own or OwnCertificate.remembered(state)
         self._own_host = _named_host(public) if self.own else ""
         self._own_files: list[bytes] = []
@@ -52,15 +53,23 @@ class Tls:
     def _renew_private(self, now: datetime) -> None:
         context = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
         with FileLock(self._state.locks / "certificates"):
-            context.load_cert_chain(path := ensure_certificate(self._state, self._hosts, now))
+            path = ensure_certificate(self._state, self._hosts, now)
+            context.load_cert_chain(path)
             self.expiry["private"] = x509.load_pem_x509_certificate(path.read_bytes()).not_valid_after_utc
-        self._contexts[None], self._checked_at = context, now
+        self._contexts[None] = context
+        self._checked_at = now
 
     def _renew_own(self) -> None:
-        if self.own is None or (files := self.own.contents()) == self._own_files:
+        if self.own is None:
             return
-        self._contexts[self._own_host], certificate = self.own.load(self._own_host)
-        self._own_files, self.expiry["own"] = files, (until := certificate.not_valid_after_utc)
+        files = self.own.contents()
+        if files == self._own_files:
+            return
+        context, certificate = self.own.load(self._own_host)
+        until = certificate.not_valid_after_utc
+        self._contexts[self._own_host] = context
+        self._own_files = files
+        self.expiry["own"] = until
         log.info("%s is shown %s, which lasts until %s.", self._own_host, self.own.chain_file, until.date())
 
 

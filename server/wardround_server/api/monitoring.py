@@ -1,4 +1,7 @@
-"""Prometheus metrics. Labels come from fixed lists: none holds a study, a site, a class or a caller's text."""
+"""Health checks and Prometheus metrics, for a supervisor, a load balancer, and a site that looks for what is wrong.
+
+A metric's labels come from fixed lists: none holds a study, a site, a class or a caller's text.
+"""
 
 import time
 from collections.abc import Iterator, Mapping
@@ -8,6 +11,7 @@ from http import HTTPMethod
 from typing import get_args
 
 from fastapi import Request, Response
+from fastapi.concurrency import run_in_threadpool
 from prometheus_client import (
     CONTENT_TYPE_LATEST,
     CollectorRegistry,
@@ -24,14 +28,39 @@ from sqlalchemy import func, select
 from sqlalchemy.exc import SQLAlchemyError
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
-from wardround.protocol.views import RoundState
-from wardround_server.api.access import allow, guarded_router
+from wardround.protocol.views import Alive, RoundState
+from wardround_server.api.access import TheService, allow, guarded_router
+from wardround_server.refusals import Unavailable
 from wardround_server.service import Coordinator, Service
 from wardround_server.store.tables import RoundRow
 
 _SECONDS = (0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30, 60)
 
 router = guarded_router("health")
+
+
+@router.get("/healthz")
+@allow(work=None)
+async def is_alive() -> Alive:
+    return Alive()
+
+
+@router.get("/readyz")
+@allow(work=None)
+async def is_ready(request: Request, service: TheService) -> dict[str, str]:
+    """This process has started, its database answers, and it has room for a caller with a token."""
+    request.app.state.places.require_room_for_a_token()
+    await run_in_threadpool(_require_started, service)
+    return {"status": "ready"}
+
+
+def _require_started(service: Service) -> None:
+    with service.database.reading() as session:
+        session.execute(select(1))
+    awaited = service.still_starting()
+    if awaited:
+        remedy = "Try again in a few seconds. If this lasts, read the coordinator's log."
+        raise Unavailable("not_ready", f"The coordinator is still waiting for {awaited}.", remedy)
 
 
 @router.get("/metrics", include_in_schema=False)
@@ -60,7 +89,8 @@ class Measuring:
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         if scope["type"] != "http":
             return await self._app(scope, receive, send)
-        started, status = time.monotonic(), 500
+        started = time.monotonic()
+        status = 500
 
         async def noting_status(message: Message) -> None:
             nonlocal status
@@ -86,7 +116,8 @@ class _Condition(Collector):
         expiry = {kind: at.timestamp() for kind, at in self._expiry.items()}
         yield _gauges("certificate_expiry_timestamp_seconds", "When the certificate in use expires", "kind", expiry)
         yield GaugeMetricFamily("wardround_free_disk_bytes", "Room for the state folder", self._service.free_bytes())
-        if isinstance(coordinator := self._service, Coordinator):
+        coordinator = self._service
+        if isinstance(coordinator, Coordinator):
             yield GaugeMetricFamily("wardround_sequencer", "This process runs the rounds", coordinator.is_sequencer)
             yield GaugeMetricFamily("wardround_superlink_up", "Its SuperLink is up", coordinator.link.is_ready())
             # The other figures matter most when the database is down.

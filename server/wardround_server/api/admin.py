@@ -1,13 +1,14 @@
-"""For the admin: tokens."""
+"""For the admin: tokens and the audit log."""
 
 from typing import Literal, Self
 
 from pydantic import Field, model_validator
 
 from wardround.protocol.base import Frozen, Name, Text
-from wardround.protocol.views import IssuedToken, TokenView
+from wardround.protocol.views import AuditEntry, IssuedToken, TokenView
 from wardround_server.api.access import Actor, NumberInPath, TheService, allow, guarded_router
-from wardround_server.store import tokens
+from wardround_server.api.paging import Page
+from wardround_server.store import audit, tokens
 from wardround_server.store.tables import TokenRow
 
 router = guarded_router("admin")
@@ -52,6 +53,15 @@ def revoke_token(token_id: NumberInPath, service: TheService, actor: Actor) -> T
     service.revoke_token(actor, token_id)
     with service.database.reading() as session:
         return _view(tokens.get(session, token_id))
+
+
+@router.get("/v1/audit")
+@allow("admin")
+def read_audit_log(service: TheService, page: Page) -> list[AuditEntry]:
+    with service.database.reading() as session:
+        entries = [AuditEntry(**entry) for entry in audit.entries(session, page.after, page.limit)]
+    page.link_next([entry.id for entry in entries])
+    return entries
 
 
 def _view(token: TokenRow) -> TokenView:
