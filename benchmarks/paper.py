@@ -14,14 +14,14 @@ from torch import Tensor, nn
 from benchmarks.figures import Predictions
 from benchmarks.observer import Observer
 from wardround.learning import losses
-from wardround.learning.augmentation import augment, choose_views
+from wardround.learning.augmentation import choose_views, jitter
 from wardround.learning.merge import fusion_alpha
 from wardround.model.vit.adapter import DynamicRank, fold, make_a
-from wardround.model.vit.embedding import autocast, embed, join_views
+from wardround.model.vit.embedding import autocast, embed
 from wardround.model.vit.encoder import Encoder
 from wardround.model.vit.fast_inference import in_floats
 from wardround.model.vit.fast_training import for_training
-from wardround.model.vit.pooling import PARTS, pool
+from wardround.model.vit.pooling import PARTS, join_views, pool
 from wardround_client.work.embeddings import Embeddings
 
 EPOCHS = 20
@@ -95,7 +95,7 @@ def _train(site: Embeddings, earlier: Sequence[Expert], label_count: int) -> Exp
         for batch in torch.tensor(indices)[torch.randperm(len(indices), generator=generator)].split(BATCH_SIZE):
             pixels = choose_views(torch.from_numpy(site.domain.pixels(batch.tolist())), generator).to(device)
             with autocast(device):
-                features = pool(fast(augment(pixels.flatten(0, 2), settings.may_mirror, generator), a, adapter()))
+                features = pool(fast(jitter(pixels.flatten(0, 2), settings.may_mirror, generator), a, adapter()))
             points = class_tokens(join_views(features.unflatten(0, pixels.shape[:3])), site)
             labels = torch.tensor([site.domain.cases[index].label for index in batch], device=device)
             loss = _loss(points, labels, head, local, past, schedule.last_epoch / steps) + adapter.sparsity()

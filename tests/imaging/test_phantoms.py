@@ -4,7 +4,7 @@ from collections import Counter
 import numpy as np
 import pytest
 
-from tests.imaging.writers import pixels
+from wardround.imaging.prepare import prepare_case
 from wardround.imaging.reader import read_volume
 from wardround.protocol.study import read_study
 from wardround_cli.demo.phantoms import write_phantom_study
@@ -34,19 +34,11 @@ def test_classes_grow_and_scanners_differ(sites):
     assert len({tuple(volume.spacing_mm) for volume in volumes}) == 3
 
 
-def test_the_last_sites_class_means_tell_the_lesions_apart_at_every_site(folder, sites):
+def test_lesions_lie_off_centre_and_get_a_close_up_at_every_site(folder, sites):
     study = read_study(folder / "study.toml")
-
-    def centre(site, row):
-        return pixels(study, site / row["path"])[..., 28:84, 28:84].astype(float)
-
-    last = max(sites)
-    trained = [row for row in sites[last] if row["split"] == "train"]
-    means = {
-        label: np.mean([centre(last, row) for row in trained if row["label"] == label], axis=0)
-        for label in {row["label"] for row in trained}
-    }
     for site, rows in sites.items():
-        tested = [(centre(site, row), row["label"]) for row in rows if row["split"] == "test"]
-        hits = [min(means, key=lambda name: np.std(means[name] - seen)) == label for seen, label in tested]
-        assert len(hits) == 12 and np.mean(hits) >= 0.9
+        cases = [prepare_case(study, {"path": site / row["path"]}) for row in rows[:4]]
+        places_mm = np.array([case.layouts[0].spots_mm[0] for case in cases])
+        assert np.linalg.norm(places_mm, axis=1).mean() > 18
+        assert np.ptp(places_mm, axis=0).max() > 18
+        assert np.mean([case.pixels[0, -2, 2] for case in cases]) > 140

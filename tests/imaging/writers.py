@@ -14,7 +14,7 @@ from wardround.errors import ImageError
 from wardround.imaging.prepare import prepare_case
 from wardround.protocol.study import Study
 
-VOLUMES = Study(name="volumes", kind="volume", modality="MR", size_px=32)
+VOLUMES = Study(name="volumes", kind="volume", modality="MR", size_px=32, slices_per_plane=3)
 IMAGES = Study(name="images", kind="image", size_px=32)
 PATIENT = "PATIENT-4711"
 

@@ -10,8 +10,8 @@ import transformers
 
 from wardround.model.vit.adapter import fold, make_a
 from wardround.model.vit.backbone import backbone_sha256, load_backbone
-from wardround.model.vit.embedding import embed, join_views
-from wardround.model.vit.pooling import pool
+from wardround.model.vit.embedding import embed
+from wardround.model.vit.pooling import join_views, pool
 
 
 def load(folder):

@@ -14,6 +14,7 @@ from wardround.model.vit.encoder import Architecture, Encoder
 from wardround.model.vit.fast_training import for_training
 from wardround.model.vit.pooling import PARTS, centre_weights, pool
 from wardround.protocol.recipe import Recipe
+from wardround.protocol.study import Study
 
 
 @pytest.fixture(scope="module")
@@ -30,7 +31,9 @@ def training(tiny_backbone):
         basis = build_basis(pooled, torch.zeros_like(means))
         head = build_head(pooled, basis, 0.01 * torch.eye(basis.shape[1]), prior_weight=1)
         inherited = Inheritance(make_a(encoder.shape, 8, seed=0), torch.zeros(4, 4, 32, 8), head)
-        cases = TrainingSet(lambda batch: pixels[batch], labels, True, embeddings + shift)
+        cases = TrainingSet(
+            lambda batch: pixels[batch], labels, Study(name="s", kind="image", may_mirror=True), embeddings + shift
+        )
         return Training(encoder, inherited, cases, Recipe(batch_size=8, epochs=3), seed=0)
 
     return start

@@ -22,10 +22,12 @@ STUDY_FILE = """\
 name = "phantoms"
 kind = "volume"
 modality = "MR"
-field_of_view_mm = 170
-slices_per_plane = 1
-size_px = 112
 may_mirror = true
+
+# Fewer pictures than the default of 12 and 4, so that the demo is quick.
+[whole]
+slab_pictures = 3
+close_ups = 2
 """
 
 _DIRECTIONS = {
@@ -37,6 +39,7 @@ _DIRECTIONS = {
     "I": (0, 0, -1),
 }
 _FLUID, _BRIGHT = 0.05, 1.0
+_OFF_CENTRE_MM = (20, 32)
 
 # Coordinates [3, i, j, k] in millimetres from the lesion's centre, to the parts of it and their signal.
 Lesion = Callable[[np.ndarray, np.random.Generator], list[tuple[np.ndarray, float]]]
@@ -76,7 +79,7 @@ class Scanner:
 
 
 SCANNERS = (
-    Scanner("1-north", 2, 12, "LPS", (2.0, 2.0, 5.0), 900, gamma=1.0, noise=0.02, bias=0.1, writes_dicom=True),
+    Scanner("1-north", 2, 12, "LPS", (2.0, 2.0, 3.5), 900, gamma=1.0, noise=0.02, bias=0.1, writes_dicom=True),
     Scanner("2-east", 3, 8, "RAS", (3.0, 3.0, 3.0), 3000, gamma=0.8, noise=0.035, bias=0.2),
     Scanner("3-south", 4, 7, "PIR", (2.5, 2.5, 4.0), 400, gamma=1.2, noise=0.025, bias=0.3),
 )
@@ -120,26 +123,23 @@ def _radius(points_mm: np.ndarray, radii_mm: np.ndarray, centre_mm: np.ndarray |
 
 
 def _solid(points_mm: np.ndarray, rng: np.random.Generator) -> list[tuple[np.ndarray, float]]:
-    return [(_radius(points_mm, rng.uniform(22, 30, 3)) < 1, _BRIGHT)]
+    return [(_radius(points_mm, rng.uniform(11, 14, 3)) < 1, _BRIGHT)]
 
 
 def _cyst(points_mm: np.ndarray, rng: np.random.Generator) -> list[tuple[np.ndarray, float]]:
-    return [(_radius(points_mm, rng.uniform(24, 32, 3)) < 1, _FLUID)]
+    return [(_radius(points_mm, rng.uniform(11, 14, 3)) < 1, _FLUID)]
 
 
 def _ring(points_mm: np.ndarray, rng: np.random.Generator) -> list[tuple[np.ndarray, float]]:
-    radius = _radius(points_mm, rng.uniform(29, 36, 3))
-    return [(radius < 1, _BRIGHT), (radius < 0.72, 0.2)]
+    radius = _radius(points_mm, rng.uniform(13, 16, 3))
+    return [(radius < 1, _BRIGHT), (radius < 0.6, 0.2)]
 
 
 def _spots(points_mm: np.ndarray, rng: np.random.Generator) -> list[tuple[np.ndarray, float]]:
-    """A circle of spots near each central plane, so that every view shows some."""
-    centres_mm = [
-        np.roll([np.cos(angle), np.sin(angle), 0], plane) * rng.uniform(18, 42)
-        for plane in range(3)
-        for angle in np.arange(6) * np.pi / 3 + rng.uniform(0, np.pi)
-    ]
-    return [(_radius(points_mm, rng.uniform(6, 8, 3), centre_mm) < 1, _BRIGHT) for centre_mm in centres_mm]
+    """A cluster: one at each corner of an octahedron that is turned at random."""
+    corners_mm = 16 * np.linalg.qr(rng.standard_normal((3, 3))).Q
+    centres_mm = [*corners_mm, *-corners_mm]
+    return [(_radius(points_mm, rng.uniform(5, 6.5, 3), centre_mm) < 1, _BRIGHT) for centre_mm in centres_mm]
 
 
 LESIONS: dict[str, Lesion] = {"solid mass": _solid, "cyst": _cyst, "ring lesion": _ring, "many spots": _spots}
@@ -152,7 +152,8 @@ def _head(points_mm: np.ndarray, lesion: Lesion, rng: np.random.Generator) -> np
     white_matter = depth + 0.04 * (x * y + y * z + z * x) < 0.72
     layers = [(depth < 1, 0.85), (depth < 0.94, 0.1), (depth < 0.87, 0.36), (white_matter, 0.48)]
     ventricles = [(_radius(points_mm, np.array([5, 24, 9]), np.array([side, 0, 6])) < 1, 0.2) for side in (-9, 9)]
-    offset_mm = rng.uniform(-4, 4, (3, 1, 1, 1)).astype(np.float32)
+    offset_mm = rng.standard_normal((3, 1, 1, 1), np.float32)
+    offset_mm *= rng.uniform(*_OFF_CENTRE_MM) / np.linalg.norm(offset_mm)
     signal = np.zeros(depth.shape, np.float32)
     for inside, level in (*layers, *ventricles, *lesion(points_mm - offset_mm, rng)):
         signal[inside] = level

@@ -52,7 +52,7 @@ def find_study_file(*folders: Path) -> Path | None:
 def default_study(folder: Path, domain: Path) -> tuple[Study, str]:
     """A study named after `folder` for the files in `domain`, and a note of what was assumed."""
     study = Study(name=as_name(folder, "study"), kind=_kind(domain))
-    views = f", {study.slices_per_plane} slices per plane" if study.kind == "volume" else ""
+    views = ", seen whole" if study.whole else ""
     return study, (
         f"There is no {STUDY_FILE}, so the kind comes from the files, and the rest are defaults: "
         f"one {study.kind} per case, {study.size_px} px{views}, no mask, no mirroring."

@@ -78,7 +78,7 @@ class Embeddings:
         return TrainingSet(
             read=partial(self._read, indices),
             labels=self.labels[indices],
-            may_mirror=self.study.settings.may_mirror,
+            study=self.study.settings,
             embeddings=self.sample(adapter, "train", on_progress).embeddings,
         )
 

@@ -4,7 +4,7 @@ import torch
 
 from wardround.learning.privacy import private_means
 from wardround.learning.statistics import Sample
-from wardround.model.vit.pooling import PARTS
+from wardround.model.vit.pooling import embedding_parts
 from wardround.protocol.replies import Means
 from wardround.protocol.tasks import Weights
 from wardround_client.work.embeddings import Embeddings, OnProgress
@@ -23,4 +23,4 @@ def draw(embeddings: Embeddings, sent: Weights, epsilon: float, min_patients: in
         torch.cat([train.patients, val.patients]),
     )
     study = embeddings.study
-    return private_means(everyone, len(study.labels), len(study.settings.inputs) * PARTS, epsilon, min_patients)
+    return private_means(everyone, len(study.labels), embedding_parts(study.settings), epsilon, min_patients)

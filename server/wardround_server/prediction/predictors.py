@@ -59,6 +59,7 @@ class Predictors:
         with suppress(Unavailable):
             predictor = self.get(folder)
             predictor.warm_up()
-            if predictor.manifest.study.settings.kind == "volume":
+            settings = predictor.manifest.study.settings
+            if settings.kind == "volume" and not settings.whole:
                 # It brings in MONAI, which would cost the first prediction several seconds.
                 importlib.import_module("wardround.imaging.views")

@@ -10,7 +10,7 @@ import numpy as np
 from wardround.errors import ImageError
 from wardround.imaging.in_flight import ROOM
 from wardround.imaging.reader import read_picture, read_volume, require_content, require_modality
-from wardround.imaging.regions import masked_region, whole_region
+from wardround.imaging.regions import Layout, masked_region, whole_region
 from wardround.imaging.scans import Picture, Volume
 from wardround.imaging.series_rules import SeriesRule
 from wardround.protocol.study import Study
@@ -25,16 +25,22 @@ _DECIDING_SETTINGS = {
     "field_of_view_mm",
     "size_px",
     "slices_per_plane",
+    "whole",
 }
 
 
 @dataclass(frozen=True)
 class PreparedCase:
-    """`pixels` is uint8 [inputs, views, 3, size_px, size_px]. A volume's views go plane by plane."""
+    """`pixels` is uint8 [inputs, views, 3, size_px, size_px].
+
+    A volume that is seen whole has slab pictures and then close-ups, and its entry in `layouts` says where they lie.
+    Any other volume's views go plane by plane.
+    """
 
     pixels: np.ndarray
     notes: tuple[str, ...]
     patient_id: str | None
+    layouts: tuple[Layout | None, ...] = ()
 
 
 @dataclass(frozen=True)
@@ -62,11 +68,15 @@ def prepare_case(
 ) -> PreparedCase:
     """`sources` has a file, folder or zip for each input of the study, and `series` a rule for any of them."""
     scans = read_case(study, sources, mask, series)
-    if pictures := [scan for scan in scans.inputs if isinstance(scan, Picture)]:
-        views = [_picture_view(picture) for picture in pictures]
-    else:
-        views = _volume_views(study, [scan for scan in scans.inputs if isinstance(scan, Volume)], scans.mask)
-    return PreparedCase(np.ascontiguousarray(np.stack(views)), scans.notes, scans.patient_id)
+    inputs, layouts = [], []
+    for scan in scans.inputs:
+        if isinstance(scan, Picture):
+            views, layout = _picture_view(scan), None
+        else:
+            views, layout = _volume_views(study, scan, scans.mask)
+        inputs.append(views)
+        layouts.append(layout)
+    return PreparedCase(np.ascontiguousarray(np.stack(inputs)), scans.notes, scans.patient_id, tuple(layouts))
 
 
 def read_case(
@@ -112,18 +122,23 @@ def _picture_view(picture: Picture) -> np.ndarray:
     return np.asarray(picture.image.convert("RGB")).transpose(2, 0, 1)[None]
 
 
-def _volume_views(study: Study, volumes: Sequence[Volume], mask: Volume | None) -> list[np.ndarray]:
-    regions = [masked_region(volume, mask) if mask else whole_region(volume) for volume in volumes]
+def _volume_views(study: Study, volume: Volume, mask: Volume | None) -> tuple[np.ndarray, Layout | None]:
+    # torch and MONAI take seconds to import, and no refusal should wait for them.
+    if study.whole:
+        from wardround.imaging.slabs import cut_whole
 
-    # MONAI takes seconds to import, and no refusal above should wait for it.
-    from wardround.imaging.views import cut_views
+        views, layout = cut_whole(study, study.whole, volume)
+        grey = views[: study.whole.slab_pictures]
+    else:
+        region = masked_region(volume, mask) if mask else whole_region(volume)
+        from wardround.imaging.views import cut_views
 
-    inputs = [cut_views(study, volume, region, mask) for volume, region in zip(volumes, regions, strict=True)]
-    for volume, views in zip(volumes, inputs, strict=True):
-        if views[:, 0].min() == views[:, 0].max():
-            raise ImageError(
-                "image_constant",
-                f"{volume.name} is blank within the study's field of view and intensity window.",
-                "Check that it shows the right body part and, for CT, that it is in Hounsfield units.",
-            )
-    return inputs
+        views, layout = cut_views(study, volume, region, mask), None
+        grey = views[:, 0]
+    if grey.min() == grey.max():
+        raise ImageError(
+            "image_constant",
+            f"{volume.name} is blank within the study's field of view and intensity window.",
+            "Check that it shows the right body part and, for CT, that it is in Hounsfield units.",
+        )
+    return views, layout

@@ -1,31 +1,18 @@
-"""Cuts a volume into the 2D views that the encoder sees. Only those slices are ever resampled."""
+"""Cuts a few slices of a volume in each of three planes. Only those slices are ever resampled."""
 
-import math
 from dataclasses import replace
 
 import numpy as np
 import torch
 from monai.data import MetaTensor
 from monai.transforms import ScaleIntensityRange, SpatialResample
-from nibabel.orientations import apply_orientation, io_orientation
 
-from wardround.imaging.regions import Region
+from wardround.imaging.regions import PLANE_AXES, Region, intensity_range
 from wardround.imaging.scans import Volume
-from wardround.protocol.results import Plane
 from wardround.protocol.study import Study
 
-DEFAULT_WINDOW_HU = (-1000.0, 1000.0)
-PERCENTILES = (0.5, 99.5)
 CENTRAL_SHARE = 0.75
 
-# In RAS, the directions down a view, across it and through it, as radiologists hang them.
-PLANES: dict[Plane, np.ndarray] = {
-    "axial": np.array([[0, -1, 0], [-1, 0, 0], [0, 0, 1]]),
-    "coronal": np.array([[0, 0, -1], [-1, 0, 0], [0, 1, 0]]),
-    "sagittal": np.array([[0, 0, -1], [0, -1, 0], [1, 0, 0]]),
-}
-
-_PERCENTILE_SAMPLE_VOXELS = 250_000
 # No round number, so that no common spacing sits on the edge between two counts of samples.
 _MAX_SAMPLE_STEP_VOXELS = 1.2137
 _MAX_SAMPLES_A_SIDE = 1024
@@ -47,30 +34,17 @@ def cut_views(study: Study, volume: Volume, region: Region, mask: Volume | None)
     before_mm = np.minimum(region.centre_mm - region.low_mm, field_mm / 2)
     after_mm = np.minimum(region.high_mm - region.centre_mm, field_mm / 2)
     pixel_mm = field_mm / study.size_px
-    slicer = _Slicer(volume, _intensity_range(study, volume), study.size_px, pixel_mm)
+    slicer = _Slicer(volume, intensity_range(study, volume), study.size_px, pixel_mm)
     outliner = _Slicer(replace(mask, voxels=np.sign(mask.voxels)), (0, 1), study.size_px, pixel_mm) if mask else None
     views = []
-    for axes in PLANES.values():
+    for axes in PLANE_AXES.values():
         through = axes[2]
-        for offset_mm in slice_offsets_mm(before_mm @ through, after_mm @ through, study.slices_per_plane):
+        for offset_mm in slice_offsets_mm(before_mm @ through, after_mm @ through, study.views // len(PLANE_AXES)):
             centre_mm = region.centre_mm + offset_mm * through
             grey = slicer.cut(axes, centre_mm)
             blue = np.rint(outliner.cut(axes, centre_mm) / 255 * grey).astype(np.uint8) if outliner else grey
             views.append([grey, grey, blue])
     return np.array(views)
-
-
-def _intensity_range(study: Study, volume: Volume) -> tuple[float, float]:
-    """The study alone decides, never the file: a NIfTI does not say that it is CT."""
-    if study.window_hu or study.modality == "CT":
-        return study.window_hu or DEFAULT_WINDOW_HU
-    step = math.ceil((volume.voxels.size / _PERCENTILE_SAMPLE_VOXELS) ** (1 / 3))
-    # Turned to RAS first, so that the same voxels are sampled however they were stored.
-    sample = apply_orientation(volume.voxels, io_orientation(volume.affine))[::step, ::step, ::step]
-    low, high = np.percentile(sample, PERCENTILES)
-    if low == high:  # Nearly all of it is background.
-        low, high = volume.voxels.min(), volume.voxels.max()
-    return float(low), float(high)
 
 
 class _Slicer:

@@ -8,19 +8,19 @@ from functools import partial
 import torch
 import torch.nn.functional as F
 from torch import Generator, Tensor
-from torch.utils.checkpoint import checkpoint
 
-from wardround.learning.augmentation import augment, choose_patches, choose_views
+from wardround.learning.augmentation import augment, choose_patches
 from wardround.learning.losses import contrastive_loss
 from wardround.learning.merge import fuse, fusion_alpha
 from wardround.learning.resuming import place_of, return_to
 from wardround.model.prototypes import Head
 from wardround.model.vit.adapter import DynamicRank
-from wardround.model.vit.embedding import autocast, halving, join_views
+from wardround.model.vit.embedding import embed_with_gradient, halving
 from wardround.model.vit.encoder import Encoder
 from wardround.model.vit.fast_training import for_training
-from wardround.model.vit.pooling import centre_weights, pool
+from wardround.model.vit.pooling import centre_weights, pooling_of
 from wardround.protocol.recipe import Recipe
+from wardround.protocol.study import Study
 
 _WARM_UP_SHARE = 0.1
 _RANK_SETTLES_AT = 0.7
@@ -39,7 +39,7 @@ class TrainingSet:
 
     read: Callable[[Sequence[int]], Tensor]
     labels: Tensor
-    may_mirror: bool
+    study: Study
     embeddings: Tensor
 
 
@@ -54,12 +54,11 @@ class Inheritance:
 
 @dataclass(frozen=True)
 class _Batch:
-    """`pictures` is [pictures, 3, size, size], `kept` [pictures, patches kept], and `indices` [cases]."""
+    """`pixels` is [cases, inputs, views, 3, size, size], `kept` [pictures, patches kept], and `indices` [cases]."""
 
-    pictures: Tensor
+    pixels: Tensor
     kept: Tensor
     indices: Tensor
-    inputs_and_views: Sequence[int]
 
 
 class Objective:
@@ -119,35 +118,29 @@ class Training:
 
     def _draw(self, indices: Tensor) -> _Batch:
         device, generator = self._encoder.device, self._generator
-        pixels = choose_views(self._cases.read(indices.tolist()), generator)
+        pixels = self._cases.read(indices.tolist())
         pixels = (pixels.pin_memory() if device.type == "cuda" else pixels).to(device, non_blocking=True)
-        pictures = augment(pixels.flatten(0, 2), self._cases.may_mirror, generator)
-        weights = centre_weights(pixels.shape[-1] // self._encoder.shape.patch_px).expand(len(pictures), -1)
+        pixels = augment(pixels, self._cases.study, generator)
+        weights = centre_weights(pixels.shape[-1] // self._encoder.shape.patch_px).expand(pixels.shape[:3].numel(), -1)
         kept = choose_patches(weights, self._recipe.patch_share, generator)
         kept, indices = (each.to(device, non_blocking=True) for each in (kept, indices))
-        return _Batch(pictures, kept, indices, pixels.shape[1:3])
+        return _Batch(pixels, kept, indices)
 
     def _room(self, batch: _Batch) -> int:
         """How many pictures to try at once. A CPU cannot find out by trying, since its system would end the process."""
         shape = self._encoder.shape
         values = batch.kept.shape[1] * shape.width * shape.depth
-        return max(1, _CPU_VALUES_AT_ONCE // values) if self._encoder.device.type == "cpu" else len(batch.pictures)
+        return max(1, _CPU_VALUES_AT_ONCE // values) if self._encoder.device.type == "cpu" else len(batch.kept)
 
     def _find_gradient(self, batch: _Batch, at_once: int) -> None:
         self.adapter.zero_grad()
         progress, recipe = (self.done + 1) / self.steps, self._recipe
         b = fuse(self.adapter(), self._merged_b, fusion_alpha(progress, recipe.initial_alpha))
-        features = self._encode(batch, b, at_once).unflatten(0, (-1, *batch.inputs_and_views))
-        embeddings = self._anchored(join_views(features), batch.indices)
+        pooling = pooling_of(self._cases.study)
+        embeddings = embed_with_gradient(self._encoder, batch.pixels, pooling, self._a, b, batch.kept, at_once)
+        embeddings = self._anchored(embeddings, batch.indices)
         sparsity = recipe.sparsity_weight * self.adapter.sparsity()
         (self._objective(embeddings, self._labels[batch.indices], progress) + sparsity).backward()
-
-    def _encode(self, batch: _Batch, b: Tensor, at_once: int) -> Tensor:
-        """A batch that is too large goes in parts, each computed again for its gradient, so the result is the same."""
-        parts = list(zip(batch.pictures.split(at_once), batch.kept.split(at_once), strict=True))
-        encode = self._encoder if len(parts) == 1 else partial(checkpoint, self._encoder, use_reentrant=False)
-        with autocast(self._encoder.device):
-            return torch.cat([pool(encode(pictures, self._a, b, kept)) for pictures, kept in parts])
 
     def _anchored(self, embeddings: Tensor, batch: Tensor) -> Tensor:
         """Without the batch's common shift.

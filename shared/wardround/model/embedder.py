@@ -10,7 +10,7 @@ from wardround.model.drdn.served import ServedNetwork
 from wardround.model.prototypes import Head
 from wardround.model.vit.backbone import load_backbone
 from wardround.model.vit.network import Network
-from wardround.model.vit.pooling import PARTS
+from wardround.model.vit.pooling import embedding_parts, pooling_of
 from wardround.protocol.study import Study
 from wardround.protocol.tasks import Weights
 from wardround.protocol.whole_network import WholeNetwork
@@ -35,11 +35,12 @@ class Embedder(Protocol):
 def open_embedder(study: Study, backbone_sha256: str, weights: Weights) -> Embedder:
     if isinstance(weights, WholeNetwork):
         return ServedNetwork(study, weights)
-    return Network(load_backbone(study.backbone, backbone_sha256), torch.tensor(weights.a), torch.tensor(weights.b))
+    backbone = load_backbone(study.backbone, backbone_sha256)
+    return Network(backbone, torch.tensor(weights.a), torch.tensor(weights.b), pooling_of(study))
 
 
 def embedding_shape(study: Study, weights: Weights) -> tuple[int, int]:
     """How many parts an embedding joins, each of length 1, and the width of each."""
     if isinstance(weights, WholeNetwork):
         return len(study.inputs) * len(weights.tokens), weights.tokens.shape[2]
-    return len(study.inputs) * PARTS, weights.b.shape[2]
+    return embedding_parts(study), weights.b.shape[2]

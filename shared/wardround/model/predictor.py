@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from wardround.imaging.heat_map import heat_views
-from wardround.imaging.prepare import prepare_case
+from wardround.imaging.prepare import PreparedCase, prepare_case
 from wardround.imaging.series_rules import SeriesRule
 from wardround.learning.trust import distances
 from wardround.model.batching import MODEL_THREAD, Batcher
@@ -64,7 +64,7 @@ class Predictor:
         """`sources` has a file, folder or zip for each input of the study. Any number of threads may call this."""
         study, trust = self.manifest.study, self.manifest.trust
         case = prepare_case(study.settings, sources, mask, series)
-        judgement = self._judge(pixels := torch.from_numpy(case.pixels))
+        judgement = self._judge(torch.from_numpy(case.pixels))
         classes = self._scores(judgement)
         unfamiliar = bool(trust.max_distance and judgement.distance > trust.max_distance)
         possible = [classes[0], *(each for each in classes[1:] if each.probability >= trust.min_probability)]
@@ -83,7 +83,7 @@ class Predictor:
             model_version=self.manifest.version,
             warnings=tuple(text for text, holds in warnings.items() if holds),
             notes=case.notes,
-            heat_map=self._heat_map(pixels, judgement) if heat_map else None,
+            heat_map=self._heat_map(case, judgement) if heat_map else None,
         )
 
     def _scores(self, judgement: _Judgement) -> tuple[ClassScore, ...]:
@@ -101,10 +101,11 @@ class Predictor:
         )
         return tuple(sorted(scores, key=lambda score: -score.probability))
 
-    def _heat_map(self, pixels: Tensor, judgement: _Judgement) -> tuple[HeatView, ...]:
+    def _heat_map(self, case: PreparedCase, judgement: _Judgement) -> tuple[HeatView, ...]:
         column = int(np.argmax(judgement.probabilities))
+        pixels = torch.from_numpy(case.pixels)
         evidence = MODEL_THREAD.submit(self._network.evidence, self._head, pixels, column).result()
-        return heat_views(self.manifest.study.settings, pixels.numpy(), evidence.numpy())
+        return heat_views(self.manifest.study.settings, case, evidence.numpy())
 
 
 def _judge(network: Embedder, head: Head, class_means: Tensor, pixels: Tensor) -> list[_Judgement]:

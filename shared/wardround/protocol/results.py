@@ -92,6 +92,9 @@ class HeatView(Frozen):
     heat: tuple[tuple[float, ...], ...] = Field(description="Rows of patches. The case's hottest patch has 1.")
     picture_png: str = Field(description="In Base64")
     overlay_png: str = Field(description="In Base64: the heat, to lay over the picture")
+    peak_mm: tuple[float, float, float] | None = Field(
+        default=None, description="In a volume that is seen whole: where this view is hottest, in the scan's RAS space"
+    )
 
 
 class Prediction(Frozen):

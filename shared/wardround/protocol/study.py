@@ -15,11 +15,30 @@ DEFAULT_BACKBONE = "timm/vit_base_patch16_224.augreg_in21k"
 NO_BACKBONE = "none"
 NO_BACKBONE_SHA256 = "0" * 64
 MAX_PATCHES_PER_SIDE = 24
+MAX_CLOSE_UPS = 16
 MIN_PATIENTS_PER_CLASS = 5
 MAX_STUDY_FILE_BYTES = 1 << 20
 
 InputName = Annotated[str, StringConstraints(to_lower=True, pattern=r"^[A-Za-z][A-Za-z0-9_-]{0,31}$")]
 _RESERVED_COLUMNS = {"label", "patient", "split", "mask"}
+
+
+class WholeVolume(Frozen):
+    """How a volume is seen whole: as slabs that leave no gap, and close-ups of the spots that stand out most."""
+
+    plane: Literal["acquired", "axial", "coronal", "sagittal"] = Field(
+        default="acquired", description="`acquired` is the plane of a scan's own slices if they are thick, else axial"
+    )
+    slab_pictures: int = Field(
+        default=12, ge=3, le=48, multiple_of=3, description="Each holds three neighbouring slabs"
+    )
+    close_ups: int = Field(default=4, ge=1, le=MAX_CLOSE_UPS)
+
+
+def _default_slices_per_plane(study: dict[str, Any]) -> int | None:
+    if study.get("whole"):
+        return None
+    return 1 if study.get("mask") else 3
 
 
 class Study(Frozen):
@@ -32,7 +51,12 @@ class Study(Frozen):
     window_hu: tuple[float, float] | None = None
     field_of_view_mm: float | None = Field(default=None, gt=0, le=2500)
     size_px: int = Field(default_factory=lambda study: 112 if study.get("kind") == "volume" else 224, ge=16, le=518)
-    slices_per_plane: int = Field(default_factory=lambda study: 1 if study.get("mask") else 3, ge=1, le=16)
+    whole: WholeVolume | None = Field(
+        default=None,
+        exclude_if=lambda whole: whole is None,
+        description="The default for volumes, unless the study has masks, slices_per_plane or the method drdn",
+    )
+    slices_per_plane: int | None = Field(default_factory=_default_slices_per_plane, ge=1, le=16)
     backbone: str = Field(default=DEFAULT_BACKBONE, min_length=1, max_length=1024)
     method: Literal["dk-ddil", "drdn"] = "dk-ddil"
     seed: int = Field(default=0, ge=0, lt=2**32)
@@ -46,6 +70,16 @@ class Study(Frozen):
         if isinstance(fields, dict) and fields.get("method") == "drdn":
             return {"backbone": NO_BACKBONE, **fields, "drdn": fields.get("drdn") or {}}
         return fields
+
+    @model_validator(mode="before")
+    @classmethod
+    def _volumes_are_seen_whole(cls, fields: Any) -> Any:
+        """A stored study always names its slices_per_plane or its `whole`, so it keeps the views that it has."""
+        if not isinstance(fields, dict) or str(fields.get("kind")).strip().lower() != "volume":
+            return fields
+        if fields.get("slices_per_plane") is not None or fields.get("mask") or fields.get("method") == "drdn":
+            return fields
+        return {**fields, "whole": fields.get("whole") or {}}
 
     @field_validator("kind", mode="before")
     @classmethod
@@ -68,6 +102,10 @@ class Study(Frozen):
             raise ValueError("window_hu is [lowest, highest] in Hounsfield units")
         if self.kind == "image" and (self.mask or self.field_of_view_mm):
             raise ValueError('mask and field_of_view_mm need kind = "volume"')
+        if self.whole and (self.kind == "image" or self.mask or self.drdn or self.slices_per_plane):
+            raise ValueError('[whole] needs kind = "volume", and does not go with mask, slices_per_plane or DRDN')
+        if not self.whole and not self.slices_per_plane:
+            raise ValueError("slices_per_plane needs a number")
         keys = [key for label in self.labels for key in label.keys]
         if len(set(keys)) != len(keys):
             raise ValueError("two labels share a name or an alias")
@@ -93,7 +131,14 @@ class Study(Frozen):
     @property
     def views(self) -> int:
         """How many 2D pictures stand for one input of a case."""
-        return 3 * self.slices_per_plane if self.kind == "volume" else 1
+        if self.whole:
+            return self.whole.slab_pictures + self.whole.close_ups
+        return 3 * self.slices_per_plane if self.kind == "volume" and self.slices_per_plane else 1
+
+    @property
+    def is_windowed(self) -> bool:
+        """Whether a volume's grey values come from Hounsfield units, and not from its own percentiles."""
+        return bool(self.window_hu) or self.modality == "CT"
 
 
 def read_study(path: Path) -> Study:

@@ -8,7 +8,7 @@ from functools import partial
 import torch
 from torch import Generator, Tensor
 
-from wardround.learning.augmentation import augment, choose_views
+from wardround.learning.augmentation import choose_views, jitter
 from wardround.learning.drdn.distortion import distort
 from wardround.learning.drdn.learner import Learner
 from wardround.learning.resuming import place_of, return_to
@@ -111,7 +111,7 @@ class DrdnTraining:
     def _draw(self, indices: Tensor, log_prior: Tensor) -> _Batch:
         device, generator = self._device, self._generator
         pixels = choose_views(self._lessons.read(indices.tolist()), generator).to(device, non_blocking=True)
-        pictures = augment(pixels.flatten(0, 2), self._lessons.may_mirror, generator)
+        pictures = jitter(pixels.flatten(0, 2), self._lessons.may_mirror, generator)
         pixels = distort(pictures, self._recipe.distortion, generator).unflatten(0, pixels.shape[:3])
         return _Batch(pixels, self._columns[indices].to(device, non_blocking=True), log_prior, generator.get_state())
 

@@ -2,14 +2,15 @@
 
 from collections.abc import Callable
 from contextlib import suppress
+from functools import partial
 from typing import TypeVar
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor
+from torch.utils.checkpoint import checkpoint
 
 from wardround.model.vit.encoder import Encoder
-from wardround.model.vit.pooling import PARTS, pool
+from wardround.model.vit.pooling import AVERAGED_VIEWS, Pooling
 
 T = TypeVar("T")
 
@@ -33,25 +34,33 @@ def halving(work: Callable[[int], T], at_once: int) -> tuple[T, int]:
     return work(1), 1
 
 
-def join_views(features: Tensor) -> Tensor:
-    """[cases, inputs, views, PARTS * width] to [cases, inputs * PARTS * width]: views are averaged, inputs joined."""
-    parts = features.mean(dim=2).unflatten(-1, (PARTS, -1))
-    return F.normalize(parts, dim=-1).flatten(1)
-
-
 def pictures_per_batch(encoder: Encoder, size_px: int) -> int:
     tokens = _CUDA_TOKENS_PER_BATCH if encoder.device.type == "cuda" else _CPU_TOKENS_PER_BATCH
     return max(1, tokens // (1 + (size_px // encoder.shape.patch_px) ** 2))
 
 
 @torch.no_grad()
-def embed(encoder: Encoder, pixels: Tensor) -> Tensor:
-    """[cases, inputs, views, 3, size, size] to [cases, inputs * PARTS * width], on the CPU."""
+def embed(encoder: Encoder, pixels: Tensor, pooling: Pooling = AVERAGED_VIEWS) -> Tensor:
+    """[cases, inputs, views, 3, size, size] to [cases, inputs * parts * width], on the CPU."""
 
     def encode(at_once: int) -> Tensor:
         with autocast(encoder.device):
-            batches = pixels.flatten(0, 2).split(at_once)
-            return torch.cat([pool(encoder(batch.to(encoder.device))) for batch in batches])
+            batches = pooling.pictures(pixels).split(at_once)
+            return torch.cat([pooling.features(encoder, each.to(encoder.device), None, None, None) for each in batches])
 
     features, _ = halving(encode, pictures_per_batch(encoder, pixels.shape[-1]))
-    return join_views(features.unflatten(0, pixels.shape[:3])).cpu()
+    return pooling.join(features, pixels).cpu()
+
+
+def embed_with_gradient(
+    encoder: Encoder, pixels: Tensor, pooling: Pooling, a: Tensor, b: Tensor, kept: Tensor, at_once: int
+) -> Tensor:
+    """As `embed`, under the adapter `a` and `b`, seeing the patches `kept` [pictures, some], on the encoder's device.
+
+    More pictures than `at_once` go in batches, each computed again for its gradient, so the result is the same.
+    """
+    batches = list(zip(pooling.pictures(pixels).split(at_once), kept.split(at_once), strict=True))
+    encode = pooling.features if len(batches) == 1 else partial(checkpoint, pooling.features, use_reentrant=False)
+    with autocast(encoder.device):
+        features = torch.cat([encode(encoder, pictures, a, b, patches) for pictures, patches in batches])
+    return pooling.join(features, pixels)

@@ -220,21 +220,38 @@ class Encoder(nn.Module):
         The adapter is `a` [depth, 2, rank, width] and `b` [depth, 4, width, rank]. `kept` [pictures, some] holds the
         indices of the patches to see, if not all.
         """
-        shape = self.shape
-        grid = pixels.shape[-1] // shape.patch_px
-        x = self.stem(pixels, kept)
-        angles = self.stem.angles(grid, kept)
-        for index, block in enumerate(self.blocks):
-            if index == shape.depth // 2:
-                middle = self.read(x)[:, shape.leading_tokens :]
-            if index == 3 * shape.depth // 4:
-                late = self.read(x)[:, shape.leading_tokens :]
+        middle, late, angles = self._to_late(pixels, a, b, kept)
+        last = self._through(range(3 * self.shape.depth // 4, self.shape.depth), late, angles, a, b)
+        summary = self.summary(self.norm(self.read(last)))
+        grid = pixels.shape[-1] // self.shape.patch_px
+        return Tokens(summary, self._patches(middle), self._patches(late), grid, kept)
+
+    def patch_tokens(
+        self, pixels: Tensor, a: Tensor | None = None, b: Tensor | None = None, kept: Tensor | None = None
+    ) -> tuple[Tensor, Tensor]:
+        """The `middle` and `late` of `forward`, which need only three quarters of the blocks."""
+        middle, late, _ = self._to_late(pixels, a, b, kept)
+        return self._patches(middle), self._patches(late)
+
+    def _to_late(
+        self, pixels: Tensor, a: Tensor | None, b: Tensor | None, kept: Tensor | None
+    ) -> tuple[Tensor, Tensor, Tensor | None]:
+        """The stream half way and three quarters of the way up, and the patches' angles."""
+        depth = self.shape.depth
+        angles = self.stem.angles(pixels.shape[-1] // self.shape.patch_px, kept)
+        middle = self._through(range(depth // 2), self.stem(pixels, kept), angles, a, b)
+        return middle, self._through(range(depth // 2, 3 * depth // 4), middle, angles, a, b), angles
+
+    def _through(self, blocks: range, x: Tensor, angles: Tensor | None, a: Tensor | None, b: Tensor | None) -> Tensor:
+        for index in blocks:
             # Where a class token sums the picture up, nothing reads the last block's patch tokens.
-            queries = _LAST_QUERIES if index == shape.depth - 1 and shape.class_tokens else x.shape[1]
+            queries = _LAST_QUERIES if index == self.shape.depth - 1 and self.shape.class_tokens else x.shape[1]
             adapter = () if a is None or b is None else (a[index], b[index])
-            x = block(x, queries, angles, *adapter)
-        summary = self.summary(self.norm(self.read(x)))
-        return Tokens(summary, middle, late, grid, kept)
+            x = self.blocks[index](x, queries, angles, *adapter)
+        return x
+
+    def _patches(self, stream: Tensor) -> Tensor:
+        return self.read(stream)[:, self.shape.leading_tokens :]
 
     def read(self, stream: Tensor) -> Tensor:
         """The tokens that the stream between two blocks stands for. Here they are the same."""

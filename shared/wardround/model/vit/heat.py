@@ -1,12 +1,13 @@
 """Which patches drove an answer: each token's gradient times its difference from the picture's mean token."""
 
+from itertools import product
+
 import torch
 from torch import Tensor, nn
 
 from wardround.model.prototypes import Head
-from wardround.model.vit.embedding import join_views
 from wardround.model.vit.encoder import Encoder
-from wardround.model.vit.pooling import pool
+from wardround.model.vit.pooling import SlabsAndSpots, join_views, pool
 
 
 def patch_evidence(encoder: Encoder, head: Head, pixels: Tensor, column: int) -> Tensor:
@@ -21,6 +22,30 @@ def patch_evidence(encoder: Encoder, head: Head, pixels: Tensor, column: int) ->
     evidence = torch.cat([_evidence(encoder, *each) for each in zip(pictures, gradients.split(1), strict=True)])
     grid = pixels.shape[-1] // encoder.shape.patch_px
     return evidence.view(*pixels.shape[:2], grid, grid).cpu()
+
+
+def whole_volume_evidence(encoder: Encoder, pooling: SlabsAndSpots, head: Head, pixels: Tensor, column: int) -> Tensor:
+    """As `patch_evidence`, in logits. A close-up's patches share evenly what the answer would lose without it."""
+    with torch.no_grad():
+        tokens = [encoder.patch_tokens(each.to(encoder.device)) for each in pooling.pictures(pixels[None]).split(1)]
+    layers = [torch.cat(layer).cpu().requires_grad_() for layer in zip(*tokens, strict=True)]
+    grid = pixels.shape[-1] // encoder.shape.patch_px
+    features = pooling.pool(layers[0], layers[1], grid).unflatten(0, (1, *pixels.shape[:2]))
+    weights = pooling.weights(pixels[None])
+
+    def lead(weights: Tensor) -> Tensor:
+        logits = head.logits(pooling.join_weighted(features, weights))[0]
+        return logits[column] - logits.mean()
+
+    evidence = torch.zeros(*pixels.shape[:2], grid, grid)
+    for layer, pull in zip(layers, torch.autograd.grad(lead(weights), layers), strict=True):
+        patches = layer.detach()
+        evidence += (pull * (patches - patches.mean(dim=1, keepdim=True))).sum(dim=-1).view_as(evidence)
+    for place, close_up in product(range(len(pixels)), range(-pooling.close_ups, 0)):
+        without = weights.clone()
+        without[0, place, close_up] = 0
+        evidence[place, close_up] = (lead(weights) - lead(without)).detach() / grid**2
+    return evidence
 
 
 def _evidence(encoder: Encoder, picture: Tensor, gradient: Tensor) -> Tensor:

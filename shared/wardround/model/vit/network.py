@@ -11,7 +11,8 @@ from wardround.model.vit.adapter import fold
 from wardround.model.vit.embedding import embed, pictures_per_batch
 from wardround.model.vit.encoder import Encoder
 from wardround.model.vit.fast_inference import in_floats, in_integers
-from wardround.model.vit.heat import patch_evidence
+from wardround.model.vit.heat import patch_evidence, whole_volume_evidence
+from wardround.model.vit.pooling import AVERAGED_VIEWS, Pooling, SlabsAndSpots
 from wardround.protocol.study import Study
 
 # Between the two best logits.
@@ -19,7 +20,8 @@ CLOSE_CALL = 0.15
 
 
 class Network:
-    def __init__(self, backbone: Encoder, a: Tensor, b: Tensor) -> None:
+    def __init__(self, backbone: Encoder, a: Tensor, b: Tensor, pooling: Pooling = AVERAGED_VIEWS) -> None:
+        self._pooling = pooling
         self.encoder = fold(backbone, a, b)
         self._exact = in_floats(self.encoder)
 
@@ -31,14 +33,16 @@ class Network:
         return max(1, pictures_per_batch(self.encoder, study.size_px) // (len(study.inputs) * study.views))
 
     def evidence(self, head: Head, pixels: Tensor, column: int) -> Tensor:
+        if isinstance(self._pooling, SlabsAndSpots):
+            return whole_volume_evidence(self._exact, self._pooling, head, pixels, column)
         return patch_evidence(self.encoder, head, pixels, column)
 
     def embed(self, pixels: Tensor) -> Tensor:
         """[cases, inputs, views, 3, size, size] to [cases, features]."""
-        return embed(self._fast, pixels)
+        return embed(self._fast, pixels, self._pooling)
 
     def embed_exactly(self, pixels: Tensor) -> Tensor:
-        return embed(self._exact, pixels)
+        return embed(self._exact, pixels, self._pooling)
 
     def recheck_close_calls(self, head: Head, embeddings: Tensor, read: Callable[[Sequence[int]], Tensor]) -> Tensor:
         """`embeddings`, with the close calls made again exactly. `read` gives the pixels of some of its rows."""
