@@ -1,7 +1,9 @@
 """Progress bars, one for each domain. Where there is no terminal, one line for each new activity."""
 
+from collections.abc import Collection
+
 from rich.console import Console
-from rich.progress import BarColumn, MofNCompleteColumn, Progress, TaskID, TextColumn, TimeElapsedColumn
+from rich.progress import BarColumn, Progress, TaskID, TextColumn, TimeElapsedColumn
 
 from wardround_cli.terminal import note, plain
 
@@ -9,9 +11,10 @@ from wardround_cli.terminal import note, plain
 class Bars(Progress):
     def __init__(self, title: str) -> None:
         console = Console(stderr=True)
-        columns = TextColumn("{task.description}", markup=False), BarColumn(), MofNCompleteColumn()
         super().__init__(
-            *columns,
+            TextColumn("{task.description}", markup=False),
+            BarColumn(),
+            TextColumn("{task.fields[count]}", markup=False),
             TimeElapsedColumn(),
             console=console,
             transient=True,
@@ -19,7 +22,7 @@ class Bars(Progress):
             refresh_per_second=3,
         )
         self._title = title
-        self._whole = self.add_task(title, total=None)
+        self._whole = self.add_task(title, total=None, count="")
         self._bars: dict[str, tuple[TaskID, str]] = {}
 
     def retitle(self, title: str) -> None:
@@ -29,11 +32,18 @@ class Bars(Progress):
     def advance_domain(self, domain: str, activity: str, done: int, total: int) -> None:
         text = plain(f"{domain}: {activity}")
         bar, shown = self._bars.get(domain, (None, ""))
-        if bar is None or shown != text:
+        # A bar that has had a total cannot lose it again.
+        has_lost_total = bar is not None and not total and self._tasks[bar].total is not None
+        if bar is None or shown != text or has_lost_total:
             if bar is not None:
                 self.remove_task(bar)
-            if self.disable:
+            if self.disable and shown != text:
                 note(f"{self._title}, {text}")
-            bar = self.add_task(f"  {text}", total=None)
+            bar = self.add_task(f"  {text}", total=None, count="")
             self._bars[domain] = bar, text
-        self.update(bar, completed=done, total=total or None)
+        self.update(bar, completed=done, total=total or None, count=f"{done}/{total}" if total else "")
+
+    def keep_only(self, domains: Collection[str]) -> None:
+        for domain in self._bars.keys() - domains:
+            bar, _ = self._bars.pop(domain)
+            self.remove_task(bar)

@@ -12,7 +12,7 @@ from filelock import FileLock
 
 from wardround.errors import InputError, WardroundError
 from wardround.protocol.base import as_name
-from wardround.protocol.domains import DomainOffer
+from wardround.protocol.domains import Confirmation, DomainOffer, PastWithdrawal
 from wardround.protocol.enrolment import Address, Enrolment, Invitation
 from wardround.protocol.tasks import StudyState
 from wardround.protocol.versions import Versions
@@ -99,7 +99,8 @@ def offer(site: SiteState, study: str, name: str, folder: Path, domain: "Domain"
         policy=earlier.policy if earlier else None,
         terms=terms,
     )
-    site.record(offered)
+    with _withdrawing(site):
+        site.record(offered)
     if earlier and earlier.pixels != offered.pixels:
         site.delete_unused_copies()
     if not terms:
@@ -143,15 +144,6 @@ def withdraw(site: SiteState, offers: Sequence[Offered], report: Report = log.in
         ) from None
 
 
-def retry_withdrawals(site: SiteState) -> None:
-    """One more try at telling the coordinator, for a running site, which logs a failure and goes on."""
-    try:
-        if site.untold_withdrawals():
-            _tell_withdrawals(site, log.info)
-    except (WardroundError, OSError) as error:
-        log.warning("The coordinator has not been told of a withdrawal yet. %s", error)
-
-
 def trust_in(coordinator: Address) -> ssl.SSLContext:
     return trusting(pem=trusted_pem(coordinator).decode("ascii", "ignore"))
 
@@ -169,11 +161,36 @@ def _delete_copies(site: SiteState, folders: set[Path], report: Report) -> None:
 
 def _tell_withdrawals(site: SiteState, report: Report) -> None:
     """Each withdrawal is already in force at the site, and waits on disk until it is told."""
-    with FileLock(site.root / "withdrawals.lock"):
+    with _withdrawing(site):
         for study, name in site.untold_withdrawals():
             news = _tell_withdrawal(site, study, name)
             site.note_told(study, name)
             report(f"The coordinator knows that {name} is withdrawn from {study}. {news}")
+
+
+def confirm_withdrawals(site: SiteState) -> list[str]:
+    """Repeats every withdrawal in the site's log, and returns those that the coordinator had lost, as by a restore."""
+    _tell_withdrawals(site, log.info)
+    with _withdrawing(site):
+        with site.ledger() as ledger:
+            last = {(sent.study, sent.domain): sent.at for sent in ledger.departures() if sent.step == "withdrawal"}
+        withdrawals = [
+            PastWithdrawal(study=study, name=name, at=at, offered_again=site.is_offered(study, name))
+            for (study, name), at in last.items()
+            if study and name
+        ]
+        confirmation = Confirmation(withdrawals=withdrawals)
+        content = body_of(confirmation)
+        with site.ledger(writing=True) as ledger:
+            sent = departure("confirmation", json.loads(content), content)
+            ledger.log(sent, line=f"confirmation {sent.sha256}")
+        with _client(site) as client:
+            return client.confirm_site(site.membership().site, confirmation).missed
+
+
+def _withdrawing(site: SiteState) -> FileLock:
+    """No domain is offered again while the coordinator is being told that it is withdrawn."""
+    return FileLock(site.root / "withdrawals.lock")
 
 
 def _tell_withdrawal(site: SiteState, study: str, name: str) -> str:

@@ -1,12 +1,25 @@
 """A site at work: one for each state folder."""
 
+import logging
+import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
+from typing import TYPE_CHECKING
 
 from filelock import FileLock, Timeout
 
 from wardround.errors import WardroundError
+from wardround_client import coordinator
 from wardround_client.state import SiteState
+
+if TYPE_CHECKING:
+    from wardround_client.flower.node import Node
+    from wardround_client.work.jobs import Jobs
+
+_LOOK_S = 0.5
+_TELL_AGAIN_S = 20
+
+log = logging.getLogger(__name__)
 
 
 def is_running(state: SiteState) -> bool:
@@ -42,17 +55,41 @@ def running(state: SiteState) -> Iterator[None]:
 def _working(state: SiteState) -> Iterator[None]:
     from wardround_client.consent.guard import Guard
     from wardround_client.flower.client_app import client_app
-    from wardround_client.flower.supernode import SuperNode
+    from wardround_client.flower.node import Node
     from wardround_client.work.jobs import Jobs
     from wardround_client.work.worker import Worker
 
     guard = Guard(state, Worker(state.root, state.find_folder, find_policy=state.find_policy).perform)
-    node = SuperNode(state, client_app(Jobs(guard.perform), guard.release), guard.release)
+    jobs = Jobs(guard.perform)
+    node = Node(state, client_app(jobs, guard.release), guard.release)
+    stopping = threading.Event()
     try:
         node.start()
+        threading.Thread(target=_keep_in_step, args=[state, node, jobs, stopping], name="upkeep", daemon=True).start()
         yield
     finally:
+        stopping.set()
         node.stop()
+
+
+def _keep_in_step(state: SiteState, node: "Node", jobs: "Jobs", stopping: threading.Event) -> None:
+    """Makes up for what either side missed while they were apart: a cancelled round, or a withdrawal.
+
+    Any new connection may be to a coordinator that was restored from before a withdrawal.
+    """
+    confirmed_for = None
+    while not stopping.wait(_LOOK_S):
+        connection = node.connected_since
+        if connection:
+            jobs.drop_abandoned(connection)
+        try:
+            if connection not in (None, confirmed_for) or state.untold_withdrawals():
+                for missed in coordinator.confirm_withdrawals(state):
+                    log.warning("The coordinator had lost the withdrawal of %s, and has now carried it out.", missed)
+                confirmed_for = connection
+        except (WardroundError, OSError) as error:
+            log.warning("The coordinator has not been told what this site has withdrawn. Trying again. %s", error)
+            stopping.wait(_TELL_AGAIN_S)
 
 
 def _lock(state: SiteState, wait_s: float) -> FileLock:

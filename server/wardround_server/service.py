@@ -14,7 +14,6 @@ from sqlalchemy import select
 from sqlalchemy.orm import Session
 
 from wardround.errors import InputError
-from wardround.files import PARTIAL
 from wardround.protocol.results import Manifest
 from wardround.protocol.views import StudyView
 from wardround_server.chores import repeating
@@ -178,9 +177,6 @@ class Coordinator(Service):
             return False
         self.is_sequencer = True
         log.info("This process runs the rounds and the SuperLink.")
-        # A version that was half written holds contributions, and no purge would know of it.
-        for leftover in self.state.models.glob(f"*/{PARTIAL}*"):
-            shutil.rmtree(leftover, ignore_errors=True)
         self.link.start()
         self.queue.start()
         return True

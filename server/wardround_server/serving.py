@@ -42,6 +42,7 @@ class Options:
     own_certificate: OwnCertificate | None
     rate_per_s: int
     model: Path | None
+    site_timeout_s: int
 
 
 def run_service(state: StateFolder, options: Options) -> None:
@@ -75,7 +76,7 @@ def _serve(state: StateFolder, options: Options) -> None:
     with listen(options.host, options.port, public) as listener:
         local = local_origin(listener)
         url = (public or local).url
-        service = OneModel(state, options.model) if options.model else _coordinator(state, local, url)
+        service = OneModel(state, options.model) if options.model else _coordinator(state, local, url, options)
         tls = Tls(state, local, public, options.own_certificate)
         server = _Server(_config(service, tls, options.rate_per_s), service)
         tls.remember()
@@ -87,8 +88,8 @@ def _serve(state: StateFolder, options: Options) -> None:
             server.run([listener])
 
 
-def _coordinator(state: StateFolder, local: Origin, public_url: str) -> Coordinator:
-    link = Link(state.root, lambda: coordinator.enrolled_nodes(), local.url)
+def _coordinator(state: StateFolder, local: Origin, public_url: str, options: Options) -> Coordinator:
+    link = Link(state.root, lambda: coordinator.enrolled_nodes(), local.url, options.site_timeout_s)
     coordinator: Coordinator = Coordinator(state, link, public_url)
     return coordinator
 

@@ -9,6 +9,7 @@ from wardround.files import read_line, write_atomically
 from wardround.rest.access import AccessFiles, state_root
 
 DEFAULT_RATE_PER_S = 200
+DEFAULT_SITE_TIMEOUT_S = 900
 
 
 @dataclass(frozen=True)

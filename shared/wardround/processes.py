@@ -20,7 +20,7 @@ from importlib.metadata import entry_points
 from pathlib import Path
 from typing import IO
 
-from wardround.errors import WardroundError
+from tenacity import RetryError, Retrying, retry_if_result, stop_when_event_set, wait_exponential
 
 LOOPBACK = "127.0.0.1"
 FLOWER_STAYS_QUIET = {
@@ -32,7 +32,6 @@ FLOWER_STAYS_QUIET = {
 _STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM)
 _SHOW_CURSOR = b"\n\x1b[?25h"
 _STOP_WAIT_S = 10
-# A coordinator that has just started waits 45 s for its sites, of which a restart takes a few.
 _LONGEST_PAUSE_S = 20
 
 Child = subprocess.Popen[bytes]
@@ -112,7 +111,10 @@ class Supervisor:
         on_line: Callable[[str], None],
         on_exit: Callable[[], None],
     ) -> None:
-        self._name, self._launch, self._on_line, self._on_exit = name, launch, on_line, on_exit
+        self._name = name
+        self._launch = launch
+        self._on_line = on_line
+        self._on_exit = on_exit
         self._child: Child | None = None
         self._launching = threading.Lock()
         self._stopping = threading.Event()
@@ -129,21 +131,31 @@ class Supervisor:
             self._thread.join(_STOP_WAIT_S)
 
     def _keep_running(self) -> None:
-        pause_s = 0.0
-        while not self._stopping.wait(pause_s):
-            started = time.monotonic()
-            try:
-                self._run_once()
-            except WardroundError as error:
-                log.warning("%s", error)
-            except Exception:
-                if not self._stopping.is_set():
-                    log.exception("%s failed.", self._name)
-            self._on_exit()
-            ran_well = time.monotonic() - started > _LONGEST_PAUSE_S
-            pause_s = 1 if ran_well else min(max(1, 2 * pause_s), _LONGEST_PAUSE_S)
+        """The pauses grow while the child keeps ending at once, and start anew when it has run well."""
+        backing_off = Retrying(
+            retry=retry_if_result(lambda ran_s: ran_s < _LONGEST_PAUSE_S),
+            wait=wait_exponential(max=_LONGEST_PAUSE_S),
+            stop=stop_when_event_set(self._stopping),
+            sleep=self._pause,
+        )
+        while not self._stopping.is_set():
+            with suppress(RetryError):
+                backing_off(self._run_to_its_end)
+
+    def _pause(self, seconds: float) -> None:
+        log.warning("%s stopped. It starts again in %d s.", self._name, seconds)
+        self._stopping.wait(seconds)
+
+    def _run_to_its_end(self) -> float:
+        """Returns the seconds for which it ran."""
+        started = time.monotonic()
+        try:
+            self._run_once()
+        except Exception:
             if not self._stopping.is_set():
-                log.warning("%s stopped. It starts again in %d s.", self._name, pause_s)
+                log.exception("%s failed.", self._name)
+        self._on_exit()
+        return time.monotonic() - started
 
     def _run_once(self) -> None:
         with self._launching:
@@ -166,7 +178,7 @@ def _end_with_parent() -> None:
 
 
 def _run_as_child(program: str) -> None:
-    """A SuperNode that has given up on its connection returns, and would live on in a thread, doing nothing."""
+    """Exits at once when the program returns, whatever threads it has left running."""
     threading.Thread(target=_end_with_parent, daemon=True).start()
     status = 0
     try:

@@ -1,5 +1,7 @@
 """The coordinator's journey in Chromium, by keyboard."""
 
+import re
+
 from fastapi.responses import HTMLResponse
 from playwright.sync_api import expect
 
@@ -88,7 +90,8 @@ def test_from_a_new_study_to_a_rollback(hub, visit, tiny_backbone, tmp_path, mon
     page, audited = visit(hub.url, issued["token"]), hub.ok("GET", "/v1/audit?limit=1000")[-1]["id"]
     check_page(page)
     create_study(page, hub, tiny_backbone)
-    hub.offer("st-marys", invite(page, hub, monkeypatch), write_site(tmp_path / "a", LABELS, 3), "trial")
+    st_marys = invite(page, hub, monkeypatch)
+    hub.offer("st-marys", st_marys, write_site(tmp_path / "a", LABELS, 3), "trial")
     hub.offer("bay", hub.enrol("bay"), write_site(tmp_path / "b", ["red", "green"], 4), "trial")
 
     page.goto(f"{hub.url}/console/studies/trial/rounds")
@@ -108,7 +111,8 @@ def test_from_a_new_study_to_a_rollback(hub, visit, tiny_backbone, tmp_path, mon
     finally:
         hub.link.go.set()
     expect(second).to_contain_text("Succeeded")
-    expect(page.get_by_role("row", name="st-marys/main")).to_contain_text("In the model")
+    offered = page.get_by_role("table", name="Offered domains")
+    expect(offered.get_by_role("row", name="st-marys/main")).to_contain_text("In the model")
     expect(ticked).to_be_checked()
     expect(ticked).to_be_focused()
 
@@ -118,6 +122,11 @@ def test_from_a_new_study_to_a_rollback(hub, visit, tiny_backbone, tmp_path, mon
     )
     press(page, button(page, "Start a round"))
     expect(page.get_by_role("article", name="Round 3")).to_contain_text("Rejected")
+    changes = page.get_by_role("table", name="Test accuracy before and after round 3")
+    expect(changes.get_by_role("row", name="bay/main")).to_contain_text("new in this round")
+    expect(changes.get_by_role("row", name="st-marys/main").get_by_role("cell")).to_have_text(
+        [re.compile(r"% \d+ of \d+"), re.compile(r"% \d+ of \d+"), re.compile(r"\d\.\d")]
+    )
     check_page(page)
 
     follow(page, link(page, "Versions"))
@@ -149,7 +158,19 @@ def test_from_a_new_study_to_a_rollback(hub, visit, tiny_backbone, tmp_path, mon
     hub.ok("POST", f"{TRIAL}/models/3/purge")
     page.reload()
     expect(page.get_by_role("article", name="Version 3")).to_contain_text("Purged")
-    expect(page.get_by_role("columnheader")).to_have_text(["Site/domain", "Version 2"])
+    expect(page.get_by_role("columnheader")).to_have_text(["Site/domain", "Version 2", "Version 3"])
+
+    hub.ended(hub.start_round("st-marys/main", study="trial"), "trial")
+    hub.offer("st-marys", st_marys, write_site(tmp_path / "c", LABELS, 5), "trial")
+    follow(page, link(page, "Rounds"))
+    expect(start_round(page, "st-marys/main", 5)).to_contain_text("Rejected")
+    hub.ok("POST", f"{TRIAL}/models/5/publish", {"override_reason": "Its new cases are better"})
+    expect(button(page, "Purge versions 2, 4")).to_be_visible()
+    check_page(page)
+    assert not any("purged_at" in hub.ok("GET", f"{TRIAL}/models/{number}") for number in (2, 4))
+    press(page, button(page, "Purge versions 2, 4"))
+    expect(page.get_by_text("You purged versions 2, 4.")).to_be_visible()
+    assert ["purged_at" in each for each in hub.ok("GET", f"{TRIAL}/models")] == [True, True, True, False]
 
 
 def test_a_form_on_another_origin_changes_nothing_and_a_revoked_token_loses_no_typing(hub, visit):

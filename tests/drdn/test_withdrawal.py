@@ -47,4 +47,5 @@ def test_a_domain_that_is_sent_again_with_other_cases_starts_the_network_anew(cl
         (task.domain.site, bool(task.request.weights)) for task in client.link.tasks if task.request.step == "teach"
     ]
     assert lessons == [("south", False), ("north", True)]
-    assert (client.kept(), client.ok("GET", f"{STUDY}/models/3")["traces"]) == ([3], [])
+    listed = client.ok("GET", f"{STUDY}/models")
+    assert [bool(version["superseded"]) for version in listed] == [True, True, False] and listed[2]["traces"] == []

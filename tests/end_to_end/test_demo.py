@@ -63,7 +63,7 @@ def test_the_same_state_resumes_without_repeating_a_round(first_run, data):
 def test_a_signal_during_the_start_stops_everything(background, tmp_path):
     demo = background("demo", "--state", tmp_path / "state")
     demo.wait_for("synthetic")
-    eventually(lambda: descendants("superlink_process", demo.process.pid))
+    eventually(lambda: descendants("superlink:serve", demo.process.pid))
     assert demo.end(signal.SIGTERM) == []
     assert (demo.process.returncode, "Traceback" in demo.output) == (128 + signal.SIGTERM, False)
 

@@ -29,8 +29,7 @@ from wardround.protocol import exchange, wire
 from wardround.protocol.domains import DomainOffer
 from wardround.protocol.enrolment import Invitation
 from wardround.protocol.study import Study, read_study
-from wardround_server.flower.loopback_certificate import write_loopback_certificate
-from wardround_server.flower.superlink import FLEET_CALLS
+from wardround_server.flower.superlink import FLEET_CALLS, write_loopback_certificate
 
 STUDY = "/v1/studies/colours"
 MARKER = re.compile(rb"secret-(folder|file-|patient|name|hospital|upload)", re.IGNORECASE)
@@ -194,6 +193,8 @@ def test_sites_send_only_the_fields_of_a_contribution(consortium, failed_round):
             steps |= {checked_step(answer) for answer in answers_in(path.removeprefix("/v1/fleet/"), body)}
         elif (method, path) == ("POST", "/v1/sites"):
             assert set(json.loads(body)) == {"secret", "public_key_pem", "versions"}
+        elif path.endswith("/confirm"):
+            assert json.loads(body) == {"withdrawals": []}
         elif method == "PUT":
             assert set(json.loads(body)) <= {"name", "approved", "refreshes", "digest", "classes", "left_out"}
         else:

@@ -23,6 +23,7 @@ def running_fleet(tmp_path_factory):
 
 @pytest.fixture
 def fleet(running_fleet):
+    running_fleet.waits.clear()
     for name in ("north", "south"):
         running_fleet.sites[name].perform = doubled
         running_fleet.sites[name].wait_until_online()

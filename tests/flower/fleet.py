@@ -1,10 +1,11 @@
-"""A real SuperLink, gateway and SuperNodes on loopback. Only what a site computes is scripted."""
+"""A real SuperLink, gateway and nodes on loopback. Only what a site computes is scripted."""
 
 import socket
 import ssl
 import threading
 import time
 from contextlib import suppress
+from types import SimpleNamespace
 
 import httpx
 import numpy as np
@@ -19,13 +20,13 @@ from wardround.protocol.replies import Means, Progress
 from wardround.protocol.study import Study
 from wardround.protocol.tasks import Adapter, Embed, StudyState, Task
 from wardround_client.flower.client_app import client_app
-from wardround_client.flower.supernode import SuperNode
+from wardround_client.flower.node import Node
 from wardround_client.state import NodeKey, SiteState
 from wardround_client.work.jobs import Jobs
 from wardround_server.flower.gateway import fleet_router
 from wardround_server.flower.link import Link
-from wardround_server.flower.loopback_certificate import write_loopback_certificate
 from wardround_server.flower.node_keys import node_id_of
+from wardround_server.flower.superlink import write_loopback_certificate
 
 PATIENCE_S = 120
 
@@ -38,10 +39,10 @@ def eventually(condition, patience_s=PATIENCE_S):
     return result
 
 
-def task(site="north", domain="scans", numbers=(1, 2, 3), round=1):
+def task(site="north", domain="scans", numbers=(1, 2, 3), round=1, study="hearts"):
     array = np.asarray(numbers, np.float32)
     return Task(
-        study=StudyState(settings=Study(name="hearts", kind="image"), labels=(), backbone_sha256="0" * 64),
+        study=StudyState(settings=Study(name=study, kind="image"), labels=(), backbone_sha256="0" * 64),
         round=round,
         domain=DomainRef(site=site, name=domain, digest="0" * 64),
         request=Embed(weights=Adapter(a=array, b=array[:1])),
@@ -98,25 +99,25 @@ class Site:
         self.state.join(invitation, key, Enrolled(site=name, token="unused"))
         self.node, self.public_pem = node_id_of(key.public_pem), key.public_pem
         fleet.enrolled.add(self.node)
-        self.supernode = None
+        self.running = None
 
     def start(self, app=None):
-        jobs = Jobs(lambda task, on_progress: self.perform(task, on_progress), wait_s=0.3)
-        self.supernode = SuperNode(self.state, app or client_app(jobs, unguarded), unguarded)
-        self.supernode.start()
+        jobs = Jobs(lambda task, on_progress: self.perform(task, on_progress), wait_s=0.3, longest_batch_s=1)
+        self.running = Node(self.state, app or client_app(jobs, unguarded), unguarded)
+        self.running.start()
 
     def wait_until_online(self):
         eventually(lambda: self.node in self.fleet.link.online_nodes())
 
     def stop(self):
-        if self.supernode:
-            self.supernode.stop()
+        if self.running:
+            self.running.stop()
 
 
 class Fleet:
     def __init__(self, folder):
         self.folder, self.ca_file, self.sites = folder, folder / "ca.pem", {}
-        self.enrolled = set()
+        self.enrolled, self.waits = set(), []
         self.link = Link(folder, lambda: set(self.enrolled))
         self.link.start()
         write_loopback_certificate(self.ca_file, folder / "server.key")
@@ -135,8 +136,18 @@ class Fleet:
         self.sites[name] = Site(self, name)
         return self.sites[name]
 
-    def attempt(self, on_progress=lambda domain, progress: None, is_cancelled=lambda: False):
-        return self.link.attempt({name: site.node for name, site in self.sites.items()}, on_progress, is_cancelled)
+    def attempt(self, on_progress=lambda domain, progress: None, is_cancelled=lambda: False, study="hearts"):
+        watcher = SimpleNamespace(
+            report=on_progress,
+            wait=lambda domain, waiting: self.waits.append(waiting),
+            finish=lambda domain: None,
+            is_unwanted=is_cancelled,
+        )
+        return self.link.attempt(study, self.nodes, watcher)
+
+    @property
+    def nodes(self):
+        return {name: site.node for name, site in self.sites.items()}
 
     def post(self, path, **options):
         trust = ssl.create_default_context(cafile=self.ca_file)

@@ -1,3 +1,6 @@
+import threading
+import time
+
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
@@ -6,7 +9,8 @@ from tests.flower.fleet import PATIENCE_S, SlowWork, doubled, eventually, task
 from wardround.errors import MismatchError
 from wardround.protocol import exchange
 from wardround.protocol.exchange import Status
-from wardround.protocol.replies import Failure
+from wardround.protocol.replies import Failure, Progress
+from wardround_client.work import jobs as jobs_module
 from wardround_client.work.jobs import Jobs
 
 
@@ -28,35 +32,73 @@ def test_a_reply_that_was_lost_can_be_polled_until_the_next_start():
     assert jobs.poll(b"1") == Status(step="unknown")
 
 
-def test_tasks_run_one_at_a_time_and_a_repeated_start_joins_the_first():
+def test_a_repeated_start_joins_the_first():
     work = SlowWork()
-    jobs = Jobs(work, wait_s=0.05, abandoned_after_s=0)
-    eventually(lambda: jobs.start(b"1", task()).step == "progress")
-    assert jobs.start(b"2", task(domain="other")) == Status(step="accepted")
-    assert (jobs.start(b"1", task()).step, work.starts) == ("progress", 1)
+    jobs = Jobs(work, wait_s=0.05)
+    for _ in range(2):
+        eventually(lambda: jobs.start(b"1", task()).step == "progress")
     work.released.set()
-    eventually(lambda: jobs.poll(b"2").step == "means")
-    assert (jobs.poll(b"1").step, work.starts) == ("means", 2)
+    eventually(lambda: jobs.poll(b"1").step == "means")
+    assert work.starts == 1
 
 
-def test_a_cancelled_task_can_be_started_again_at_once():
+def test_studies_take_turns_and_never_compute_at_once(monkeypatch):
+    monkeypatch.setattr(jobs_module, "TURN_S", 0.02)
+    computing, batches = threading.Lock(), []
+
+    def perform(task, on_progress):
+        for done in range(20):
+            on_progress(Progress(activity="training", done=done, total=20))
+            assert computing.acquire(blocking=False)
+            batches.append(task.study.settings.name)
+            time.sleep(0.01)
+            computing.release()
+        return doubled(task)
+
+    jobs = Jobs(perform, wait_s=0)
+    for study in "abc":
+        jobs.start(study.encode(), task(study=study))
+    eventually(lambda: len(batches) == 60, 20)
+    assert set(batches[:20]) == set("abc")
+
+
+def test_another_studys_start_loses_no_reply():
+    jobs = Jobs(doubled, wait_s=PATIENCE_S)
+    jobs.start(b"1", task())
+    jobs.start(b"2", task(study="skin"))
+    assert jobs.poll(b"1").step == "means"
+
+
+def test_a_cancel_ends_one_studys_work_which_can_be_started_again_at_once():
+    hearts, skin = SlowWork(), SlowWork()
+    jobs = Jobs(lambda task, report: (skin if task.study.settings.name == "skin" else hearts)(task, report), 0.05)
+    eventually(lambda: jobs.start(b"1", task()).step == "progress")
+    eventually(lambda: jobs.start(b"2", task(study="skin")).step == "progress")
+    assert [jobs.cancel("hearts"), jobs.cancel("hearts"), jobs.poll(b"1")] == [Status(step="unknown")] * 3
+    eventually(lambda: jobs.start(b"1", task()).step == "progress")
+    assert (hearts.cancelled.is_set(), hearts.starts, skin.cancelled.is_set()) == (True, 2, False)
+    hearts.released.set(), skin.released.set()
+
+
+def test_a_studys_next_round_ends_the_work_of_the_last():
+    work = SlowWork()
+    jobs = Jobs(work, wait_s=0.05)
+    eventually(lambda: jobs.start(b"1", task(round=1)).step == "progress")
+    jobs.start(b"2", task(round=2))
+    assert work.cancelled.wait(PATIENCE_S) and jobs.poll(b"1") == Status(step="unknown")
+    work.released.set()
+
+
+def test_work_is_abandoned_only_when_a_coordinator_within_reach_stops_asking(monkeypatch):
+    monkeypatch.setattr(jobs_module, "ABANDONED_AFTER_S", 0.2)
     work = SlowWork()
     jobs = Jobs(work, wait_s=0.05)
     eventually(lambda: jobs.start(b"1", task()).step == "progress")
-    assert [jobs.cancel(b"1"), jobs.cancel(b"1"), jobs.poll(b"1")] == [Status(step="unknown")] * 3
-    eventually(lambda: jobs.start(b"1", task()).step == "progress")
-    assert (work.cancelled.is_set(), work.starts) == (True, 2)
-    work.released.set()
-
-
-@pytest.mark.parametrize(("abandoned_after_s", "dropped"), [(0, True), (PATIENCE_S, False)])
-def test_work_that_nobody_asks_about_gives_way_to_another_round(abandoned_after_s, dropped):
-    work = SlowWork()
-    jobs = Jobs(work, wait_s=0.05, abandoned_after_s=abandoned_after_s)
-    eventually(lambda: jobs.start(b"1", task(round=1)).step == "progress")
-    jobs.start(b"2", task(round=2))
-    assert (jobs.poll(b"1").step == "unknown") == dropped
-    work.released.set()
+    time.sleep(0.3)
+    jobs.drop_abandoned(connected_since=time.monotonic())
+    assert jobs.task(b"1")
+    jobs.drop_abandoned(connected_since=time.monotonic() - 1)
+    assert work.cancelled.wait(PATIENCE_S)
 
 
 @given(st.binary(min_size=1, max_size=200), st.integers(1, 64))

@@ -1,5 +1,8 @@
 import base64
+import socket
+import ssl
 import threading
+import time
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
 from datetime import UTC, datetime
@@ -10,18 +13,21 @@ import psutil
 import pytest
 from cryptography.hazmat.primitives.asymmetric import ec
 from cryptography.hazmat.primitives.serialization import Encoding, PublicFormat
+from fastapi import HTTPException
 from flwr.app import ConfigRecord, Message, RecordDict
 from flwr.clientapp import ClientApp
 from flwr.common.constant import TIMESTAMP_HEADER
-from flwr.proto import fleet_pb2, message_pb2, node_pb2, runtime_pb2
+from flwr.proto import fleet_pb2, message_pb2, node_pb2
 from flwr.supercore.constant import FLEET_HTTP_SIGNATURE_HEADER
 from flwr.supercore.primitives.asymmetric import sign_message
 
 from tests.flower.fleet import PATIENCE_S, SlowWork, descendants, doubled, eventually, task
 from wardround.errors import Cancelled
 from wardround.protocol import exchange, wire
-from wardround.protocol.replies import Failure
-from wardround_server.flower import presence
+from wardround.protocol.replies import Failure, Progress
+from wardround_client.work.jobs import Jobs
+from wardround_server.flower import gateway, presence
+from wardround_server.flower import sites as flower_sites
 from wardround_server.flower.gateway import MAX_CALL_BYTES, MAX_OBJECT_BYTES
 from wardround_server.flower.link import LinkLost
 from wardround_server.flower.node_keys import flower_number, node_id_of
@@ -72,7 +78,7 @@ def test_a_run_that_ends_while_its_message_is_on_the_way_does_not_hold_up_the_ne
 
     def end_the_run_first(name, *rest):
         if name == call and not ended:
-            superlink.stop_stale_runs()
+            superlink.stop_run(sites._run.id)
             ended.append(name)
         return forward(name, *rest)
 
@@ -90,7 +96,81 @@ def test_cancelling_stops_the_work_at_the_site(fleet):
     fleet.sites["north"].perform = work = SlowWork()
     with fleet.attempt(is_cancelled=lambda: work.starts > 0) as sites, pytest.raises(Cancelled):
         sites.ask([task()])
+    assert fleet.link.call_off("hearts", {"north": fleet.nodes["north"]}) == []
     assert work.cancelled.wait(PATIENCE_S)
+
+
+def test_a_site_that_does_not_answer_the_order_to_stop_is_named(fleet, monkeypatch):
+    monkeypatch.setattr(flower_sites, "CANCEL_WAIT_S", 1)
+    fleet.link.presence.expect([fleet.enrol("cut-off").node], 2)
+    assert fleet.link.call_off("hearts", {name: fleet.nodes[name] for name in ("cut-off", "north")}) == ["cut-off"]
+
+
+def test_after_a_restart_earlier_steps_are_answered_beside_a_training_which_shows_and_can_be_cancelled(fleet):
+    work, seen = SlowWork(), []
+    training = task(numbers=[9])
+    fleet.sites["north"].perform = lambda task, report: (work if task.request.weights.a[0] == 9 else doubled)(
+        task, report
+    )
+
+    def crash(*_):
+        raise LinkLost
+
+    with pytest.raises(LinkLost), fleet.attempt(crash) as sites:
+        sites.ask([training])
+    with fleet.attempt(lambda _, progress: seen.append(progress.activity), lambda: bool(seen)) as sites:
+        assert numbers(sites.ask([task()])[0]) == [2, 4, 6]
+        with pytest.raises(Cancelled):
+            sites.ask([training])
+    assert (seen[0], work.starts, work.cancelled.is_set()) == ("training", 1, False)
+    fleet.link.call_off("hearts", {"north": fleet.nodes["north"]})
+    assert work.cancelled.wait(PATIENCE_S)
+
+
+def test_a_site_that_hangs_is_given_up_on_in_time_and_holds_up_no_other_study(fleet, monkeypatch):
+    monkeypatch.setattr(fleet.link, "site_timeout_s", 5)
+    mount = threading.Event()
+
+    def perform(task, on_progress):
+        if task.study.settings.name == "hearts":
+            on_progress(Progress(activity="reading", done=0, total=9))
+            mount.wait(PATIENCE_S)
+        return doubled(task)
+
+    fleet.sites["north"].perform = perform
+    with fleet.attempt() as hearts, ThreadPoolExecutor(1) as pool, ExitStack() as ending:
+        ending.callback(mount.set)
+        hung = pool.submit(hearts.ask, [task()])
+        eventually(lambda: fleet.waits)
+        with fleet.attempt(study="skin") as skin:
+            assert numbers(skin.ask([task(study="skin")])[0]) == [2, 4, 6]
+        assert not hung.done()
+        assert hung.result(PATIENCE_S) == [Failure(code="site_stuck")]
+        waiting = fleet.waits[0]
+        assert (waiting.site, waiting.reason) == ("north", "no_progress")
+        assert abs((datetime.now(UTC) - waiting.until).total_seconds()) < 3
+
+
+@pytest.mark.parametrize("total", [2, 0], ids=["counted", "private"])
+def test_work_that_goes_on_outlasts_the_deadline(fleet, monkeypatch, total):
+    monkeypatch.setattr(fleet.link, "site_timeout_s", 2)
+
+    def perform(task, on_progress):
+        for _ in range(30):
+            on_progress(Progress(activity="embedding", done=0, total=total))
+            time.sleep(0.1)
+        return doubled(task)
+
+    fleet.sites["north"].perform = perform
+    with fleet.attempt() as sites:
+        assert numbers(sites.ask([task()])[0]) == [2, 4, 6]
+
+
+def test_a_site_that_only_ever_restarts_is_stuck(fleet, monkeypatch):
+    monkeypatch.setattr(flower_sites, "MAX_RESTARTS", 2)
+    monkeypatch.setattr(Jobs, "poll", lambda *_: exchange.Status(step="unknown"))
+    with fleet.attempt() as sites:
+        assert sites.ask([task(round=7)]) == [Failure(code="site_stuck")]
 
 
 def test_an_error_at_the_site_arrives_as_a_code(fleet, caplog):
@@ -132,27 +212,17 @@ def test_a_site_that_restarts_mid_task_is_sent_the_task_again(fleet):
         assert sites.ask([task("south")]) == [Failure(code="domain_changed")]
 
 
-def test_a_killed_supernode_comes_back_and_the_work_goes_on(fleet):
-    fleet.sites["north"].perform = work = SlowWork()
-
-    def kill():
-        descendants(str(fleet.sites["north"].state.key_file))[0].kill()
-        work.released.set()
-
-    with fleet.attempt(once(kill)) as sites:
-        assert numbers(sites.ask([task()])[0]) == [2, 4, 6]
-
-
 def test_a_site_that_leaves_mid_task_is_offline_after_the_grace_period(fleet):
     south = fleet.sites["south"]
     south.perform = work = SlowWork()
 
     def leave():
         south.stop()
-        fleet.link.presence._awaited_until[south.node] = 0
+        fleet.link.presence._awaited_until[south.node] = time.monotonic() + 2
 
     with fleet.attempt(once(leave)) as sites:
         assert sites.ask([task("south")]) == [Failure(code="site_offline")]
+    assert [(waiting.site, waiting.reason) for waiting in fleet.waits] == [("south", "offline")]
     assert south.node not in fleet.link.online_nodes()
     work.released.set()
     south.start()
@@ -285,22 +355,47 @@ def test_the_gateway_refuses_unsigned_damaged_and_oversized_calls(fleet):
 
 def test_flower_listens_on_loopback_only_and_sends_no_telemetry(fleet):
     processes = descendants(str(fleet.folder))
-    assert len(processes) == 3
+    assert len(processes) == 1
     for process in processes:
         assert [c.laddr.ip for c in process.net_connections() if c.status == psutil.CONN_LISTEN] == ["127.0.0.1"]
         assert process.environ()["FLWR_TELEMETRY_ENABLED"] == "0"
         assert process.environ()["FLWR_DISABLE_UPDATE_CHECK"] == "1"
 
 
-def test_a_supernode_hands_out_no_task_without_the_executors_secret(fleet):
-    [process] = descendants(str(fleet.sites["north"].state.key_file))
+def test_the_superlink_answers_no_local_caller_without_its_private_key(fleet):
+    [process] = descendants(str(fleet.folder))
     [port] = [c.laddr.port for c in process.net_connections() if c.status == psutil.CONN_LISTEN]
-    request = runtime_pb2.AcquireTaskRequest(supported_task_types=["flwr-clientapp"]).SerializeToString()
-    url, headers = (
-        f"http://127.0.0.1:{port}/v1/runtime/acquire-task",
-        {"content-type": "application/protobuf"},
-    )
-    assert httpx.post(url, content=request, headers=headers, trust_env=False, timeout=PATIENCE_S).status_code == 401
+    certificate, key = (fleet.folder / "flower" / name for name in ("loopback.pem", "loopback.key"))
+
+    def list_runs(*identity):
+        tls = ssl.create_default_context(cafile=certificate)
+        if identity:
+            tls.load_cert_chain(*identity)
+        url, headers = f"https://127.0.0.1:{port}/v1/control/list-runs", {"content-type": "application/protobuf"}
+        return httpx.post(url, headers=headers, verify=tls, trust_env=False, timeout=PATIENCE_S)
+
+    assert list_runs(certificate, key).status_code == 200 and key.stat().st_mode & 0o077 == 0
+    for identity in (), (fleet.ca_file, fleet.folder / "server.key"):
+        with pytest.raises((httpx.TransportError, ssl.SSLError)):
+            list_runs(*identity)
+
+
+def test_a_site_follows_no_redirect(fleet, monkeypatch, caplog):
+    site, forward = fleet.enrol("misled"), gateway._Gateway._forward
+    with socket.create_server(("127.0.0.1", 0)) as inside:
+
+        async def redirect(self, call):
+            if call.node != site.node:
+                return await forward(self, call)
+            raise HTTPException(307, headers={"Location": f"http://127.0.0.1:{inside.getsockname()[1]}/"})
+
+        monkeypatch.setattr(gateway._Gateway, "_forward", redirect)
+        site.start()
+        eventually(lambda: "redirect" in caplog.text, 20)
+        site.stop()
+        inside.setblocking(False)
+        with pytest.raises(BlockingIOError):
+            inside.accept()
 
 
 def test_a_well_signed_key_is_refused_until_it_is_enrolled_whatever_other_key_it_names(fleet):

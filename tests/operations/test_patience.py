@@ -5,8 +5,8 @@ from types import SimpleNamespace
 import pytest
 
 from wardround_server.flower import presence as presence_module
-from wardround_server.flower.attempt import Patience
 from wardround_server.flower.presence import SILENCE_S, Presence
+from wardround_server.flower.sites import Patience
 
 # Heard 25 s before the cut, and after it a call that times out, the longest pause, and a restart of the node.
 AROUND_A_CUT_S = 25 + 30 + 20 + 15
@@ -26,9 +26,10 @@ def begin(it):
 
 
 def waits_s(it, patience):
-    began = it.now
-    while patience.lasts_for("node"):
+    began, foretold_s = it.now, patience.left_s("node")
+    while patience.left_s("node"):
         it.now += 1
+    assert it.now - began == foretold_s
     return it.now - began
 
 

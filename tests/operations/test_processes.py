@@ -20,7 +20,7 @@ from wardround.protocol.replies import Progress
 from wardround_client import coordinator
 from wardround_client.dataset.domain import open_domain
 from wardround_client.flower.client_app import client_app
-from wardround_client.flower.supernode import SuperNode
+from wardround_client.flower.node import Node
 from wardround_client.state import SiteState
 from wardround_client.work.jobs import Jobs
 from wardround_client.work.worker import Worker
@@ -69,7 +69,7 @@ class Hospital:
         offer = open_domain(data, study.settings, study.labels, self.state.root / "cache").offer("main")
         api.put(f"{STUDY}/domains/main", json=offer.model_dump(mode="json"), headers=bearer(token)).raise_for_status()
         self.worker = Worker(self.state.root, lambda *_: data)
-        self.node = SuperNode(self.state, client_app(Jobs(self.perform, wait_s=1), unguarded), unguarded)
+        self.node = Node(self.state, client_app(Jobs(self.perform, wait_s=1), unguarded), unguarded)
 
     def perform(self, task, on_progress):
         self.tasks.append(task.request.step)
@@ -99,7 +99,7 @@ def story(tmp_path_factory, tiny_backbone):
         (hospital := Hospital(folder, api)).node.start()
         hub.until(lambda: is_online(api))
         api.post(f"{STUDY}/rounds", json={"domains": ["north/main"]}).raise_for_status()
-        hub.until(lambda: api.get(f"{STUDY}/rounds/1").json()["progress"])
+        hub.until(lambda: api.get(f"{STUDY}/rounds/1").json()["progress"] and hospital.tasks)
         before = [first.output, second.output]
         first.end(signal.SIGKILL)
         hub.until(lambda: (found := api.get(f"{STUDY}/rounds/1").json())["attempts"] == 2 and found["progress"])

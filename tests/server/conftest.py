@@ -80,5 +80,5 @@ def wardround(monkeypatch, capsys):
 @pytest.fixture
 def hurried(monkeypatch):
     """The queue's pauses between attempts."""
-    for name in "queue._MAX_PAUSE_S", "queue._POLL_S", "queue._RETRY_S", "turn._PAUSE_S":
-        monkeypatch.setattr(f"wardround_server.rounds.{name}", 0.02)
+    for name in "queue._MAX_PAUSE_S", "queue._POLL_S", "attempt._PAUSE_S":
+        monkeypatch.setattr(f"wardround_server.sequencer.{name}", 0.02)

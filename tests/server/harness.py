@@ -9,6 +9,7 @@ import threading
 import time
 from contextlib import contextmanager
 from functools import partial
+from types import SimpleNamespace
 
 import httpx
 import numpy as np
@@ -62,11 +63,12 @@ def write_domain(folder, colours, seed, held_out=0):
 
 
 class InProcessLink:
-    """Holds every `ask` while `go` is clear, and loses the next `losses` attempts."""
+    """Holds every `ask` while `go` is clear (or only those of `held_study`), and loses the next `losses` attempts."""
 
     def __init__(self, site_states):
         self.site_states, self.folders = site_states, {}
         self.offline, self.tasks, self.losses = set(), [], 0
+        self.held_study, self.called_off = None, []
         self.go, self.stopped = threading.Event(), threading.Event()
         self.go.set()
 
@@ -83,33 +85,35 @@ class InProcessLink:
         return set()
 
     @contextmanager
-    def attempt(self, nodes, on_progress, is_cancelled):
+    def attempt(self, study, nodes, watcher):
         if self.losses:
             self.losses -= 1
             raise LinkLost
-        self.attempted = nodes, on_progress, is_cancelled
-        yield self
+        self.watcher = watcher
+        yield SimpleNamespace(ask=partial(self.ask, nodes, watcher))
 
-    def ask(self, tasks):
-        _, on_progress, is_cancelled = self.attempted
+    def call_off(self, study, nodes):
+        self.called_off.append((study, sorted(nodes)))
+        return sorted(self.offline.intersection(nodes))
+
+    def ask(self, nodes, watcher, tasks):
         self.tasks += tasks
-        while not self.go.is_set():
-            on_progress(tasks[0].domain, Progress(activity="training", done=1, total=4))
+        while not self.go.is_set() and self.held_study in (None, tasks[0].study.settings.name):
+            watcher.report(tasks[0].domain, Progress(activity="training", done=1, total=4))
             if self.stopped.wait(0.02):
                 raise LinkLost
-            if is_cancelled():
+            if watcher.is_unwanted():
                 raise Cancelled
-        return [self._perform(task) for task in tasks]
+        return [self._perform(nodes, watcher, task) for task in tasks]
 
-    def _perform(self, task):
+    def _perform(self, nodes, watcher, task):
         from wardround_client.work.worker import Worker
 
-        nodes, on_progress, _ = self.attempted
         site = task.domain.site
         if site in self.offline or site not in nodes:
             return Failure(code="site_offline")
         worker = Worker(self.site_states / site, lambda study, name: self.folders.get((study, site, name)))
-        return worker.perform(task, partial(on_progress, task.domain))
+        return worker.perform(task, partial(watcher.report, task.domain))
 
 
 class Running(TestClient):
@@ -167,7 +171,7 @@ class Running(TestClient):
         """Starts a round, and returns its number once the sites are being asked."""
         self.link.go.clear()
         number = self.start_round(*domains)
-        self.round_when(number, lambda round_: round_["progress"])
+        self.round_when(number, lambda round_: any(item["total"] for item in round_["progress"]))
         return number
 
     def published(self):

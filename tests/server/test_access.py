@@ -26,6 +26,7 @@ ROLES = {
     "POST /v1/studies/{study}/rebuilds": MANAGERS,
     "POST /v1/studies/{study}/models/{version}/purge": MANAGERS,
     "DELETE /v1/sites/{name}": MANAGERS,
+    "POST /v1/sites/{name}/confirm": MANAGERS | {"site"},
     "GET /v1/studies/{study}/rounds": MANAGERS,
     "POST /v1/studies/{study}/rounds": MANAGERS,
     "GET /v1/studies/{study}/rounds/{number}": MANAGERS,

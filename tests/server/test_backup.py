@@ -60,12 +60,17 @@ def test_a_backup_made_in_the_middle_of_a_round_predicts_alike_and_finishes_the_
         assert restored.predict(red_picture).json() == taught.predict(red_picture).json()
         assert restored.service.enrolled_nodes() == taught.service.enrolled_nodes() != set()
         assert restored.token("clinician"), "new rows get new ids"
+        for site in "north", "south":
+            restored.ok("POST", f"/v1/sites/{site}/confirm", {})
         link.go.set(), taught.link.go.set()
-        assert [each.ended(number)["state"] for each in (restored, taught)] == ["succeeded"] * 2
-        assert restored.version(number)["weights_sha256"] == taught.version(number)["weights_sha256"]
+        renumbered = restored.audited("round.renumber")[0]["detail"]["number"]
+        assert restored.ended(renumbered)["state"] == taught.ended(number)["state"] == "succeeded"
+        assert renumbered > number and restored.kept() == [1, renumbered]
+        assert restored.version(renumbered)["weights_sha256"] == taught.version(number)["weights_sha256"]
 
 
-def test_every_row_comes_back_in_either_kind_of_database(taught, saved, tmp_path):
+def test_every_row_comes_back_in_either_kind_of_database(taught, saved, tmp_path, monkeypatch):
+    monkeypatch.setattr(backup, "_allow_for_lost_time", lambda *_: None)
     through_sqlite = StateFolder(tmp_path / "sqlite")
     restore(saved, through_sqlite)
     back_up(through_sqlite, tmp_path / "again.zip")

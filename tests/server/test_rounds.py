@@ -3,6 +3,7 @@ import itertools
 import shutil
 import threading
 from concurrent.futures import ThreadPoolExecutor
+from datetime import UTC, datetime
 from typing import get_args
 
 import pytest
@@ -11,10 +12,12 @@ from sqlalchemy.exc import OperationalError
 from sqlalchemy.orm import Session
 
 from tests.operations.databases import copy_state
-from tests.server.harness import STUDY, bearer, coordinator, problem, wait_for, write_domain
+from tests.server.harness import STUDY, bearer, coordinator, problem, study_settings, wait_for, write_domain
+from wardround.errors import RoundError
 from wardround.protocol.domains import DomainRef
 from wardround.protocol.replies import FailureCode, Progress
 from wardround.protocol.results import Verdict
+from wardround.protocol.views import RoundView, Waiting
 from wardround_server import computing
 from wardround_server.flower.link import LinkLost
 from wardround_server.rounds.failures import explain
@@ -35,7 +38,8 @@ def test_rounds_run_in_order_each_on_the_version_before(taught):
     second, third = taught.held("south/main"), taught.start_round("north/main")
     running, queued = taught.ok("GET", f"{STUDY}/rounds")[1:]
     assert (running["state"], queued["state"]) == ("running", "queued")
-    assert running["progress"][0] | {"domain": ""} == {"domain": "", "activity": "training", "done": 1, "total": 4}
+    assert queued["note"] == "The round waits for round 2 of this study."
+    assert [(item["activity"], item["done"], item["total"]) for item in running["progress"][:1]] == [("training", 1, 4)]
     taught.link.go.set()
     assert [taught.ended(number)["state"] for number in (second, third)] == ["succeeded"] * 2
     versions = taught.ok("GET", f"{STUDY}/models")
@@ -159,11 +163,11 @@ def test_interruptions_count_only_while_a_round_gets_no_further(taught, hurried,
     monkeypatch.setattr("wardround_server.sequencer.queue.MAX_STALLS", 2)
     ask, reached = taught.link.ask, [1 + gain * attempt for attempt in range(5)]
 
-    def interrupted(tasks):
+    def interrupted(nodes, watcher, tasks):
         if reached:
-            taught.link.attempted[1](tasks[0].domain, Progress(activity="training", done=reached.pop(0), total=9))
+            watcher.report(tasks[0].domain, Progress(activity="training", done=reached.pop(0), total=9))
             raise LinkLost
-        return ask(tasks)
+        return ask(nodes, watcher, tasks)
 
     monkeypatch.setattr(taught.link, "ask", interrupted)
     assert taught.ended(taught.start_round("south/main"))["state"] == state
@@ -187,7 +191,7 @@ def test_a_database_that_fails_every_other_commit_counts_a_round_once(taught, hu
     fails = itertools.cycle([True, False] if moment == "before_commit" else [False, True])
 
     def fail(session):
-        if threading.current_thread().name == "rounds" and next(fails):
+        if threading.current_thread().name.startswith("rounds") and next(fails):
             raise OperationalError("COMMIT", None, OSError("database or disk is full"))
 
     event.listen(Session, moment, fail)
@@ -216,7 +220,7 @@ def test_an_attempt_that_another_has_overtaken_records_nothing(taught, monkeypat
         attempts.append(manifest := run_round(*given))
         if len(attempts) == 1:
             with taught.service.database.writing() as session:
-                rounds.first_open(session).attempts += 1
+                rounds.first_open(session, "colours").attempts += 1
         return manifest
 
     monkeypatch.setattr(computing, "run_round", overtaken_once)
@@ -285,3 +289,57 @@ def test_only_the_model_itself_can_be_downloaded(taught):
     assert taught.get(f"{files}/manifest.json", headers=clinician).is_success
     problem(taught.get(f"{STUDY}/models/1/files/manifest.json", headers=clinician), 403)
     assert problem(taught.get(f"{STUDY}/models/9"), 404)["code"] == "version_not_found"
+
+
+def test_a_study_that_waits_holds_up_no_other(taught, history, tiny_backbone):
+    taught.link.held_study = "colours"
+    waiting = taught.held("south/main")
+    taught.ok("POST", "/v1/studies", study_settings(tiny_backbone, name="other"))
+    taught.offer("north", history.tokens["north"], history.root / "north", "other")
+    assert taught.ended(taught.start_round("north/main", study="other"), "other")["state"] == "succeeded"
+    assert taught.ok("GET", f"{STUDY}/rounds/{waiting}")["state"] == "running"
+
+
+def test_a_round_shows_every_step_whom_it_waits_for_and_no_finished_work(taught, monkeypatch):
+    until, seen = datetime(2030, 1, 2, 3, 4, 5, tzinfo=UTC), []
+
+    def look():
+        round_ = RoundView(**taught.ok("GET", f"{STUDY}/rounds/2"))
+        seen.append(([str(item) for item in round_.progress], round_.note))
+        return round_
+
+    def ask(nodes, watcher, tasks):
+        north, south = (task.domain for task in tasks)
+        look()
+        watcher.report(north, Progress(activity="reading", done=9, total=9))
+        watcher.report(south, Progress(activity="reading", done=2, total=9))
+        look()
+        watcher.finish(north)
+        watcher.wait(south, waiting := Waiting(site="south", reason="offline", until=until))
+        assert look().progress[0].waiting == waiting
+        watcher.wait(south, None)
+        look()
+        raise RoundError("link_down", "Enough.", "Stop.")
+
+    monkeypatch.setattr(taught.link, "ask", ask)
+    assert taught.ended(taught.start_round("south/main"))["error"]["cause"] == "Enough."
+    reading = "south/main: reading, 2 of 9"
+    assert seen == [
+        (["north/main: embedding", "south/main: embedding"], None),
+        (["north/main: embedding", reading], None),
+        ([reading], "The round waits for the site south to connect, until 2030-01-02 03:04:05 UTC."),
+        ([reading], None),
+    ]
+
+
+def test_a_round_that_is_cancelled_across_a_restart_tells_its_sites_and_names_those_that_did_not_answer(restart):
+    with restart() as client:
+        number = client.held("south/main")
+        client.service.interrupt()
+        wait_for(client.service.queue.join, "the stop")
+        assert client.ok("POST", f"{STUDY}/rounds/{number}/cancel")["state"] == "running"
+    client.link.offline.add("south")
+    with restart() as client:
+        ended = client.ended(number)
+    assert client.link.called_off == [("colours", ["north", "south"])]
+    assert ended["state"] == "cancelled" and "No answer came from south" in ended["note"]

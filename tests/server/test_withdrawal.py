@@ -5,6 +5,7 @@ import pytest
 from tests.operations.databases import copy_state
 from tests.server.harness import STUDY, bearer, coordinator, every_row, problem, write_domain
 from wardround.errors import RoundError
+from wardround.files import atomic_folder
 from wardround_server import computing
 from wardround_server.rounds.contributions import read_federation
 from wardround_server.store import leftovers
@@ -159,22 +160,13 @@ def test_one_remaining_class_makes_no_model(taught, history, tmp_path):
 
 def test_files_that_a_crash_left_are_deleted_at_the_next_start(restart, monkeypatch):
     with monkeypatch.context() as patch, restart() as client:
-        patch.setattr(leftovers, "sweep", lambda *_: None)
+        patch.setattr(leftovers, "_delete", lambda *_: None)
         folder = client.service.study("colours")[1]
         folder.with_name(".partial-crashed").mkdir()
         client.withdraw("north")
     assert folder.exists()
     with restart() as client:
         assert client.kept() == []
-
-
-def test_a_release_is_purged_once_its_replacement_is_published(both, history, tmp_path):
-    both.offer("south", history.tokens["south"], write_domain(tmp_path / "new", ["red", "green", "blue"], seed=6))
-    assert both.kept() == [1, 2]
-    assert problem(both.post(f"{STUDY}/rebuilds"), 409)["code"] == "domain_changed"
-    assert both.ended(both.start_round("south/main"))["state"] == "succeeded"
-    assert both.kept() == [1, 3] and both.version(3)["traces"] == ["south/main"]
-    assert "earlier release of south/main" in problem(both.post(f"{STUDY}/models/2/publish"), 410)["cause"]
 
 
 def test_any_version_but_the_published_one_can_be_purged(both):
@@ -210,3 +202,42 @@ def test_a_rebuild_equals_a_federation_that_the_site_never_joined(both, history,
         assert easts_b(both, rebuilt) == easts_b(never, expected) != easts_b(both, dropped)
     assert rebuilt["weights_sha256"] == expected["weights_sha256"]
     assert (dropped["traces"], rebuilt["traces"]) == (["south/main"], [])
+
+
+@pytest.mark.parametrize(("route", "body"), [("withdrawals", {"site": "north"}), ("models/1/purge", None)])
+def test_a_request_deletes_nothing_that_a_round_is_writing(both, monkeypatch, route, body):
+    run_round, survived = computing.run_round, []
+
+    def overtaken_as_it_writes(study, number, arrivals, sites, parent, folder, *rest):
+        monkeypatch.setattr(computing, "run_round", run_round)
+        if not body:
+            both.ok("POST", f"{STUDY}/models/2/publish")
+        (stage := folder.with_name(f"{number}.rebuild")).mkdir()
+        with atomic_folder(folder) as unfinished:
+            both.ok("POST", f"{STUDY}/{route}", body)
+            survived.extend([unfinished.exists(), stage.exists()])
+        raise RoundError("link_down", "It should have been sent back to the queue.", "")
+
+    if not body:
+        both.ok("POST", f"{STUDY}/models/1/publish")
+    monkeypatch.setattr(computing, "run_round", overtaken_as_it_writes)
+    ended = both.ended(both.start_round("south/main"))
+    assert (survived, ended["state"]) == ([True, True], "succeeded") and 1 not in both.kept()
+
+
+def test_no_stand_in_speaks_for_a_domain_that_its_site_disowns(both, monkeypatch):
+    monkeypatch.setattr("wardround_server.sequencer.attempt.WORD_WAIT_S", 0)
+    del both.link.folders["colours", "north", "main"]
+    error = both.ended(both.start_round("south/main"))["error"]
+    assert error["code"] == "domain_not_offered" and "study withdraw colours north/main" in error["remedy"]
+    assert both.kept() == [1, 2], "only the site's withdrawal purges"
+    both.enrol("north")
+    assert both.ended(both.start_round("south/main"))["version"], "a site that joined anew has only lost its state"
+
+
+def test_a_withdrawal_that_follows_the_sites_refusal_sends_the_round_on_without_it(both, history):
+    del both.link.folders["colours", "north", "main"]
+    number = both.start_round("south/main")
+    both.round_when(number, lambda round_: "waits for the site north" in (round_["note"] or ""))
+    both.ok("DELETE", f"{STUDY}/domains/main", token=history.tokens["north"])
+    assert held_by(both, both.ended(number)["version"]) == ["south"]

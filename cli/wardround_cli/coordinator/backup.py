@@ -15,7 +15,8 @@ def backup(file: Annotated[Path, typer.Argument(help="A new file, such as backup
     """Save the coordinator's database, models and keys in one file. It may go on serving."""
     from wardround_server.store.backup import back_up
 
-    count = back_up(StateFolder.find(state), file := file.expanduser())
+    file = file.expanduser()
+    count = back_up(StateFolder.find(state), file)
     say(f"Saved {file} ({file.stat().st_size / 1e6:,.1f} MB; model versions: {count}).")
     say("It holds the coordinator's keys and the sites' contributions, unencrypted. Keep it as safe as the server.")
 
@@ -28,6 +29,8 @@ def restore(file: Annotated[Path, typer.Argument(help="Made by `wardround backup
     folder = StateFolder.find(state)
     made_at = backup.restore(file.expanduser(), folder)
     say(f"Restored the coordinator of {made_at:%Y-%m-%d %H:%M} UTC into {folder.root}.")
-    say("Repeat any revocation, withdrawal or purge that was made since then.")
+    say("Each site repeats its own withdrawals when it connects, and rounds wait for that.")
+    say("Repeat any revocation, purge or `study withdraw` that a coordinator has made since then.")
+    say("The numbers of rounds and versions jump ahead, past all that may have been used since.")
     address = read_line(folder.public_url_file) or "the address with which they joined"
     say(f"Start `wardround serve` on this folder. Sites reconnect by themselves once it answers at {address}.")

@@ -1,18 +1,18 @@
 """`wardround model`."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
 import typer
 
 from wardround_cli.coordinator.connection import StudyName, connected
-from wardround_cli.coordinator.round import Watch, follow
+from wardround_cli.coordinator.round import Purge, Watch, follow, offer_purge
 from wardround_cli.terminal import AsJson, Columns, print_json, print_rows, print_table, say
 
 if TYPE_CHECKING:
     from wardround.protocol.results import DomainResult
-    from wardround.protocol.views import Tombstone, VersionView
+    from wardround.protocol.views import Score, Tombstone, VersionView
     from wardround.rest.client import Client
 
 app = typer.Typer(help="See, publish, download, rebuild and purge model versions.", no_args_is_help=True)
@@ -68,10 +68,12 @@ def publish(
     override: Annotated[
         str | None, typer.Option(metavar="REASON", help="Publish a rejected version. The reason is audited.")
     ] = None,
+    purge: Purge = None,
 ) -> None:
     """Use this version for predictions and later rounds. An older one makes this a rollback."""
     client.publish(study, version, override)
     say(f"Version {version} of {study} is published.")
+    offer_purge(client, study, purge)
 
 
 @app.command()
@@ -107,14 +109,16 @@ def purge(
     study: StudyName,
     versions: Annotated[
         list[int] | None,
-        typer.Argument(metavar="[VERSION]...", min=1, show_default="the unpublished ones with traces of a withdrawal"),
+        typer.Argument(
+            metavar="[VERSION]...", min=1, show_default="the unpublished ones with traces, or with an earlier release"
+        ),
     ] = None,
 ) -> None:
-    """Delete versions' files and figures for good. Those that hold a withdrawn domain go without this command."""
+    """Delete versions for good, but for their scores. Those that hold a withdrawn domain go without this command."""
     from wardround.protocol.views import VersionView
 
-    listed = [] if versions else client.versions(study)
-    traced = [version for version in listed if isinstance(version, VersionView) and version.traces]
+    listed = [] if versions else [each for each in client.versions(study) if isinstance(each, VersionView)]
+    traced = [version for version in listed if version.traces or version.superseded]
     for number in versions or [version.version for version in traced if not version.published]:
         client.purge(study, number)
         say(f"Version {number} of {study} is purged.")
@@ -128,9 +132,10 @@ def _row(version: "VersionView | Tombstone") -> list[object]:
     from wardround.protocol.views import Tombstone
 
     if isinstance(version, Tombstone):
-        return [version.version, None, f"purged {version.purged_at.date()}", None, None, None, version.purged_because]
+        state = f"purged {version.purged_at.date()}"
+        return [version.version, None, state, None, None, _pooled(version.scores.values()), version.purged_because]
     sizes = len(version.domains), len(version.study.labels)
-    return [version.version, version.parent, _state(version), *sizes, _accuracy(version.domains), _traces(version)]
+    return [version.version, version.parent, _state(version), *sizes, _accuracy(version.domains), _note(version)]
 
 
 def _state(version: "VersionView") -> str:
@@ -139,14 +144,23 @@ def _state(version: "VersionView") -> str:
     return "published by override" if version.published else "rejected"
 
 
+def _note(version: "VersionView") -> str | None:
+    if version.superseded:
+        return f"It holds an earlier release of {', '.join(version.superseded)}, and is locked until it is purged."
+    return _traces(version)
+
+
 def _traces(version: "VersionView") -> str | None:
     return f"It may bear traces of what {', '.join(version.traces)} sent earlier." if version.traces else None
 
 
 def _accuracy(results: Sequence["DomainResult"]) -> str:
-    import numpy as np
+    from wardround.protocol.views import Score
 
-    from wardround.learning.accuracy import accuracy
+    return _pooled(filter(None, map(Score.of, results)))
 
-    confusion = np.sum([result.confusion for result in results if result.confusion], axis=0)
-    return f"{accuracy(confusion):.1f}% of {confusion.sum()}" if confusion.any() else "not measured"
+
+def _pooled(scores: Iterable["Score"]) -> str:
+    from wardround.protocol.views import Score
+
+    return str(Score.pooled(scores) or "not measured")

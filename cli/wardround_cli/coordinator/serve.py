@@ -7,7 +7,7 @@ import typer
 
 from wardround.errors import InputError
 from wardround.rest.access import DEFAULT_STATE
-from wardround_server.state import DEFAULT_RATE_PER_S, StateFolder
+from wardround_server.state import DEFAULT_RATE_PER_S, DEFAULT_SITE_TIMEOUT_S, StateFolder
 
 State = Annotated[
     Path | None,
@@ -43,6 +43,16 @@ def serve(
     rate_limit: Annotated[
         int, typer.Option(envvar="WARDROUND_RATE_LIMIT", min=1, help="Requests a second for each token.")
     ] = DEFAULT_RATE_PER_S,
+    site_timeout: Annotated[
+        int,
+        typer.Option(
+            envvar="WARDROUND_SITE_TIMEOUT",
+            min=60,
+            max=7 * 24 * 3600,
+            metavar="SECONDS",
+            help="How long a round waits for a connected site that shows no progress.",
+        ),
+    ] = DEFAULT_SITE_TIMEOUT_S,
     tls_cert: Annotated[
         Path | None, _tls_option("CERT", "The certificate, then its intermediates. Read again when it changes.")
     ] = None,
@@ -58,4 +68,4 @@ def serve(
         raise InputError("certificate_unusable", "--tls-key and --tls-ca go with --tls-cert.", "Give that too.")
     own = OwnCertificate.given(tls_cert, tls_key, tls_ca) if tls_cert else None
     start_logging()
-    run_service(StateFolder.find(state), Options(host, port, public_url, own, rate_limit, model))
+    run_service(StateFolder.find(state), Options(host, port, public_url, own, rate_limit, model, site_timeout))

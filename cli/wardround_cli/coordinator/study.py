@@ -152,6 +152,14 @@ def revoke_site(client: "Client", site: Annotated[str, typer.Argument(help="As `
         note(f"The model of {study} still holds what it taught. To remove it: wardround study withdraw {study} {site}")
 
 
+@app.command()
+@connected
+def confirm_site(client: "Client", site: Annotated[str, typer.Argument(help="As `study sites` shows it.")]) -> None:
+    """After a restore, vouch that a site which cannot connect has withdrawn nothing since the backup."""
+    client.confirm_site(site)
+    say(f"Rounds may build on what {site} has taught. If it connects and says otherwise, its word counts.")
+
+
 def _presence(site: "SiteView") -> str:
     return "revoked" if site.revoked else "online" if site.online else "offline"
 

@@ -2,7 +2,7 @@
 
 import logging
 import sys
-import time
+import threading
 from collections import Counter
 from contextlib import ExitStack
 from dataclasses import asdict
@@ -22,7 +22,6 @@ if TYPE_CHECKING:
     from wardround_client.dataset.domain import Domain
     from wardround_client.state import Offered, SiteState
 
-_RETRY_WITHDRAWALS_S = 60
 _LONGEST_VALUE = 24
 
 app = typer.Typer(help="Take part as a hospital.", no_args_is_help=True)
@@ -93,9 +92,7 @@ def run(
         membership = site.membership()
         logger.info("%s starts, with %d domain(s), for %s.", membership.site, len(site.offers()), membership.url)
         stack.enter_context(running(site))
-        while True:
-            coordinator.retry_withdrawals(site)
-            time.sleep(_RETRY_WITHDRAWALS_S)
+        threading.Event().wait()
 
 
 @app.command()

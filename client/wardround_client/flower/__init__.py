@@ -1,4 +1,4 @@
-"""The site's side of Flower: a SuperNode with outbound connections only, and the one app that it may run."""
+"""The site's side of Flower: a node with outbound connections only, and the one app that it may run."""
 
 import os
 

@@ -22,24 +22,27 @@ def client_app(jobs: Jobs, release: Release) -> ClientApp:
     app = ClientApp()
 
     def send(message: Message, task_id: bytes, task: Task | None, content: Answer) -> Message:
-        if isinstance(released := release(task, content), Failure):
-            jobs.cancel(task_id)
+        released = release(task, content)
+        if isinstance(released, Failure):
+            jobs.forget(task_id)
         return _reply(message, released)
 
     @app.query("start")
     def start(message: Message, context: Context) -> Message:
-        task_id, task = exchange.task_id(encoded := _content(message)), wire.decode(encoded, TASK)
+        encoded = _content(message)
+        task_id = exchange.task_id(encoded)
+        task = wire.decode(encoded, TASK)
         return send(message, task_id, task, jobs.start(task_id, task))
 
     @app.query("poll")
     def poll(message: Message, context: Context) -> Message:
-        task = jobs.task(task_id := _content(message))
-        return send(message, task_id, task, jobs.poll(task_id))
+        task_id = _content(message)
+        return send(message, task_id, jobs.task(task_id), jobs.poll(task_id))
 
     @app.query("cancel")
     def cancel(message: Message, context: Context) -> Message:
-        task = jobs.task(task_id := _content(message))
-        return send(message, task_id, task, jobs.cancel(task_id))
+        study = _content(message).decode()
+        return _reply(message, release(None, jobs.cancel(study)))
 
     return app
 

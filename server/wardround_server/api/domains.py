@@ -4,9 +4,10 @@ from pydantic import Field
 
 from wardround.errors import InputError
 from wardround.protocol.base import Frozen, Name
-from wardround.protocol.domains import DomainOffer
-from wardround.protocol.views import DomainView, RoundView, Withdrawal
+from wardround.protocol.domains import Confirmation, DomainOffer
+from wardround.protocol.views import Confirmed, DomainView, RoundView, Withdrawal
 from wardround_server.api.access import Actor, Caller, NameInPath, TheCoordinator, allow, guarded_router
+from wardround_server.refusals import Forbidden
 from wardround_server.service import Coordinator
 from wardround_server.store import domains, leftovers, studies, versions, withdrawals
 from wardround_server.store.tables import DomainRow, RoundRow, StudyRow
@@ -37,7 +38,8 @@ def offer_domain(
 @allow("admin", "coordinator")
 def list_domains(study: NameInPath, coordinator: TheCoordinator) -> list[DomainView]:
     with coordinator.database.reading() as session:
-        held = versions.held(session, row := studies.get(session, study))
+        row = studies.get(session, study)
+        held = versions.held(session, row)
         return [_view(domain, row, held) for domain in domains.offered(session, study).values()]
 
 
@@ -57,15 +59,38 @@ def withdraw_site(study: NameInPath, body: NewWithdrawal, coordinator: TheCoordi
     return _withdraw(coordinator, actor, study, body.site, body.domain)
 
 
+@router.post("/v1/sites/{name}/confirm")
+@allow("admin", "coordinator", "site")
+def confirm_site(
+    name: NameInPath, body: Confirmation, coordinator: TheCoordinator, caller: Caller, actor: Actor
+) -> Confirmed:
+    """Says that the site has withdrawn these domains and no others. After a restore, rounds wait for this.
+
+    A site sends it whenever it connects. A coordinator may send it for a site that cannot.
+    """
+    if caller.role == "site" and caller.name != name:
+        raise Forbidden("role_forbidden", f"The token is that of the site {caller.name}.", "Use the site's own name.")
+    with coordinator.database.writing() as session:
+        missed = withdrawals.confirm(session, actor, name, body.withdrawals)
+    if missed:
+        _erase_withdrawn(coordinator)
+    return Confirmed(missed=[f"{domain.study}/{domain.id}" for domain in missed])
+
+
 def _withdraw(coordinator: Coordinator, actor: str, study: str, site: str, name: str | None) -> Withdrawal:
     with coordinator.database.writing() as session:
-        ids, round_ = withdrawals.withdraw(session, actor, row := studies.get(session, study), site, name)
-    coordinator.queue.wake()
-    leftovers.sweep(coordinator.database, coordinator.state.models)
-    # An offer has figures too, even one that made no file.
-    coordinator.database.scrub()
+        row = studies.get(session, study)
+        ids, round_ = withdrawals.withdraw(session, actor, row, site, name)
+    _erase_withdrawn(coordinator)
     view = RoundView.model_validate(round_, from_attributes=True) if round_ else None
     return Withdrawal(domains=ids, round=view, note=_note(row, ", ".join(ids), round_))
+
+
+def _erase_withdrawn(coordinator: Coordinator) -> None:
+    coordinator.queue.wake()
+    leftovers.delete_purged(coordinator.database, coordinator.state.models)
+    # An offer has figures too, even one that made no file.
+    coordinator.database.scrub()
 
 
 def _note(study: StudyRow, names: str, round_: RoundRow | None) -> str:

@@ -39,6 +39,7 @@ _BODIES: dict[str, dict[str, Json]] = {
         "Offered": {"name": "dermoscopy"},
         "Approved": {"name": "dermoscopy", "approved": True, "digest": "5f" * 32, "classes": {"0": 410, "1": 65}},
     },
+    "POST /v1/sites/{name}/confirm": {"It has withdrawn nothing": {"withdrawals": []}},
     f"POST {_STUDY}/rounds": {"One domain": {"domains": ["north/dermoscopy"]}},
     f"POST {_STUDY}/withdrawals": {
         "A whole site": {"site": "north"},

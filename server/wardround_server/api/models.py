@@ -1,9 +1,13 @@
 """Model versions: reading, publishing, downloading and purging."""
 
-from typing import Literal
+import os
+from collections.abc import Iterator, Mapping, Sequence
+from functools import partial
+from typing import IO, Literal
 
-from fastapi.responses import FileResponse
+from fastapi.responses import StreamingResponse
 from pydantic import Field
+from sqlalchemy.orm import Session
 
 from wardround.protocol.base import Frozen, Text
 from wardround.protocol.views import Tombstone, VersionView
@@ -25,6 +29,8 @@ router = guarded_router("models")
 
 # The other files of a version hold what single sites sent.
 PublicFile = Literal["manifest.json", "model.safetensors"]
+_MEDIA_TYPES = {"manifest.json": "application/json", "model.safetensors": "application/octet-stream"}
+_CHUNK_BYTES = 1 << 20
 
 
 class Publication(Frozen):
@@ -34,18 +40,19 @@ class Publication(Frozen):
 @router.get("/v1/studies/{study}/models")
 @allow("admin", "coordinator", "clinician")
 def list_versions(study: NameInPath, coordinator: TheCoordinator, page: Page) -> list[VersionView | Tombstone]:
-    with coordinator.database.reading() as session:
-        found = versions.page(session, row := studies.get(session, study), page.after, page.limit)
+    with coordinator.database.snapshot() as session:
+        row = studies.get(session, study)
+        found = listed(session, row, versions.page(session, row, page.after, page.limit))
     page.link_next([version.version for version in found])
-    return [listed(row, version) for version in found]
+    return found
 
 
 @router.get("/v1/studies/{study}/models/{version}")
 @allow("admin", "coordinator", "clinician")
 def show_version(study: NameInPath, version: NumberInPath, coordinator: TheCoordinator) -> VersionView:
-    with coordinator.database.reading() as session:
+    with coordinator.database.snapshot() as session:
         row = studies.get(session, study)
-        return _view(row, versions.get(session, row, version))
+        return _view(row, versions.get(session, row, version), versions.superseded(session, row))
 
 
 @router.post("/v1/studies/{study}/models/{version}/publish")
@@ -61,48 +68,66 @@ def publish_version(
     with coordinator.database.writing() as session:
         row = studies.get(session, study)
         publication.publish(session, actor, row, version, body.override_reason if body else None)
-        view = _view(row, versions.get(session, row, version))
-    leftovers.sweep(coordinator.database, coordinator.state.models)
+        view = _view(row, versions.get(session, row, version), versions.superseded(session, row))
+    leftovers.delete_purged(coordinator.database, coordinator.state.models)
     return view
 
 
 @router.post("/v1/studies/{study}/models/{version}/purge")
 @allow("admin", "coordinator")
 def purge_version(study: NameInPath, version: NumberInPath, coordinator: TheCoordinator, actor: Actor) -> Tombstone:
-    """Deletes the files and figures of a version that is not published, for good. Safe to repeat."""
+    """Deletes a version that is not published, for good. Only its scores stay. Safe to repeat."""
     with coordinator.database.writing() as session:
-        found = versions.find(session, row := studies.get(session, study), version)
-        publication.purge(session, actor, row, found, "A coordinator asked for it.")
-    leftovers.sweep(coordinator.database, coordinator.state.models)
+        row = studies.get(session, study)
+        found = versions.find(session, row, version)
+        publication.purge_on_request(session, actor, row, found)
+    leftovers.delete_purged(coordinator.database, coordinator.state.models)
     return _tombstone(found)
 
 
-@router.get("/v1/studies/{study}/models/{version}/files/{name}", response_class=FileResponse)
+@router.get("/v1/studies/{study}/models/{version}/files/{name}", response_class=StreamingResponse)
 @allow("admin", "coordinator", "clinician")
 def download_file(
     study: NameInPath, version: NumberInPath, name: PublicFile, coordinator: TheCoordinator, caller: Caller
-) -> FileResponse:
+) -> StreamingResponse:
     """A folder with both files predicts offline. Clinicians get only the published version."""
-    with coordinator.database.reading() as session:
+    with coordinator.database.snapshot() as session:
         row = studies.get(session, study)
         versions.get(session, row, version)
-    publication.require_not_leaving(row, version)
-    if caller.role == "clinician" and version != row.published_version:
-        cause = f"Version {version} is not the published one."
-        raise Forbidden("version_unpublished", cause, "Download the published version, or ask a coordinator.")
-    path = versions.folder_of(coordinator.state.models, row, version) / name
-    if not path.is_file():
+        publication.require_not_leaving(row, version)
+        if caller.role == "clinician" and version != row.published_version:
+            cause = f"Version {version} is not the published one."
+            raise Forbidden("version_unpublished", cause, "Download the published version, or ask a coordinator.")
+        publication.require_not_superseded(session, row, version)
+    try:
+        # Once it is open, a purge cannot cut the answer short.
+        file = (versions.folder_of(coordinator.state.models, row, version) / name).open("rb")
+    except OSError:
+        # A purge may have come first, and is then the better explanation.
+        show_version(study, version, coordinator)
         cause = f"{name} of version {version} is missing from the coordinator's state folder."
-        raise Unavailable("model_unavailable", cause, "Ask its operator to restore the file from a backup.")
-    return FileResponse(path, filename=name)
+        raise Unavailable("model_unavailable", cause, "Ask its operator to restore the file from a backup.") from None
+    size = os.fstat(file.fileno()).st_size
+    headers = {"Content-Length": str(size), "Content-Disposition": f'attachment; filename="{name}"'}
+    return StreamingResponse(_chunks(file), headers=headers, media_type=_MEDIA_TYPES[name])
 
 
-def listed(study: StudyRow, row: VersionRow) -> VersionView | Tombstone:
-    return _tombstone(row) if row.purged_at else _view(study, row)
+def _chunks(file: IO[bytes]) -> Iterator[bytes]:
+    with file:
+        yield from iter(partial(file.read, _CHUNK_BYTES), b"")
 
 
-def _view(study: StudyRow, row: VersionRow) -> VersionView:
-    more = {"published": row.version == study.published_version, "traces": row.traces}
+def listed(session: Session, study: StudyRow, rows: Sequence[VersionRow]) -> list[VersionView | Tombstone]:
+    superseded = versions.superseded(session, study)
+    return [_tombstone(row) if row.purged_at else _view(study, row, superseded) for row in rows]
+
+
+def _view(study: StudyRow, row: VersionRow, superseded: Mapping[int, list[str]]) -> VersionView:
+    more = {
+        "published": row.version == study.published_version,
+        "traces": row.traces,
+        "superseded": superseded.get(row.version, []),
+    }
     return VersionView.model_validate((row.manifest or {}) | more)
 
 

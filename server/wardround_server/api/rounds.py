@@ -70,7 +70,7 @@ def show_round(study: NameInPath, number: NumberInPath, coordinator: TheCoordina
 @router.post("/v1/studies/{study}/rounds/{number}/cancel")
 @allow("admin", "coordinator")
 def cancel_round(study: NameInPath, number: NumberInPath, coordinator: TheCoordinator, actor: Actor) -> RoundView:
-    """A running round stays `running` until it has stopped, and then makes no version. Not for withdrawals."""
+    """A running round stays `running` until its sites have stopped, and makes no version. Not for withdrawals."""
     with coordinator.database.writing() as session:
         round_ = rounds.get(session, studies.get(session, study), number)
         rounds.cancel(session, actor, round_)

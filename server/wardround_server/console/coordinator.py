@@ -10,7 +10,7 @@ from wardround.protocol.views import VersionView
 from wardround_server.api import models, rounds, sites, studies
 from wardround_server.api.access import MAX_INTEGER, NameInPath, TheCoordinator, allow_like
 from wardround_server.api.domains import list_domains
-from wardround_server.console.figures import Results, in_order
+from wardround_server.console.figures import PurgedResults, Results, change_rows, in_order
 from wardround_server.console.pages import Viewer, page_router
 from wardround_server.store import rounds as stored_rounds
 from wardround_server.store import studies as stored_studies
@@ -49,13 +49,17 @@ def show_rounds(
     study: NameInPath, viewer: Viewer, coordinator: TheCoordinator, before: Number = MAX_INTEGER
 ) -> Response:
     with coordinator.database.reading() as session:
-        found = stored_rounds.latest(session, stored_studies.get(session, study), before, ON_A_PAGE + 1)
+        row = stored_studies.get(session, study)
+        found = stored_rounds.latest(session, row, before, ON_A_PAGE + 1)
+        superseded = stored_versions.superseded(session, row)
     return viewer.page(
         "rounds.html",
         study=studies.show_study(study, coordinator),
         domains=list_domains(study, coordinator),
         sites={site.name: site for site in sites.list_sites(coordinator)},
         rounds=[rounds.view_of_round(round_) for round_ in found[:ON_A_PAGE]],
+        change_rows=change_rows,
+        superseded=superseded,
         has_older=len(found) > ON_A_PAGE,
     )
 
@@ -69,8 +73,13 @@ def show_versions(
         row = stored_studies.get(session, study)
         found = stored_versions.latest(session, row, before, ON_A_PAGE + 1)
         kept = [version.version for version in stored_versions.kept(session, row)]
-    listed = [models.listed(row, version) for version in found[:ON_A_PAGE]]
-    results = {each.version: Results(each) for each in reversed(listed) if isinstance(each, VersionView)}
+        listed = models.listed(session, row, found[:ON_A_PAGE])
+        superseded = stored_versions.superseded(session, row)
+    results: dict[int, Results | PurgedResults] = {
+        each.version: Results(each) if isinstance(each, VersionView) else PurgedResults(each)
+        for each in reversed(listed)
+        if isinstance(each, VersionView) or each.scores
+    }
     return viewer.page(
         "versions.html",
         study=studies.show_study(study, coordinator),
@@ -78,6 +87,7 @@ def show_versions(
         results=results,
         domains=in_order(each.domains for each in results.values()),
         kept=kept,
+        superseded=superseded,
         has_older=len(found) > ON_A_PAGE,
     )
 

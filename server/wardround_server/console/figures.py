@@ -1,7 +1,7 @@
 """The numbers in a version's pictures. What is withheld is replaced here, so no template can let it slip."""
 
 import math
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from statistics import NormalDist
 
@@ -9,6 +9,7 @@ import numpy as np
 
 from wardround.learning.accuracy import balanced_accuracy
 from wardround.protocol.results import DomainResult, Manifest
+from wardround.protocol.views import Change, Score, Tombstone
 from wardround_server.console.withholding import MIN_CASES, withheld_cells, withheld_classes
 
 WITHHELD = "withheld"
@@ -78,6 +79,44 @@ class Results:
             for label, counts, hidden in rows
             if (cases := sum(counts))
         }
+
+
+class PurgedResults:
+    """What the accuracy grid still shows of a purged version."""
+
+    def __init__(self, tombstone: Tombstone) -> None:
+        shown = {domain: score for domain, score in tombstone.scores.items() if score.cases >= MIN_CASES}
+        self.domains = {domain: figure_of(score) for domain, score in tombstone.scores.items()}
+        self.accuracy = figure_of(Score.pooled(shown.values())) if shown else WITHHELD
+
+
+@dataclass(frozen=True)
+class ChangeRow:
+    """`difference` is the change of accuracy as a share, or the reason why there is none."""
+
+    title: str
+    before: Figure
+    after: Figure
+    difference: float | str
+
+
+def change_rows(changes: Sequence[Change]) -> list[ChangeRow]:
+    """A round's before and after. A domain that is withheld is not in the pooled row either."""
+    shown = [change for change in changes if change.after and change.after.cases >= MIN_CASES]
+    return [_change_row(change) for change in (*changes, Change.pooled(shown)) if change]
+
+
+def _change_row(change: Change) -> ChangeRow:
+    after = figure_of(change.after)
+    if change.points is None or after == WITHHELD:
+        return ChangeRow(change.domain, figure_of(change.before), after, change.note or WITHHELD)
+    return ChangeRow(change.domain, figure_of(change.before), after, change.points / 100)
+
+
+def figure_of(score: Score | None) -> Figure:
+    if score is None:
+        return "\N{EN DASH}"
+    return Share(score.right, score.cases) if score.cases >= MIN_CASES else WITHHELD
 
 
 def in_order(groups: Iterable[Iterable[str]]) -> list[str]:

@@ -1,12 +1,14 @@
-"""The only way from the public port to the SuperLink, which would obey anyone. It admits enrolled keys alone."""
+"""The only way from the public port to the SuperLink, which obeys whoever reaches it. It admits enrolled keys alone."""
 
 import asyncio
 import logging
 import math
+import socket
+import ssl
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
-from functools import partial
+from functools import cached_property, partial
 from typing import TypeVar
 
 import anyio
@@ -14,20 +16,23 @@ import httpx
 from fastapi import APIRouter, HTTPException, Request, Response, status
 from starlette.requests import ClientDisconnect
 
+from wardround.processes import LOOPBACK
 from wardround.protocol.exchange import PART_BYTES
 from wardround_server.flower.link import Link, LinkLost
-from wardround_server.flower.relay import Relay
 from wardround_server.flower.superlink import FLEET_CALLS, caller, refusal_of, require_own_reply
 
 # A reply's list of parts has to fit in one call, which bounds a reply at about 1 GB.
 MAX_CALL_BYTES = 16 << 10
 MAX_OBJECT_BYTES = PART_BYTES + MAX_CALL_BYTES
-# A node sleeps 3 s after an empty pull, and gives up on a call after 30 s.
+# A node gives up on a call after 30 s.
 HOLD_S = 20
 _BODY_WAIT_S = 300
 _START_WAIT_S = 4
 _THREADS = 32
 _COMPLAIN_EVERY_S = 60
+# A process that gets this while it runs no SuperLink must not pass the call on again.
+_RELAYED = "wardround-relayed"
+_RELAY_TIMEOUT = httpx.Timeout(60, connect=3)
 
 Result = TypeVar("Result")
 log = logging.getLogger(__name__)
@@ -49,7 +54,7 @@ def fleet_router(link: Link) -> APIRouter:
 
 class _Gateway:
     def __init__(self, link: Link) -> None:
-        self._link, self._presence, self._relay = link, link.presence, Relay(link)
+        self._link, self._presence, self._relay = link, link.presence, _Relay(link)
         # Threads of their own: sites that wait for a SuperLink must not hold up predictions, nor the reverse.
         self._threads = anyio.CapacityLimiter(_THREADS)
         self._complained_at = -math.inf
@@ -103,7 +108,7 @@ class _Gateway:
         answer = await self._forward(call)
         if answer.status_code != status.HTTP_200_OK or answer.content:
             return answer
-        self._presence.recheck_close_calls(call.node, ticket)
+        self._presence.settle(call.node, ticket)
         return await self._forward(call) if await self._message_arrives(request, call.node, ticket) else answer
 
     async def _message_arrives(self, request: Request, node: str, ticket: int) -> bool:
@@ -121,6 +126,37 @@ class _Gateway:
 
     async def _in_thread(self, work: Callable[[], Result]) -> Result:
         return await anyio.to_thread.run_sync(work, limiter=self._threads)
+
+
+class _Relay:
+    """Passes a fleet call on to the process that runs the SuperLink."""
+
+    def __init__(self, link: Link) -> None:
+        self._link = link
+
+    @cached_property
+    def _http(self) -> httpx.AsyncClient:
+        return httpx.AsyncClient(
+            verify=ssl.create_default_context(cafile=self._link.state.ca_file),
+            trust_env=False,
+            timeout=_RELAY_TIMEOUT,
+            limits=httpx.Limits(max_connections=None, keepalive_expiry=2),
+        )
+
+    async def forward(self, call: str, headers: Mapping[str, str], body: bytes) -> httpx.Response:
+        notice = self._link.notice()
+        if _RELAYED in headers or not notice.local_url:
+            raise LinkLost("No process runs the SuperLink.")
+        url = httpx.URL(f"{notice.local_url}/v1/fleet/{call}")
+        if notice.machine != socket.gethostname() and url.host in (LOOPBACK, "::1"):
+            url = url.copy_with(host=notice.machine)
+        try:
+            # Every process has a certificate for loopback from this folder's authority, whatever its machine.
+            return await self._http.post(
+                url, content=body, headers={**headers, _RELAYED: "1"}, extensions={"sni_hostname": LOOPBACK}
+            )
+        except httpx.HTTPError as error:
+            raise LinkLost(f"The process that runs the SuperLink does not answer at {url.netloc.decode()}.") from error
 
 
 async def _read(request: Request, call: str) -> bytes:

@@ -6,28 +6,39 @@ import threading
 import time
 from collections import deque
 from collections.abc import Callable, Collection, Iterator, Mapping
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
 
 from wardround.files import write_atomically
 from wardround.processes import Child, Supervisor
-from wardround.protocol.domains import DomainRef
-from wardround.protocol.replies import Progress
+from wardround.protocol.base import Frozen
 from wardround_server.chores import repeating
-from wardround_server.flower.attempt import Attempt, Patience
-from wardround_server.flower.notice import Notice
 from wardround_server.flower.presence import RETURN_S, SILENCE_S, Presence
+from wardround_server.flower.sites import FlowerSites, Patience, Watcher, cancel_at
 from wardround_server.flower.superlink import READY_LINE, LinkLost, SuperLink
 from wardround_server.rounds.sites import Sites
-from wardround_server.state import StateFolder
+from wardround_server.state import DEFAULT_SITE_TIMEOUT_S, StateFolder
 
 __all__ = ["Link", "LinkLost"]
 
 _START_WAIT_S = 120
 _KEEP_ALIVE_S = 15
 _NOTICE_EVERY_S = 0.25
+# Stands for the rounds that the last process left running, until the first of them goes on.
+_INHERITED = ""
 
 log = logging.getLogger(__name__)
+
+
+class Notice(Frozen):
+    """What the process that runs the SuperLink tells the other processes of its state folder, and its successor."""
+
+    machine: str = ""
+    local_url: str = ""
+    online: frozenset[str] = frozenset()
+    in_round: bool = False
+    awaited: frozenset[str] = frozenset()
 
 
 class Link:
@@ -36,10 +47,19 @@ class Link:
     `enrolled` gives the ids of the nodes that may connect now. `local_url` is this process's own address.
     """
 
-    def __init__(self, state: Path, enrolled: Callable[[], Collection[str]], local_url: str = "") -> None:
-        self.state, self.enrolled, self._local_url = StateFolder(state.absolute()), enrolled, local_url
+    def __init__(
+        self,
+        state: Path,
+        enrolled: Callable[[], Collection[str]],
+        local_url: str = "",
+        site_timeout_s: float = DEFAULT_SITE_TIMEOUT_S,
+    ) -> None:
+        self.state = StateFolder(state.absolute())
+        self.enrolled = enrolled
+        self.site_timeout_s = site_timeout_s
         self.presence = Presence()
         self.is_here = False
+        self._local_url = local_url
         self._folder = self.state.root / "flower"
         self._notice_file = self._folder / "notice.json"
         self._supervisor = Supervisor("The SuperLink", self._launch, self._read_line, self._note_exit)
@@ -48,13 +68,14 @@ class Link:
         self._chores = ExitStack()
         self._ready: SuperLink | None = None
         self._stopped = False
-        # It outlasts an attempt that is lost, since the next one goes on with the same round.
-        self._round_began: float | None = None
+        # By study. An entry outlasts an attempt that is lost, since the next one goes on with the same round.
+        self._round_began: dict[str, float] = {}
 
     def start(self) -> None:
         """Returns at once. What needs the SuperLink waits for it."""
-        if (before := self.notice()).in_round:
-            self._round_began = time.monotonic()
+        before = self.notice()
+        if before.in_round:
+            self._round_began[_INHERITED] = time.monotonic()
             self.presence.expect(before.awaited, RETURN_S)
         self.is_here = True
         self._supervisor.start()
@@ -63,7 +84,9 @@ class Link:
     def stop(self) -> None:
         """Ends held fleet calls, and running attempts with `LinkLost`. Sites keep working. Repeatable."""
         with self._changed:
-            superlink, self._ready, self._stopped = self._ready, None, True
+            superlink = self._ready
+            self._ready = None
+            self._stopped = True
             self._changed.notify_all()
         self._chores.close()
         self.presence.close()
@@ -82,40 +105,59 @@ class Link:
             return self._ready
 
     def notice(self) -> Notice:
-        return Notice.read(self._notice_file)
+        """The file is made anew at each start, so one that is absent or unreadable only means no news."""
+        try:
+            return Notice.model_validate_json(self._notice_file.read_bytes())
+        except (OSError, ValueError):
+            return Notice()
 
     def online_nodes(self) -> set[str]:
         return self.presence.online() if self.is_here else set(self.notice().online)
 
     @contextmanager
-    def attempt(
-        self,
-        nodes: Mapping[str, str],
-        on_progress: Callable[[DomainRef, Progress], None],
-        is_cancelled: Callable[[], bool],
-    ) -> Iterator[Sites]:
-        """One Flower run. `nodes` gives each site's node id; `on_progress` is called from other threads."""
-        began = self._round_began = self._round_began or time.monotonic()
+    def attempt(self, study: str, nodes: Mapping[str, str], watcher: Watcher) -> Iterator[Sites]:
+        """One Flower run. `nodes` gives each site's node id."""
+        began = self._round_began.setdefault(study, self._round_began.pop(_INHERITED, time.monotonic()))
         superlink = self.superlink()
-        run, patience = superlink.start_run(), Patience(self.presence, self.enrolled, began)
+        run = superlink.start_run()
+        patience = Patience(self.presence, self.enrolled, began)
         is_over = True
         try:
             with repeating("keep the Flower run alive", run.keep_alive, _KEEP_ALIVE_S):
-                yield Attempt(run, patience, nodes, on_progress, is_cancelled, lambda: self._ready is not superlink)
+                yield FlowerSites(
+                    run, patience, nodes, watcher, self.site_timeout_s, lambda: self._ready is not superlink
+                )
         except LinkLost:
             is_over = False
             raise
         finally:
-            self._round_began = None if is_over else began
+            if is_over:
+                del self._round_began[study]
             superlink.stop_run(run.id)
 
+    def call_off(self, study: str, nodes: Mapping[str, str]) -> list[str]:
+        """Ends the study's work at every site that may be connected. Returns those that have not answered."""
+        superlink = self.superlink()
+        awaited = self.presence.awaited(time.monotonic())
+        sites = [site for site, node in nodes.items() if node in awaited]
+        run = superlink.start_run()
+        with ThreadPoolExecutor(max(1, len(sites))) as pool:
+            answered = list(pool.map(lambda site: cancel_at(run, self.presence, nodes[site], study), sites))
+        superlink.stop_run(run.id)
+        if self._ready is not superlink:
+            raise LinkLost("The SuperLink stopped.")
+        self._round_began.pop(study, None)
+        self._round_began.pop(_INHERITED, None)
+        return sorted(site for site, has_answered in zip(sites, answered, strict=True) if not has_answered)
+
     def _tell(self) -> None:
+        beginnings = list(self._round_began.values())
         notice = Notice(
             machine=socket.gethostname(),
             local_url=self._local_url,
             online=frozenset(self.presence.online()),
-            in_round=self._round_began is not None,
-            awaited=frozenset(self.presence.awaited(self._round_began or time.monotonic())),
+            in_round=bool(beginnings),
+            awaited=frozenset(self.presence.awaited(min(beginnings, default=time.monotonic()))),
         )
         if notice != self.notice():
             write_atomically(self._notice_file, notice.model_dump_json().encode())

@@ -26,7 +26,7 @@ class Presence:
         self._sent: Counter[str] = Counter()
         self._settled: Counter[str] = Counter()
         self._held: dict[Callable[[], object], str] = {}
-        self._closed = False
+        self.is_closed = False
 
     def listen_afresh(self) -> None:
         """Silence while the SuperLink was down says nothing about a node. The new one meets a node at its next call,
@@ -50,6 +50,7 @@ class Presence:
     def left(self, node: str) -> None:
         with self._changed:
             self._left_at[node] = time.monotonic()
+            self._wake(node)
 
     def has_left(self, node: str) -> bool:
         return node in self._left_at
@@ -59,11 +60,16 @@ class Presence:
             recently = time.monotonic() - SILENCE_S
             return {node for node, heard_at in self._heard_at.items() if heard_at > recently} - set(self._left_at)
 
-    def awaited(self, round_began: float) -> set[str]:
-        """The nodes that are online or may soon be. One that signed off before the round is not coming."""
+    def awaited(self, round_began: float) -> dict[str, float]:
+        """The nodes that are online or may soon be, each with the seconds for which that holds.
+
+        One that signed off before the round is not coming.
+        """
         with self._changed:
+            now = time.monotonic()
             gone = {node for node, left_at in self._left_at.items() if left_at < round_began}
-            return {node for node, until in self._awaited_until.items() if until > time.monotonic()} - gone
+            awaited = self._awaited_until.items()
+            return {node: until - now for node, until in awaited if until > now and node not in gone}
 
     def silent_s(self, node: str) -> float:
         return time.monotonic() - max(self._heard_at.get(node, 0), self._listening_since)
@@ -74,12 +80,15 @@ class Presence:
     def announce_message(self, node: str) -> int:
         with self._changed:
             self._sent[node] += 1
-            for wake, waiting in self._held.items():
-                if waiting == node:
-                    wake()
+            self._wake(node)
             return self._sent[node]
 
-    def recheck_close_calls(self, node: str, ticket: int) -> None:
+    def _wake(self, node: str) -> None:
+        for wake, waiting in self._held.items():
+            if waiting == node:
+                wake()
+
+    def settle(self, node: str, ticket: int) -> None:
         with self._changed:
             self._settled[node] = max(self._settled[node], ticket)
             self._changed.notify_all()
@@ -93,7 +102,7 @@ class Presence:
         """Calls `wake`, from any thread, once there is a message after `ticket` or the coordinator closes."""
         with self._changed:
             self._held[wake] = node
-            if self._closed or self._sent[node] > ticket:
+            if self.is_closed or self._sent[node] > ticket:
                 wake()
         try:
             yield
@@ -103,6 +112,6 @@ class Presence:
 
     def close(self) -> None:
         with self._changed:
-            self._closed = True
+            self.is_closed = True
             for wake in self._held:
                 wake()

@@ -1,24 +1,35 @@
 """Every use of Flower's internal names on the coordinator's side. They hold for flwr 1.42.0 exactly."""
 
 import base64
+import datetime
+import ipaddress
+import os
 import secrets
 import ssl
+import threading
 import time
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 import httpx
+import uvicorn
+from cryptography import x509
+from cryptography.hazmat.primitives import hashes, serialization
+from cryptography.hazmat.primitives.asymmetric import ec
 from flwr.app import ConfigRecord, Metadata, RecordDict
 from flwr.app.message import make_message
 from flwr.cli.build import build_fab_from_files
-from flwr.common.constant import SUPERLINK_NODE_ID, ErrorCode, Status
+from flwr.common.constant import HEARTBEAT_INTERVAL_INF, NOOP_ACCOUNT_NAME, NOOP_FLWR_AID, SUPERLINK_NODE_ID, ErrorCode
 from flwr.common.serde import run_from_proto
 from flwr.proto import control_pb2, fleet_pb2, heartbeat_pb2, message_pb2, runtime_pb2
 from flwr.proto.fab_pb2 import Fab, GetFabRequest
+from flwr.proto.node_pb2 import NodeInfo
 from flwr.proto.run_pb2 import GetRunRequest
-from flwr.supercore.constant import FLEET_HTTP_PUBLIC_KEY_HEADER, TaskType
+from flwr.server.superlink.linkstate import InMemoryLinkState, linkstate_factory
+from flwr.supercore.constant import FLEET_HTTP_PUBLIC_KEY_HEADER, NodeStatus, TaskType
 from flwr.supercore.control import ControlHttpClient
 from flwr.supercore.error import ApiErrorCode
 from flwr.supercore.interceptors import RuntimeTokenHttpInterceptor, SuperExecAuthHttpInterceptor
@@ -30,13 +41,12 @@ from wardround.errors import MismatchError
 from wardround.files import write_atomically
 from wardround.processes import LOOPBACK, Child, flower_environment, free_port, start_child
 from wardround.protocol import exchange
-from wardround_server.flower.loopback_certificate import write_loopback_certificate
 from wardround_server.flower.node_keys import fingerprint, flower_number
 
 READY_LINE = "Uvicorn running on"
 PROTOBUF = "application/protobuf"
-MESSAGE_LIFE_S = 900
-_PROGRAM = "wardround_server.flower.superlink_process:main"
+_MESSAGE_LIFE_S = 900
+_PROGRAM = "wardround_server.flower.superlink:serve"
 
 # All that a site may ask. It cannot register a key, and it never reaches the Control or Runtime API.
 FLEET_CALLS: dict[str, Any] = {
@@ -63,7 +73,7 @@ license = "Apache-2.0"
 [tool.flwr.app]
 publisher = "wardround"
 [tool.flwr.app.components]
-serverapp = "wardround_server.flower.attempt:Attempt"
+serverapp = "wardround_server.flower.sites:FlowerSites"
 clientapp = "wardround_client.flower.client_app:client_app"
 """
 }
@@ -88,7 +98,7 @@ def caller(headers: Mapping[str, str]) -> str:
 
 
 def refusal_of(call: str) -> httpx.Response:
-    """What Flower answers to a key that it does not know, since a SuperNode acts on that."""
+    """What Flower answers to a key that it does not know, since a node acts on that."""
     if call != "activate-node":
         return httpx.Response(httpx.codes.UNAUTHORIZED, json={"detail": "Invalid SuperNode authentication"})
     refusal = {"code": ApiErrorCode.FLEET_NODE_ACTIVATION_FAILED, "detail": "Failed to activate SuperNode."}
@@ -164,7 +174,7 @@ class Run:
             reply_to_message_id="",
             group_id="",
             created_at=time.time(),
-            ttl=MESSAGE_LIFE_S,
+            ttl=_MESSAGE_LIFE_S,
             message_type=f"query.{order}",
         )
         records = RecordDict({name: ConfigRecord(part) for name, part in exchange.split(content).items()})
@@ -187,7 +197,11 @@ class Run:
 
 
 class SuperLink:
-    """One start of `flower-superlink`, on a free loopback port."""
+    """One start of `flower-superlink`, on a free loopback port.
+
+    Its Control API would obey any local user, so it talks only to a client that has its own key, which only the
+    coordinator's user can read.
+    """
 
     def __init__(self, folder: Path) -> None:
         self._folder = folder
@@ -196,10 +210,12 @@ class SuperLink:
         write_atomically(folder / "executor.secret", self._secret)
         # Flower checks node keys only over TLS, even on loopback.
         write_loopback_certificate(folder / "loopback.pem", folder / "loopback.key")
+        tls = ssl.create_default_context(cafile=folder / "loopback.pem")
+        tls.load_cert_chain(folder / "loopback.pem", folder / "loopback.key")
         self._connections = httpx.HTTPTransport(
-            verify=ssl.create_default_context(cafile=folder / "loopback.pem"),
+            verify=tls,
             # Shorter than the server's 5 s, so that no request meets a connection as it closes.
-            limits=httpx.Limits(keepalive_expiry=2),
+            limits=httpx.Limits(max_connections=None, keepalive_expiry=2),
         )
         self._http = httpx.Client(
             base_url=f"https://{LOOPBACK}:{self._port}",
@@ -208,6 +224,7 @@ class SuperLink:
             timeout=60,
         )
         self._control = _Control(self._http)
+        self._starting_run = threading.Lock()
 
     def launch(self) -> Child:
         options = {
@@ -237,10 +254,10 @@ class SuperLink:
             master_secret=self._secret, protected_methods={"/flwr.proto.Runtime/AcquireTask"}
         )
         wanted = runtime_pb2.AcquireTaskRequest(supported_task_types=[TaskType.SERVER_APP])
-        with _lost_on_error():
-            # Otherwise the task acquired here could be that of a run whose start was cut short.
-            self.stop_stale_runs()
-            self._control.StartRun(control_pb2.StartRunRequest(fab=Fab(content=build_fab_from_files(bundle)[0])))
+        start = control_pb2.StartRunRequest(fab=Fab(content=build_fab_from_files(bundle)[0]))
+        with self._starting_run, _lost_on_error():
+            self._control.StartRun(start)
+            # This is the oldest pending task. If a start was cut short it is that one's, which serves as well.
             return Run(self._http, _Runtime(self._http, [guard]).AcquireTask(wanted).token)
 
     def stop_run(self, run_id: int) -> None:
@@ -248,7 +265,63 @@ class SuperLink:
         with suppress(httpx.HTTPError):
             self._control.StopRun(control_pb2.StopRunRequest(run_id=run_id))
 
-    def stop_stale_runs(self) -> None:
-        for run_id, run in self._control.ListRuns(control_pb2.ListRunsRequest()).run_dict.items():
-            if run.status.status != Status.FINISHED:
-                self.stop_run(run_id)
+
+def write_loopback_certificate(certificate_file: Path, key_file: Path) -> None:
+    """The certificate that the coordinator and its SuperLink show each other. No site ever sees it."""
+    key = ec.generate_private_key(ec.SECP256R1())
+    name = x509.Name.from_rfc4514_string("CN=wardround SuperLink")
+    # It is trusted by itself alone and replaced at every start, so dates would add only a way to fail.
+    always = datetime.datetime(2000, 1, 1), datetime.datetime(9999, 12, 31)
+    certificate = (
+        x509.CertificateBuilder(name, name, key.public_key(), x509.random_serial_number(), *always)
+        .add_extension(x509.SubjectAlternativeName([x509.IPAddress(ipaddress.ip_address(LOOPBACK))]), False)
+        .sign(key, hashes.SHA256())
+    )
+    pem = serialization.Encoding.PEM
+    write_atomically(certificate_file, certificate.public_bytes(pem))
+    write_atomically(key_file, key.private_bytes(pem, serialization.PrivateFormat.PKCS8, serialization.NoEncryption()))
+
+
+class _KeyedState(InMemoryLinkState):
+    """Flower's state in memory, with nothing about who may connect.
+
+    So no site's reply reaches the disk through Flower, and a new SuperLink knows each node by the id that it already
+    uses.
+
+    The gateway admits only enrolled keys, and knows who is online. Flower's own account of that would keep a
+    killed node's successor out for a minute, and throw away the reply of a node whose heartbeat is late.
+    """
+
+    def get_node_id_by_public_key(self, public_key: bytes) -> int | None:
+        """Flower asks this once it has checked the key's signature."""
+        number = flower_number(fingerprint(public_key))
+        new = NodeInfo(
+            node_id=number,
+            public_key=public_key,
+            owner_aid=NOOP_FLWR_AID,
+            owner_name=NOOP_ACCOUNT_NAME,
+            status=NodeStatus.ONLINE,
+            online_until=HEARTBEAT_INTERVAL_INF,
+        )
+        with self.lock:
+            return number if self.nodes.setdefault(number, new).public_key == public_key else None
+
+    def activate_node(self, node_id: int, heartbeat_interval: float) -> bool:
+        return True
+
+    def acknowledge_node_heartbeat(self, node_id: int, heartbeat_interval: float) -> bool:
+        return True
+
+    def deactivate_node(self, node_id: int) -> bool:
+        return True
+
+
+def serve() -> None:
+    """The SuperLink's process."""
+    from flwr.superlink.cli import flower_superlink
+
+    linkstate_factory.InMemoryLinkState = _KeyedState  # type: ignore[misc]
+    own_certificate = str(Path(os.environ["FLWR_HOME"]) / "loopback.pem")
+    # Flower has no option to ask for a client's certificate.
+    uvicorn.run = partial(uvicorn.run, ssl_cert_reqs=ssl.CERT_REQUIRED, ssl_ca_certs=own_certificate)
+    flower_superlink()

@@ -8,6 +8,10 @@ _UPGRADE = "Install the same wardround release at the site and the coordinator."
 _OFFER = "Ask the site to run `wardround site add` on the folder."
 _EXPLANATIONS: dict[FailureCode, tuple[str, str]] = {
     "site_offline": ("is offline", "Ask it to start `wardround site run` and to check its connection."),
+    "site_stuck": (
+        "is connected, but its work made no progress in the time allowed",
+        "Ask it to check the disk or network share that holds the folder, and to restart `wardround site run`.",
+    ),
     "protocol_mismatch": ("uses another protocol version", _UPGRADE),
     "preprocessing_mismatch": ("uses another preprocessing version", _UPGRADE),
     "backbone_mismatch": (

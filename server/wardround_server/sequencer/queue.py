@@ -1,31 +1,48 @@
-"""Runs the stored rounds one at a time. The database is the truth, so a restart loses nothing."""
+"""Runs each study's rounds in order, and studies side by side. The database is the truth: a restart loses nothing."""
 
 import logging
 import threading
+import time
+from collections.abc import Callable
+from contextlib import suppress
 from pathlib import Path
 
 from sqlalchemy.exc import OperationalError
 from sqlalchemy.orm import Session
+from tenacity import (
+    RetryCallState,
+    RetryError,
+    Retrying,
+    retry_base,
+    retry_if_exception_type,
+    retry_if_result,
+    stop_when_event_set,
+    wait_exponential,
+)
 
 from wardround.errors import RoundError, WardroundError
 from wardround.protocol.results import Manifest
 from wardround_server.flower.link import Link
-from wardround_server.sequencer.attempt import SEE_LOG, Attempt, Outcome, Setback
+from wardround_server.refusals import Unavailable
+from wardround_server.sequencer.attempt import SEE_LOG, Attempt, CalledOff, Outcome, Setback
 from wardround_server.store import audit, domains, endings, leftovers, plans, rounds, sites, studies, versions
 from wardround_server.store.database import Database
 from wardround_server.store.tables import RoundRow, now
 
 MAX_STALLS = 10
 _POLL_S = 1
-_RETRY_S = 2
-_MAX_PAUSE_S = 30
+_MAX_PAUSE_S = 10
 _STOP_S = 2
+_IDLE = "idle"
 
 log = logging.getLogger(__name__)
 
 
 class RoundQueue:
-    """It polls the database, so any process may queue or cancel a round. `wake` only spares the wait."""
+    """Gives each study that has rounds to run a thread of its own.
+
+    It polls the database, so any process may queue or cancel a round. `wake` only spares the wait.
+    """
 
     def __init__(self, database: Database, link: Link, models: Path) -> None:
         self._database = database
@@ -33,7 +50,8 @@ class RoundQueue:
         self._models = models
         self._changed = threading.Event()
         self._stopping = threading.Event()
-        self._thread = threading.Thread(target=self._work, name="rounds", daemon=True)
+        self._thread = threading.Thread(target=self._dispatch, name="rounds", daemon=True)
+        self._running: dict[str, threading.Thread] = {}
         self._swept_at: tuple[int, str] | None = None
 
     def start(self) -> None:
@@ -49,112 +67,142 @@ class RoundQueue:
 
     def join(self) -> bool:
         """Waits a moment, and says whether the queue has stopped."""
-        if self._thread.is_alive():
-            self._thread.join(_STOP_S)
-        return not self._thread.is_alive()
+        deadline = time.monotonic() + _STOP_S
+        for thread in self._thread, *self._running.values():
+            if thread.is_alive():
+                thread.join(max(0, deadline - time.monotonic()))
+        return not self._thread.is_alive() and not self._running
 
-    def _work(self) -> None:
-        pause_s = _POLL_S
+    def _dispatch(self) -> None:
         while not self._stopping.is_set():
-            try:
-                if not isinstance(self._step(), Setback):
-                    pause_s = _POLL_S
-                    continue
-            except Exception:
-                log.exception("The queue cannot use its database or its disk, and will try again.")
-            self._rest(pause_s)
-            pause_s = min(2 * pause_s, _MAX_PAUSE_S)
+            self._changed.clear()
+            self._patiently(self._start_studies, retry_if_exception_type())
+            self._changed.wait(_POLL_S)
 
-    def _rest(self, seconds: float) -> None:
-        self._changed.wait(seconds)
-        self._changed.clear()
-
-    def _step(self) -> Outcome:
+    def _start_studies(self) -> None:
+        """At first every study gets a thread, which deletes what a crash has left of its rounds."""
         with self._database.reading() as session:
-            head, is_idle = audit.head(session), rounds.first_open(session) is None
-        # Every change is audited, so nothing new is left over while the head stays the same.
+            head = audit.head(session)
+            names = rounds.busy_studies(session) if self._swept_at else [each.name for each in studies.every(session)]
+        for name in set(names) - set(self._running):
+            thread = threading.Thread(target=self._work, args=[name], name=f"rounds {name}", daemon=True)
+            self._running[name] = thread
+            thread.start()
+        # Every purge is audited, so there is nothing new to delete while the head stays the same.
         if head != self._swept_at:
-            self._sweep(head)
-        if is_idle:
-            self._rest(_POLL_S)
-        elif turn := self._begin_next():
-            self._settle_patiently(turn, outcome := turn.take(self._database, self._link, self._stopping))
-            return outcome
+            _delete(lambda: leftovers.delete_purged(self._database, self._models))
+            self._swept_at = head
+
+    def _work(self, study: str) -> None:
+        cannot_store = retry_if_exception_type() | retry_if_result(lambda outcome: isinstance(outcome, Setback))
+        try:
+            while not self._stopping.is_set() and self._patiently(lambda: self._step(study), cannot_store) != _IDLE:
+                pass
+        finally:
+            del self._running[study]
+            self.wake()
+
+    def _patiently(self, action: Callable[[], object], again: retry_base) -> object:
+        """Repeats `action`, with growing pauses, for as long as `again` says and the queue runs."""
+        retrying = Retrying(
+            retry=again,
+            wait=wait_exponential(multiplier=_POLL_S, max=_MAX_PAUSE_S),
+            stop=stop_when_event_set(self._stopping),
+            sleep=self._pause,
+            before_sleep=_log_failure,
+        )
+        with suppress(RetryError):
+            return retrying(action)
         return None
 
-    def _sweep(self, head: tuple[int, str]) -> None:
-        try:
-            leftovers.sweep(self._database, self._models)
-        except OSError as error:
-            log.error("Cannot delete a purged or unfinished version, and will try after the next change: %s", error)
-        self._swept_at = head
+    def _pause(self, seconds: float) -> None:
+        self._stopping.wait(seconds)
 
-    def _begin_next(self) -> Attempt | None:
-        """None if the next round ends without being run."""
+    def _step(self, study: str) -> Outcome | str:
+        _delete(lambda: leftovers.delete_unfinished(self._database, self._models, study))
         with self._database.writing() as session:
-            if (round_ := rounds.first_open(session)) is None:
-                return None
-            if round_.cancelled_by:
-                rounds.end_cancelled(session, round_)
-            elif round_.kind == "withdrawal" and not studies.get(session, round_.study).leaving:
-                rounds.end(session, round_, "succeeded", None, "No version holds its domains any more.")
-            elif round_.stalls >= MAX_STALLS:
-                endings.with_error(session, round_, _interrupted_too_often(round_))
-            else:
-                try:
-                    return self._begin(session, round_)
-                except WardroundError as refusal:
-                    endings.with_error(session, round_, refusal)
+            round_ = rounds.first_open(session, study)
+            if round_ is None or self._stopping.is_set():
+                return _IDLE
+            attempt = self._begin_or_end(session, round_)
+        if attempt is None:
+            return None
+        outcome = attempt.take(self._database, self._link, self._stopping)
+        self._patiently(lambda: self._settle(attempt, outcome), retry_if_exception_type(OperationalError))
+        return outcome
+
+    def _begin_or_end(self, session: Session, round_: RoundRow) -> Attempt | None:
+        if round_.kind == "withdrawal" and not studies.get(session, round_.study).leaving:
+            rounds.end(session, round_, "succeeded", None, "No version holds its domains any more.")
+        elif round_.stalls >= MAX_STALLS:
+            endings.with_error(session, round_, _interrupted_too_often(round_))
+        else:
+            try:
+                return self._begin(session, round_)
+            except WardroundError as refusal:
+                endings.with_error(session, round_, refusal)
         return None
 
     def _begin(self, session: Session, round_: RoundRow) -> Attempt:
+        """A round that was cancelled as it ran gets one more attempt, which tells its sites to stop."""
         study = studies.get(session, round_.study)
         folder = versions.folder_of(self._models, study, round_.number)
         if round_.plan is None:
-            round_.plan, round_.started_at = plans.make(session, study, round_).model_dump(mode="json"), now()
+            round_.plan = plans.make(session, study, round_).model_dump(mode="json")
+            round_.started_at = now()
             leftovers.clear(folder)
         plan = plans.Plan.model_validate(round_.plan)
         if round_.kind == "rebuild":
             round_.domains = plans.ids_in(plan.history)
-        for name in round_.domains if round_.kind != "withdrawal" else ():
-            domains.require_not_revoked(session, study.name, name.partition("/")[0])
+        if round_.kind != "withdrawal" and not round_.cancelled_by:
+            for name in round_.domains:
+                domains.require_not_revoked(session, study.name, name.partition("/")[0])
+        rounds.begin_attempt(session, round_)
         nodes = sites.nodes(session, plan.sites)
-        # Counted now, because a crash leaves no chance to. Getting further than before sets `stalls` back to 0.
-        round_.attempts, round_.stalls = round_.attempts + 1, round_.stalls + 1
-        round_.state, round_.progress = "running", []
         parent = None if plan.parent is None else versions.folder_of(self._models, study, plan.parent)
         return Attempt(round_.id, round_.number, round_.kind, round_.attempts, plan, nodes, parent, folder)
 
-    def _settle_patiently(self, turn: Attempt, outcome: Outcome) -> None:
-        while True:
-            try:
-                return self._settle(turn, outcome)
-            except OperationalError as error:
-                log.warning("%s cannot be recorded yet: %s", turn, error.orig, extra=turn.log_fields)
-                if self._stopping.wait(_RETRY_S):
-                    return None
-
-    def _settle(self, turn: Attempt, outcome: Outcome) -> None:
+    def _settle(self, attempt: Attempt, outcome: Outcome) -> None:
         with self._database.writing() as session:
-            round_ = session.get_one(RoundRow, turn.round_id)
-            if not turn.is_latest(round_):
-                log.info("%s has been planned anew, or taken up by another process.", turn, extra=turn.log_fields)
+            round_ = session.get_one(RoundRow, attempt.round_id)
+            if not attempt.is_latest(round_):
+                log.info("%s has been planned anew, or taken up by another process.", attempt, extra=attempt.log_fields)
                 return
-            if round_.cancelled_by:
-                rounds.end_cancelled(session, round_)
-            elif isinstance(outcome, Manifest):
-                endings.with_version(session, round_, turn.plan, outcome)
-            elif self._stopping.is_set():
-                # An orderly stop is no fault of the round, whatever error it caused on the way.
-                round_.attempts, round_.stalls = round_.attempts - 1, max(round_.stalls - 1, 0)
-            elif isinstance(outcome, Setback):
-                round_.note, round_.progress, round_.stalls = outcome.note, [], max(round_.stalls - 1, 0)
-            elif outcome is not None:
-                endings.with_error(session, round_, outcome)
+            self._record(session, round_, attempt, outcome)
         ending = "will be attempted again" if round_.state == "running" else f"ended as {round_.state}"
         # A rejection's cause quotes sites' figures, which no purge could take out of a log.
         why = round_.error["cause"] if round_.error and round_.state != "rejected" else round_.note or ""
-        log.info("%s %s. %s", turn, ending, why, extra=turn.log_fields)
+        log.info("%s %s. %s", attempt, ending, why, extra=attempt.log_fields)
+
+    def _record(self, session: Session, round_: RoundRow, attempt: Attempt, outcome: Outcome) -> None:
+        if round_.cancelled_by and isinstance(outcome, Manifest | CalledOff):
+            rounds.end_cancelled(session, round_, outcome.untold if isinstance(outcome, CalledOff) else [])
+        elif isinstance(outcome, Manifest):
+            endings.with_version(session, round_, attempt.plan, outcome)
+        elif self._stopping.is_set():
+            # An orderly stop is no fault of the round, whatever error it caused on the way.
+            round_.attempts -= 1
+            round_.stalls = max(round_.stalls - 1, 0)
+        elif isinstance(outcome, Setback):
+            round_.note = outcome.note
+            round_.progress = []
+            round_.stalls = max(round_.stalls - 1, 0)
+        elif isinstance(outcome, WardroundError):
+            endings.with_error(session, round_, outcome)
+
+
+def _delete(action: Callable[[], None]) -> None:
+    """Files that cannot be deleted are no reason to hold up a round."""
+    try:
+        action()
+    except Unavailable as error:
+        log.error("%s The coordinator tries again after the next change.", error.cause)
+
+
+def _log_failure(tries: RetryCallState) -> None:
+    error = tries.outcome.exception() if tries.outcome else None
+    if error:
+        log.error("The queue cannot use its database or its disk, and will try again.", exc_info=error)
 
 
 def _interrupted_too_often(round_: RoundRow) -> RoundError:

@@ -4,24 +4,26 @@ The copy is made row by row, so a backup of either kind of database restores int
 """
 
 import json
+import math
 import os
 import shutil
 import tempfile
 import zipfile
 from collections.abc import Iterator
-from contextlib import closing, contextmanager
+from contextlib import closing, contextmanager, suppress
 from datetime import UTC, datetime
 from pathlib import Path, PurePosixPath
 
 from sqlalchemy import func, select
 from sqlalchemy.exc import DBAPIError
 from sqlalchemy.orm import Session
+from tenacity import RetryError, Retrying, retry_if_exception_type, stop_after_attempt
 
 from wardround.errors import InputError, WardroundError
 from wardround.files import PARTIAL, atomic_file
 from wardround.protocol.versions import require_format
 from wardround_server.state import StateFolder, sqlite_url
-from wardround_server.store import studies, versions
+from wardround_server.store import audit, rounds, sites, studies, versions
 from wardround_server.store.database import Database
 from wardround_server.store.tables import Row, SignInRow, TokenRow
 
@@ -30,6 +32,7 @@ _CONTENTS = "backup.json"
 _DATABASE = "coordinator.db"
 _MAX_CONTENTS_BYTES = 16 << 20
 _TRIES = 3
+_SPARE_NUMBERS = 1000
 _ROWS_AT_ONCE = 200
 
 
@@ -40,11 +43,9 @@ def back_up(state: StateFolder, target: Path) -> int:
     if not target.parent.is_dir():
         raise InputError("file_unusable", f"There is no folder {target.parent}.", "Make it, or mount its disk.")
     with _explained(f"Cannot write {target}"), closing(_open_existing(state)) as database:
-        for _ in range(_TRIES):
-            try:
-                return _write(state, database, target)
-            except _Purged:
-                continue
+        unless_purged = Retrying(retry=retry_if_exception_type(_Purged), stop=stop_after_attempt(_TRIES))
+        with suppress(RetryError):
+            return unless_purged(_write, state, database, target)
     raise WardroundError("backup_overtaken", "Versions kept being purged during the backup.", "Run it again.")
 
 
@@ -55,10 +56,11 @@ def restore(source: Path, state: StateFolder) -> datetime:
             cause = f"{state.root} is not empty, and is left as it is."
             raise InputError("state_not_empty", cause, "Name a new folder with --state, or move this one away.")
         state.root.mkdir(mode=0o700, parents=True, exist_ok=True)
-        (unpacked := state.unfinished_restore).mkdir(mode=0o700)
+        unpacked = state.unfinished_restore
+        unpacked.mkdir(mode=0o700)
         try:
             made_at = _unpack(source, unpacked)
-            _install_database(unpacked / _DATABASE, state)
+            _install_database(unpacked / _DATABASE, state, made_at)
         except BaseException:
             shutil.rmtree(unpacked)
             raise
@@ -124,7 +126,8 @@ def _files(state: StateFolder, version_folders: set[Path]) -> Iterator[Path]:
     optional = state.server_key_file, state.admin_token_file, state.public_url_file, state.own_certificate_file
     yield from filter(Path.exists, optional)
     for folder in sorted(version_folders):
-        if not (files := sorted(filter(Path.is_file, folder.rglob("*")))):
+        files = sorted(filter(Path.is_file, folder.rglob("*")))
+        if not files:
             cause = f"The model version in {folder} has lost its files, so no backup was made."
             raise WardroundError("model_unavailable", cause, "Copy the folder from an earlier backup, or purge it.")
         yield from files
@@ -135,7 +138,8 @@ def _copy_rows(source: Session, target: Session) -> None:
     for table in (table for table in Row.metadata.sorted_tables if table.name != SignInRow.__tablename__):
         for rows in source.execute(select(table).execution_options(yield_per=_ROWS_AT_ONCE)).mappings().partitions():
             target.execute(table.insert(), [dict(row) for row in rows])
-        if target.get_bind().dialect.name == "postgresql" and (number := table.autoincrement_column) is not None:
+        number = table.autoincrement_column
+        if target.get_bind().dialect.name == "postgresql" and number is not None:
             counter = func.pg_get_serial_sequence(table.name, number.name)
             target.execute(select(func.setval(counter, func.max(number))))
 
@@ -169,12 +173,14 @@ def _read_contents(archive: zipfile.ZipFile, source: Path) -> tuple[datetime, li
     leaves_folder = any(path.is_absolute() or ".." in path.parts for path in map(PurePosixPath, names))
     if leaves_folder or not {_DATABASE, "ca.key", "ca.pem"} <= set(names):
         raise ValueError("not the files of a state folder")
-    return datetime.fromisoformat(contents["made_at"]), names
+    return datetime.fromisoformat(contents["made_at"]).astimezone(UTC), names
 
 
-def _install_database(copy: Path, state: StateFolder) -> None:
+def _install_database(copy: Path, state: StateFolder, made_at: datetime) -> None:
     """Opening the copy brings it up to date, or refuses one of a newer release."""
     with closing(Database(sqlite_url(copy))) as copied:
+        with copied.writing() as session:
+            _allow_for_lost_time(session, made_at)
         if state.database_url == sqlite_url(state.sqlite_file):
             return
         with copied.reading() as rows, closing(Database(state.database_url)) as database, database.writing() as session:
@@ -183,6 +189,21 @@ def _install_database(copy: Path, state: StateFolder) -> None:
                 raise InputError("database_not_empty", cause, "Name a new database in WARDROUND_DATABASE_URL.")
             _copy_rows(rows, session)
     copy.unlink()
+
+
+def _allow_for_lost_time(session: Session, made_at: datetime) -> None:
+    """The coordinator may have gone on after the backup: made versions, and heard of withdrawals.
+
+    No study makes a round every second, so skipping a number for each second passes all that it may have used, also
+    when the same backup is restored twice.
+    """
+    skipped = _SPARE_NUMBERS + max(0, math.ceil((datetime.now(UTC) - made_at).total_seconds()))
+    audit.record(session, audit.SYSTEM, "coordinator.restore", "coordinator", made_at=made_at.isoformat())
+    for study in studies.every(session):
+        rounds.skip_numbers(session, study, skipped)
+    for site in sites.every(session):
+        # A site that had been shut out could not have withdrawn anything.
+        site.unconfirmed = site.unconfirmed or site.node_id is not None
 
 
 @contextmanager

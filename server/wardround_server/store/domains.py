@@ -33,14 +33,17 @@ def state_of(domain: DomainRow, study: StudyRow, held: Mapping[str, str]) -> Dom
 
 def put(session: Session, actor: str, study: StudyRow, site: str, offer: DomainOffer) -> DomainRow:
     """Replaces an earlier offer of the same name, a withdrawn one too. The same offer again changes nothing."""
-    if unknown := [label for label in offer.classes if label >= len(study.labels)]:
+    unknown = [label for label in offer.classes if label >= len(study.labels)]
+    if unknown:
         raise InputError(
             "label_unknown",
             f"The study {study.name} has no label with the id {unknown[0]}.",
             "Run `wardround site add` again, which fetches the study's labels.",
         )
-    content, key = offer.model_dump(mode="json"), {"study": study.name, "site": site, "name": offer.name}
-    if (earlier := session.get(DomainRow, key)) and earlier.offer == content and not earlier.withdrawn_at:
+    content = offer.model_dump(mode="json")
+    key = {"study": study.name, "site": site, "name": offer.name}
+    earlier = session.get(DomainRow, key)
+    if earlier and earlier.offer == content and not earlier.withdrawn_at:
         return earlier
     domain = session.merge(DomainRow(**key, offer=content, offered_at=now(), withdrawn_at=None))
     action = "domain.approve" if offer.approved else "domain.offer"
@@ -51,8 +54,15 @@ def put(session: Session, actor: str, study: StudyRow, site: str, offer: DomainO
 def withdraw(session: Session, actor: str, domain: DomainRow) -> None:
     """Only its name stays."""
     if not domain.withdrawn_at:
-        domain.offer, domain.withdrawn_at = DomainOffer(name=domain.name).model_dump(mode="json"), now()
+        domain.offer = DomainOffer(name=domain.name).model_dump(mode="json")
+        domain.withdrawn_at = now()
         audit.record(session, actor, "domain.withdraw", domain.study, domain=domain.id)
+
+
+def predates_key(session: Session, study: str, domain: DomainRef) -> bool:
+    """Whether the domain's site has joined anew since it made the offer."""
+    row = session.get_one(DomainRow, {"study": study, "site": domain.site, "name": domain.name})
+    return row.offered_at < session.get_one(SiteRow, domain.site).enrolled_at
 
 
 def ready(session: Session, study: str, ids: Iterable[str]) -> tuple[DomainRef, ...]:

@@ -5,7 +5,7 @@ from sqlalchemy.orm import Session
 from wardround.errors import RoundError, WardroundError
 from wardround.protocol.results import Manifest
 from wardround.protocol.views import RoundState
-from wardround_server.store import audit, publication, rounds, studies, versions
+from wardround_server.store import audit, publication, rounds, scores, studies, versions
 from wardround_server.store.plans import Plan
 from wardround_server.store.tables import RoundRow, StudyRow
 
@@ -14,7 +14,10 @@ def with_version(session: Session, round_: RoundRow, plan: Plan, manifest: Manif
     study = studies.get(session, round_.study)
     versions.add(session, study, manifest, plan.traces)
     round_.version = manifest.version
-    if objection := _objection(study, plan, manifest):
+    before = None if plan.parent is None else versions.manifest_of(versions.get(session, study, plan.parent))
+    round_.changes = [change.model_dump() for change in scores.changes(before, manifest, study.leaving)]
+    objection = _objection(study, plan, manifest)
+    if objection:
         _unsuccessfully(session, round_, "rejected", objection)
     else:
         rounds.end(session, round_, "succeeded", None)
@@ -41,7 +44,9 @@ def _objection(study: StudyRow, plan: Plan, manifest: Manifest) -> RoundError | 
 
 
 def with_error(session: Session, round_: RoundRow, error: WardroundError) -> None:
-    if round_.kind == "withdrawal" and error.code == "too_few_classes":
+    if round_.cancelled_by:
+        rounds.end_cancelled(session, round_)
+    elif round_.kind == "withdrawal" and error.code == "too_few_classes":
         note = "The domains that remain have fewer than two classes, so the study has no model until they arrive again."
         rounds.end(session, round_, "succeeded", None, note)
         publication.abandon(session, studies.get(session, round_.study))

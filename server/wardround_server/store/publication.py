@@ -1,18 +1,17 @@
-"""Which version is published, and which may not be kept. `leftovers.sweep` then deletes what was purged here."""
+"""Which version is published, and which may not be kept. `leftovers` then deletes what was purged here."""
 
 from collections.abc import Collection
 
 from sqlalchemy.orm import Session
 
-from wardround.protocol.results import Manifest
 from wardround_server.refusals import Conflict
-from wardround_server.store import audit, domains, rounds, versions
+from wardround_server.store import audit, rounds, scores, versions
 from wardround_server.store.tables import StudyRow, VersionRow, now
 
 
 def publish(session: Session, actor: str, study: StudyRow, version: int, override_reason: str | None = None) -> None:
     """Later rounds build on the published version, so publishing an older one is a rollback."""
-    verdict = Manifest.model_validate(versions.get(session, study, version).manifest).verdict
+    verdict = versions.manifest_of(versions.get(session, study, version)).verdict
     previous = study.published_version
     require_not_leaving(study, version)
     if version == previous:
@@ -27,7 +26,6 @@ def publish(session: Session, actor: str, study: StudyRow, version: int, overrid
     detail = {"version": version, "previous": previous, "override_reason": override_reason}
     audit.record(session, actor, "model.rollback" if is_rollback else "model.publish", study.name, **detail)
     _move_on(session, study, version)
-    _purge_replaced(session, study)
 
 
 def require_not_leaving(study: StudyRow, version: int) -> None:
@@ -36,6 +34,17 @@ def require_not_leaving(study: StudyRow, version: int) -> None:
             "version_withdrawn",
             f"Version {version} of {study.name} holds {', '.join(study.leaving)}, which has been withdrawn.",
             f"Use the version that the withdrawal makes: `wardround round list {study.name}` shows its round.",
+        )
+
+
+def require_not_superseded(session: Session, study: StudyRow, version: int) -> None:
+    sent_again = versions.superseded(session, study).get(version)
+    if sent_again:
+        raise Conflict(
+            "version_superseded",
+            f"Version {version} of {study.name} holds an earlier release of {', '.join(sent_again)}. "
+            "Beside the later one, it would show the patients by whom the two differ.",
+            f"Use the published version, or roll back with `wardround model publish {study.name} {version}`.",
         )
 
 
@@ -53,35 +62,37 @@ def abandon(session: Session, study: StudyRow) -> None:
 
 
 def _move_on(session: Session, study: StudyRow, version: int | None) -> None:
-    before, leaving = study.base_version, study.leaving
-    study.published_version, study.base_version, study.leaving = version, version, []
+    before = study.base_version
+    leaving = study.leaving
+    study.published_version = study.base_version = version
+    study.leaving = []
     if leaving and before is not None:
-        purge(session, audit.SYSTEM, study, versions.find(session, study, before), _withdrawn(leaving))
+        purge(session, audit.SYSTEM, study, versions.find(session, study, before), _withdrawn(leaving), leaving)
 
 
 def purge_withdrawn(session: Session, study: StudyRow, ids: Collection[str]) -> None:
     """All that hold one of `ids`, but for the version from which a new one has yet to be made."""
     for row in versions.kept(session, study):
-        if row.version != study.base_version and (gone := row.releases.keys() & ids):
+        gone = row.releases.keys() & ids
+        if gone and row.version != study.base_version:
             purge(session, audit.SYSTEM, study, row, _withdrawn(gone))
+    scores.forget(session, study, ids)
 
 
 def _withdrawn(ids: Collection[str]) -> str:
     return f"It held {', '.join(sorted(ids))}, which was withdrawn."
 
 
-def _purge_replaced(session: Session, study: StudyRow) -> None:
-    """Two releases of one domain, subtracted, would show the patients by whom they differ."""
-    held, offered = versions.held(session, study), domains.offered(session, study.name)
-    # A release that is still on offer is a later one than the published, not an earlier.
-    current = {name: (digest, offered[name].offer["digest"]) for name, digest in held.items()}
-    for row in versions.kept(session, study):
-        if gone := [name for name, digest in row.releases.items() if name in held and digest not in current[name]]:
-            purge(session, audit.SYSTEM, study, row, f"It held an earlier release of {', '.join(gone)}.")
+def purge_on_request(session: Session, actor: str, study: StudyRow, row: VersionRow) -> None:
+    sent_again = versions.superseded(session, study).get(row.version)
+    because = f"It held an earlier release of {', '.join(sent_again)}." if sent_again else "A coordinator asked for it."
+    purge(session, actor, study, row, because)
 
 
-def purge(session: Session, actor: str, study: StudyRow, row: VersionRow, because: str) -> None:
-    """Leaves a tombstone, with the hashes of the weights and of the releases, and no figure."""
+def purge(
+    session: Session, actor: str, study: StudyRow, row: VersionRow, because: str, withdrawn: Collection[str] = ()
+) -> None:
+    """Leaves a tombstone: the hashes of the weights and the releases, and the scores of all but the `withdrawn`."""
     if row.version == study.base_version:
         raise Conflict(
             "version_in_use",
@@ -90,8 +101,13 @@ def purge(session: Session, actor: str, study: StudyRow, row: VersionRow, becaus
         )
     if row.purged_at:
         return
-    row.manifest, row.purged_at, row.purged_because = None, now(), because
-    if (made_by := rounds.get(session, study, row.version)).error:
+    scored = scores.by_domain(versions.manifest_of(row))
+    row.scores = {domain: score.model_dump() for domain, score in scored.items() if domain not in withdrawn}
+    row.manifest = None
+    row.purged_at = now()
+    row.purged_because = because
+    made_by = rounds.get(session, study, row.version)
+    if made_by.error:
         # The gate's reasons quote sites' figures.
         gone = {"cause": f"Version {row.version} was not published, and is purged.", "remedy": "Start a new round."}
         made_by.error = made_by.error | gone

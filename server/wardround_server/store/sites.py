@@ -21,6 +21,18 @@ def nodes(session: Session, names: Collection[str]) -> dict[str, str]:
     return {site.name: site.node_id for site in every(session) if site.node_id and site.name in names}
 
 
+def get(session: Session, name: str) -> SiteRow:
+    site = session.get(SiteRow, name)
+    if site is None:
+        cause = f"No site named {name} is enrolled."
+        raise NotFound("site_not_found", cause, "`wardround study sites` shows the names.")
+    return site
+
+
+def unconfirmed(session: Session) -> set[str]:
+    return set(session.scalars(select(SiteRow.name).filter_by(unconfirmed=True)))
+
+
 def is_enrolled(session: Session, name: str) -> bool:
     return session.get(SiteRow, name) is not None
 
@@ -83,5 +95,6 @@ def shut_out(session: Session, actor: str, name: str) -> None:
     """Revokes the site's token and forgets its key. Its domains stay."""
     for token in session.scalars(select(TokenRow).filter_by(role="site", name=name)).all():
         tokens.revoke(session, actor, token)
-    if site := session.get(SiteRow, name):
+    site = session.get(SiteRow, name)
+    if site:
         site.node_id = None

@@ -42,7 +42,8 @@ class Row(DeclarativeBase):
 class StudyRow(Row):
     """The next round builds on `base_version`. That is the published one, unless a withdrawal has failed.
 
-    `leaving` names the withdrawn domains that it still holds.
+    `leaving` names the withdrawn domains that it still holds. No round gets a number below `first_free_number`,
+    which a restore raises.
     """
 
     __tablename__ = "studies"
@@ -54,6 +55,7 @@ class StudyRow(Row):
     published_version: Mapped[int | None]
     base_version: Mapped[int | None]
     leaving: Mapped[list[Any]] = mapped_column(default=list)
+    first_free_number: Mapped[int] = mapped_column(default=1)
     created_at: Mapped[datetime] = mapped_column(default=now)
     labels: Mapped[list["LabelRow"]] = relationship(order_by="LabelRow.id")
 
@@ -69,13 +71,17 @@ class LabelRow(Row):
 
 
 class SiteRow(Row):
-    """`node_id` is the hash of the site's public key. A site that has been shut out has none."""
+    """`node_id` is the hash of the site's public key. A site that has been shut out has none.
+
+    An `unconfirmed` site has yet to say what it has withdrawn since the backup that this database was restored from.
+    """
 
     __tablename__ = "sites"
 
     name: Mapped[str] = mapped_column(primary_key=True)
     node_id: Mapped[str | None] = mapped_column(unique=True)
     enrolled_at: Mapped[datetime]
+    unconfirmed: Mapped[bool] = mapped_column(default=False)
 
 
 class InvitationRow(Row):
@@ -103,7 +109,7 @@ class DomainRow(Row):
 
 
 class RoundRow(Row):
-    """`id` orders the queue. `plan` is what the round pinned when it first started.
+    """`id` orders a study's queue. `plan` is what the round pinned when it first started.
 
     `furthest` is how far any attempt has come, and `stalls` counts the attempts since one came further.
     """
@@ -127,13 +133,14 @@ class RoundRow(Row):
     cancelled_by: Mapped[str | None]
     error: Mapped[dict[str, Any] | None]
     version: Mapped[int | None]
+    changes: Mapped[list[Any]] = mapped_column(default=list)
     created_at: Mapped[datetime] = mapped_column(default=now)
     started_at: Mapped[datetime | None]
     ended_at: Mapped[datetime | None]
 
 
 class VersionRow(Row):
-    """`releases` gives each domain's digest. A purged version has no `manifest`."""
+    """`releases` gives each domain's digest. A purged version has no `manifest`, and keeps only its `scores`."""
 
     __tablename__ = "model_versions"
 
@@ -143,6 +150,7 @@ class VersionRow(Row):
     weights_sha256: Mapped[str]
     releases: Mapped[dict[str, Any]]
     traces: Mapped[list[Any]]
+    scores: Mapped[dict[str, Any]] = mapped_column(default=dict)
     created_at: Mapped[datetime] = mapped_column(default=now)
     purged_at: Mapped[datetime | None]
     purged_because: Mapped[str | None]

@@ -1,5 +1,6 @@
 """Model versions, which never change until they are purged."""
 
+from collections import Counter
 from collections.abc import Iterable, Sequence
 from pathlib import Path
 
@@ -8,6 +9,7 @@ from sqlalchemy.orm import Session, defer
 
 from wardround.protocol.results import Manifest
 from wardround_server.refusals import Gone, NotFound
+from wardround_server.store import domains
 from wardround_server.store.tables import StudyRow, VersionRow
 
 
@@ -28,7 +30,8 @@ def kept(session: Session, study: StudyRow) -> Sequence[VersionRow]:
 
 def find(session: Session, study: StudyRow, version: int) -> VersionRow:
     """The version, or its tombstone."""
-    if row := session.get(VersionRow, (study.name, version)):
+    row = session.get(VersionRow, (study.name, version))
+    if row:
         return row
     raise NotFound(
         "version_not_found",
@@ -38,7 +41,8 @@ def find(session: Session, study: StudyRow, version: int) -> VersionRow:
 
 
 def get(session: Session, study: StudyRow, version: int) -> VersionRow:
-    if (row := find(session, study, version)).purged_at:
+    row = find(session, study, version)
+    if row.purged_at:
         raise Gone(
             "version_purged",
             f"Version {version} of {study.name} was purged on {row.purged_at:%Y-%m-%d}. {row.purged_because}",
@@ -50,6 +54,28 @@ def get(session: Session, study: StudyRow, version: int) -> VersionRow:
 def held(session: Session, study: StudyRow) -> dict[str, str]:
     """The digest of each domain in the version that the next round builds on."""
     return {} if study.base_version is None else find(session, study, study.base_version).releases
+
+
+def superseded(session: Session, study: StudyRow) -> dict[int, list[str]]:
+    """The versions that hold an earlier release of a domain beside a later one, each with those domains.
+
+    Two releases of one domain, subtracted, would show the patients by whom they differ.
+    """
+    rows = kept(session, study)
+    in_model = held(session, study)
+    # A release that is still on offer is a later one than the published, not an earlier.
+    on_offer = {name: domain.offer["digest"] for name, domain in domains.offered(session, study.name).items()}
+    release_counts = Counter(name for name, _ in {release for row in rows for release in row.releases.items()})
+
+    def is_earlier(name: str, digest: str) -> bool:
+        return release_counts[name] > 1 and digest not in (in_model.get(name), on_offer[name])
+
+    earlier = {row.version: [name for name, digest in row.releases.items() if is_earlier(name, digest)] for row in rows}
+    return {version: names for version, names in earlier.items() if names}
+
+
+def manifest_of(row: VersionRow) -> Manifest:
+    return Manifest.model_validate(row.manifest)
 
 
 def folder_of(models: Path, study: StudyRow, version: int) -> Path:

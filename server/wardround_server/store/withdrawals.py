@@ -4,10 +4,13 @@ One transaction purges every version that holds them, but for the one that the s
 in `StudyRow.leaving`, which every later round obeys, and is purged once the study has moved on from it.
 """
 
+from collections.abc import Iterable
+
 from sqlalchemy.orm import Session
 
+from wardround.protocol.domains import PastWithdrawal
 from wardround_server.refusals import NotFound
-from wardround_server.store import domains, publication, rounds, versions
+from wardround_server.store import audit, domains, publication, rounds, sites, studies, versions
 from wardround_server.store.tables import DomainRow, RoundRow, StudyRow
 
 
@@ -20,15 +23,36 @@ def withdraw(
         domains.withdraw(session, actor, domain)
     ids = [domain.id for domain in leaving]
     for round_ in rounds.open_in(session, study, "arrival"):
-        if named := sorted(set(round_.domains).intersection(ids)):
+        named = sorted(set(round_.domains).intersection(ids))
+        if named:
             rounds.cancel(session, f"The withdrawal of {', '.join(named)}", round_)
     publication.purge_withdrawn(session, study, ids)
     return ids, _leave_model(session, actor, study, ids)
 
 
+def confirm(session: Session, actor: str, name: str, made: Iterable[PastWithdrawal]) -> list[DomainRow]:
+    """Carries out those of a site's withdrawals that this database has missed, and returns their domains."""
+    site = sites.get(session, name)
+    missed = []
+    for withdrawal in made:
+        domain = session.get(DomainRow, {"study": withdrawal.study, "site": name, "name": withdrawal.name})
+        if domain is None or domain.withdrawn_at:
+            continue
+        # Only a restore can leave an offer here that the site has withdrawn and then made anew. Nothing else may be
+        # decided by comparing two machines' clocks.
+        if not withdrawal.offered_again or (site.unconfirmed and domain.offered_at < withdrawal.at):
+            withdraw(session, actor, studies.get(session, domain.study), name, domain.name)
+            missed.append(domain)
+    if site.unconfirmed:
+        site.unconfirmed = False
+        audit.record(session, actor, "site.confirm", name)
+    return missed
+
+
 def _named(session: Session, study: StudyRow, site: str, name: str | None) -> list[DomainRow]:
     offered = domains.offered(session, study.name).values()
-    if found := [domain for domain in offered if domain.site == site and name in (None, domain.name)]:
+    found = [domain for domain in offered if domain.site == site and name in (None, domain.name)]
+    if found:
         return found
     raise NotFound(
         "domain_not_found",
@@ -39,7 +63,8 @@ def _named(session: Session, study: StudyRow, site: str, name: str | None) -> li
 
 def _leave_model(session: Session, actor: str, study: StudyRow, ids: list[str]) -> RoundRow | None:
     held = versions.held(session, study).keys()
-    if study.base_version is None or not (ids := [name for name in ids if name in held]):
+    ids = [name for name in ids if name in held]
+    if study.base_version is None or not ids:
         return None
     if not set(ids) <= set(study.leaving):
         study.leaving = sorted({*study.leaving, *ids})

@@ -2,7 +2,7 @@
 
 from typing import Self
 
-from pydantic import Field, NonNegativeInt, model_validator
+from pydantic import AwareDatetime, Field, NonNegativeInt, model_validator
 
 from wardround.protocol.base import Frozen, Name, Sha256
 from wardround.protocol.labels import MAX_LABELS
@@ -41,3 +41,18 @@ class DomainOffer(Frozen):
         if not self.approved and (self.digest or self.classes or self.left_out or self.refreshes):
             raise ValueError("a domain that is not approved has only a name")
         return self
+
+
+class PastWithdrawal(Frozen):
+    """A domain's last withdrawal by its site. `at` is by the site's clock."""
+
+    study: Name
+    name: Name
+    at: AwareDatetime
+    offered_again: bool
+
+
+class Confirmation(Frozen):
+    """Every withdrawal that a site has ever made, which it repeats whenever it connects."""
+
+    withdrawals: tuple[PastWithdrawal, ...] = ()

@@ -1,7 +1,7 @@
 """How a task of any length travels in short messages, each of which is safe to repeat.
 
-`start` carries a task, and `poll` and `cancel` carry its id. The site waits a moment for the task to end, and
-answers with its reply, its progress, or a `Status`.
+`start` carries a task, and `poll` its id. The site waits a moment for the task to end, and answers with its reply, its
+progress, or a `Status`. `cancel` carries a study's name, and ends all work for that study.
 """
 
 import hashlib
@@ -21,7 +21,7 @@ Order = Literal["start", "poll", "cancel"]
 
 
 class Status(Frozen):
-    """`accepted`: the task has no progress to show yet. `unknown`: the site does not hold the task."""
+    """`accepted`: the task has made no progress since the last answer. `unknown`: the site does not hold the task."""
 
     step: Literal["accepted", "unknown"]
 

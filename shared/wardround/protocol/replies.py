@@ -10,6 +10,7 @@ from wardround.protocol.wire import Array
 
 FailureCode = Literal[
     "site_offline",
+    "site_stuck",
     "protocol_mismatch",
     "preprocessing_mismatch",
     "backbone_mismatch",

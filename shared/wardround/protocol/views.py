@@ -1,5 +1,6 @@
 """What the coordinator's REST API answers. Its routes write these, and `wardround.Client` reads them."""
 
+from collections.abc import Iterable
 from datetime import date, datetime
 from typing import Any, Literal, Self
 
@@ -7,13 +8,14 @@ from pydantic import Field
 
 from wardround.protocol.base import Frozen
 from wardround.protocol.domains import DomainOffer
-from wardround.protocol.results import Manifest
+from wardround.protocol.results import DomainResult, Manifest
 from wardround.protocol.tasks import StudyState
 from wardround.protocol.versions import Versions
 
 DomainState = Literal["offered", "approved", "in_model", "changed", "leaving", "withdrawn"]
 RoundKind = Literal["arrival", "withdrawal", "rebuild"]
 RoundState = Literal["queued", "running", "succeeded", "rejected", "failed", "cancelled"]
+WaitReason = Literal["offline", "no_progress", "unconfirmed"]
 Role = Literal["admin", "coordinator", "clinician", "site"]
 
 
@@ -59,11 +61,73 @@ class DomainView(DomainOffer):
     state: DomainState
 
 
+class Waiting(Frozen):
+    """A site that a round is waiting for."""
+
+    site: str
+    reason: WaitReason = Field(description="`unconfirmed`: it has yet to say whether it has withdrawn a domain")
+    until: datetime = Field(description="When the round gives up on it")
+
+
 class DomainProgress(Frozen):
+    """A domain that is being asked just now."""
+
     domain: str
     activity: str
     done: int
-    total: int
+    total: int = Field(description="0 for work that has no count")
+    waiting: Waiting | None = None
+
+    def __str__(self) -> str:
+        return f"{self.domain}: {self.activity}" + (f", {self.done} of {self.total}" if self.total else "")
+
+
+class Score(Frozen):
+    """How many of a domain's `test` cases a version got right."""
+
+    right: int
+    cases: int
+
+    @classmethod
+    def of(cls, result: DomainResult) -> Self | None:
+        """None for a domain that scored no case."""
+        confusion = result.confusion or ()
+        cases = sum(map(sum, confusion))
+        return cls(right=sum(row[label] for label, row in enumerate(confusion)), cases=cases) if cases else None
+
+    @classmethod
+    def pooled(cls, scores: Iterable[Self]) -> Self | None:
+        scores = list(scores)
+        right = sum(score.right for score in scores)
+        return cls(right=right, cases=sum(score.cases for score in scores)) if scores else None
+
+    @property
+    def share(self) -> float:
+        return self.right / self.cases
+
+    def __str__(self) -> str:
+        return f"{100 * self.share:.1f}% of {self.cases}"
+
+
+class Change(Frozen):
+    """A domain's score under the version that a round built on, and under the one that it made."""
+
+    domain: str
+    before: Score | None
+    after: Score | None
+    points: float | None = Field(description="The change of accuracy. Null unless both scored the same cases.")
+    note: str | None = Field(description="Why there is nothing to compare")
+
+    @classmethod
+    def pooled(cls, changes: Iterable[Self]) -> Self | None:
+        """Over the domains whose same cases both versions scored, if there are several."""
+        compared = [change for change in changes if change.points is not None]
+        before = Score.pooled(change.before for change in compared if change.before)
+        after = Score.pooled(change.after for change in compared if change.after)
+        if len(compared) < 2 or not before or not after:
+            return None
+        points = 100 * (after.share - before.share)
+        return cls(domain="All that both scored", before=before, after=after, points=points, note=None)
 
 
 class Why(Frozen):
@@ -78,10 +142,11 @@ class RoundView(Frozen):
     kind: RoundKind
     domains: list[str] = Field(description="Those that arrive, that are withdrawn, or that are learnt again")
     state: RoundState
-    progress: list[DomainProgress]
+    progress: list[DomainProgress] = Field(description="Empty while the coordinator itself computes")
     note: str | None = Field(description="Why the round waits, or why it succeeded without a version")
     error: Why | None = Field(description="Why the round was rejected, failed or was cancelled")
     version: int | None
+    changes: list[Change] = Field(default=[], description="Before and after, for each domain of the round's version")
     attempts: int
     cancelled_by: str | None
     created_at: datetime
@@ -92,6 +157,10 @@ class RoundView(Frozen):
     def has_ended(self) -> bool:
         return self.state not in ("queued", "running")
 
+    @property
+    def overall_change(self) -> Change | None:
+        return Change.pooled(self.changes)
+
 
 class Withdrawal(Frozen):
     domains: list[str]
@@ -99,9 +168,16 @@ class Withdrawal(Frozen):
     note: str
 
 
+class Confirmed(Frozen):
+    missed: list[str] = Field(description="As STUDY/SITE/DOMAIN, the withdrawals that the coordinator did not know of")
+
+
 class VersionView(Manifest):
     published: bool
     traces: list[str] = Field(description="Domains with a release that is gone, but that other sites trained against")
+    superseded: list[str] = Field(
+        default=[], description="Domains that were sent again since. The version is locked, and should be purged."
+    )
 
 
 class Tombstone(Frozen):
@@ -111,6 +187,7 @@ class Tombstone(Frozen):
     weights_sha256: str
     purged_at: datetime
     purged_because: str
+    scores: dict[str, Score] = Field(default={}, description="By domain, but for those that have been withdrawn")
 
 
 class DailyCounts(Frozen):

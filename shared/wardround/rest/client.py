@@ -15,7 +15,7 @@ from wardround.errors import InputError, MismatchError, Unreachable
 from wardround.files import StrPath, atomic_folder
 from wardround.interface import Inputs, sources_of
 from wardround.protocol.base import describe
-from wardround.protocol.domains import DomainOffer
+from wardround.protocol.domains import Confirmation, DomainOffer
 from wardround.protocol.enrolment import Enrolled, Enrolment
 from wardround.protocol.labels import Label, NewLabel
 from wardround.protocol.results import Prediction
@@ -23,6 +23,7 @@ from wardround.protocol.study import Study
 from wardround.protocol.tasks import StudyState
 from wardround.protocol.views import (
     AuditEntry,
+    Confirmed,
     DailyCounts,
     DomainView,
     InvitationView,
@@ -109,6 +110,11 @@ class Client:
 
     def revoke_site(self, site: str) -> Revocation:
         return self._ask(Revocation, "DELETE", route("sites", site))
+
+    def confirm_site(self, site: str, confirmation: Confirmation | None = None) -> Confirmed:
+        """Says what the site has withdrawn; by default, nothing. After a restore, rounds wait for this."""
+        content = body_of(confirmation or Confirmation())
+        return self._ask(Confirmed, "POST", route("sites", site, "confirm"), content=content, headers=_JSON)
 
     def domains(self, study: str) -> list[DomainView]:
         return self._ask(list[DomainView], "GET", route("studies", study, "domains"))
@@ -281,7 +287,7 @@ def route(*parts: object) -> str:
     return "/v1/" + "/".join(map(str, parts))
 
 
-def body_of(message: Enrolment | DomainOffer) -> bytes:
+def body_of(message: Enrolment | DomainOffer | Confirmation) -> bytes:
     """The exact bytes in which a site's message travels, which the site logs before they leave."""
     return message.model_dump_json(exclude_defaults=isinstance(message, DomainOffer)).encode()
 

@@ -62,6 +62,7 @@ async function submit(form) {
   }
   const answer = await post(form.action, { body, headers });
   keys.delete(body);
+  for (const url of split(form.dataset.also ?? "", " ")) await post(url, { body, headers });
   return answer;
 }
 
