@@ -28,12 +28,13 @@ class Call:
     body: bytes
 
 
-@dataclass(frozen=True)
+@dataclass
 class Message:
-    """A task or an answer that waits in the relay until `passes` is set."""
+    """A task or an answer that waits in the relay until `passes` is set, and then goes on unless it is dropped."""
 
     step: str
     passes: threading.Event = field(default_factory=threading.Event)
+    is_dropped: bool = False
 
 
 class Network(ThreadingHTTPServer):
@@ -43,6 +44,7 @@ class Network(ThreadingHTTPServer):
         super().__init__((LOOPBACK, 0), _Connection)
         self.url = f"https://{LOOPBACK}:{self.server_port}"
         self.messages: SimpleQueue[Message] = SimpleQueue()
+        self.holds_messages = True
         self.tls = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
         self._coordinator = coordinator
         self._replies: deque[Call] = deque(maxlen=_REPLIES_KEPT)
@@ -60,7 +62,8 @@ class Network(ThreadingHTTPServer):
         self._cut_until = time.monotonic() + seconds
 
     def lose_if_cut(self) -> None:
-        if (left_s := self._cut_until - time.monotonic()) > 0:
+        left_s = self._cut_until - time.monotonic()
+        if left_s > 0:
             time.sleep(left_s)
             raise ConnectionResetError
 
@@ -85,9 +88,13 @@ class Network(ThreadingHTTPServer):
         return self._upstream.request(call.method, url, headers=call.headers, content=call.body)
 
     def _travel(self, content: bytes) -> None:
-        if step := _STEP.search(content):
-            self.messages.put(message := Message(step[1].decode()))
+        step = _STEP.search(content)
+        if step and self.holds_messages:
+            message = Message(step[1].decode())
+            self.messages.put(message)
             message.passes.wait()
+            if message.is_dropped:
+                raise ConnectionResetError
         self.lose_if_cut()
 
 
@@ -114,7 +121,7 @@ class _Connection(BaseHTTPRequestHandler):
         self.end_headers()
         self.wfile.write(response.content)
 
-    do_GET = do_POST = do_PUT = _relay
+    do_GET = do_POST = do_PUT = do_DELETE = _relay
 
 
 def _passed_on(headers: dict[str, str]) -> dict[str, str]:

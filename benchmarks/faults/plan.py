@@ -1,8 +1,11 @@
 """Which fault strikes in which phase of which round."""
 
 import random
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import product
+
+SITES = ("north", "south")
+LABELS = ("smooth", "grainy", "rough")
 
 # A phase's question and its answer, as they are named on the wire. The other two phases are seen on disk.
 MESSAGES = {
@@ -16,16 +19,17 @@ MESSAGES = {
     "score": ("score", "scores"),
 }
 PHASES = ("embed", "solve", "project", "calibrate", "train", "merge", "compare", "gauge", "score", "store")
-KILLS = ("kill worker", "kill SuperNode", "kill SuperLink", "kill coordinator")
+KILLS = ("kill worker", "kill SuperLink", "kill coordinator")
 # How many of each, and in which phases. In this order there is always a free place for the next.
 _OTHERS = {
     "full disk at site": (2, PHASES[:5]),
-    "repeated messages": (4, tuple(MESSAGES)),
-    "late message": (4, tuple(MESSAGES)),
+    "repeated messages": (8, tuple(MESSAGES)),
+    "late message": (2, tuple(MESSAGES)),
     "full disk at coordinator": (2, PHASES[:-1]),
-    "network cut": (2, PHASES[:-1]),
+    "network cut": (1, PHASES[:-1]),
 }
 _ROUNDS = 6
+_DATABASE_CUTS = 8
 
 
 @dataclass(frozen=True)
@@ -55,30 +59,38 @@ SHORT = Plan(
         (Fault("kill worker", "train"), Fault("repeated messages", "merge", "factors")),
         (
             Fault("kill SuperLink", "embed", "means"),
-            Fault("kill SuperNode", "project", "project"),
+            Fault("dropped connection", "project", "project"),
             Fault("kill coordinator", "store"),
         ),
     ),
 )
 
 
-def full_plan(seed: int) -> Plan:
-    """Each process is killed once in each phase. A round has at most one fault in a phase."""
+def full_plan(seed: int, count: int, on_postgres: bool = False) -> Plan:
+    """Each process is killed once in each phase, and dropped connections make up the `count`.
+
+    A dropped message is sent again, so it can meet the next fault. Otherwise a round has at most one in a phase.
+    """
     chance = random.Random(seed)
-    free = set(product(range(_ROUNDS), PHASES)) - {(0, "compare")}
+    slots = sorted(set(product(range(_ROUNDS), PHASES)) - {(0, "compare")})
     wanted = [(kind, (phase,)) for kind, phase in product(KILLS, PHASES)]
-    wanted += [(kind, phases) for kind, (count, phases) in _OTHERS.items() for _ in range(count)]
-    placed = {}
+    wanted += [(kind, phases) for kind, (times, phases) in _OTHERS.items() for _ in range(times)]
+    wanted += [("database connections cut", PHASES)] * (_DATABASE_CUTS if on_postgres else 0)
+    placed: dict[tuple[int, str], list[Fault]] = {}
     for kind, phases in wanted:
-        round_, phase = chance.choice(sorted(slot for slot in free if slot[1] in phases))
-        free.remove((round_, phase))
-        placed[round_, phase] = _fault(kind, phase, round_, chance)
-    rounds = (tuple(placed[n, phase] for phase in PHASES if (n, phase) in placed) for n in range(_ROUNDS))
-    return Plan(("north", "south"), tuple(rounds))
+        round_, phase = chance.choice([slot for slot in slots if slot[1] in phases and slot not in placed])
+        placed[round_, phase] = [_fault(kind, phase, round_, chance)]
+    for _ in range(count - len(wanted)):
+        round_, phase = chance.choice([slot for slot in slots if slot[1] in MESSAGES])
+        faults = placed.setdefault((round_, phase), [])
+        like = faults[0] if faults else _fault("", phase, round_, chance)
+        faults.insert(0, replace(like, kind="dropped connection"))
+    rounds = [[fault for phase in PHASES for fault in placed.get((number, phase), ())] for number in range(_ROUNDS)]
+    return Plan(SITES, tuple(map(tuple, rounds)))
 
 
 def _fault(kind: str, phase: str, round_: int, chance: random.Random) -> Fault:
     message = chance.choice(MESSAGES[phase]) if phase in MESSAGES else None
     # Only the arriving site trains, and the first round has no other.
-    may_hit_other = kind in KILLS[:2] and round_ > 0 and phase not in ("train", "merge")
+    may_hit_other = kind == "kill worker" and round_ > 0 and phase not in ("train", "merge")
     return Fault(kind, phase, message, at_arrival=not (may_hit_other and chance.random() < 0.5))

@@ -15,12 +15,14 @@ from benchmarks.faults.network import Message
 from benchmarks.faults.plan import Fault
 from wardround.protocol.views import RoundView
 
-CUT_S = 120
-FULL_DISK_S = 40
+# Long enough for the sites to count as offline.
+CUT_S = 50
+FULL_DISK_S = 10
 # A site gives up on a call after 30 s, so it has sent the message again before the first copy arrives.
-LATE_S = 40
+LATE_S = 32
 _STALLED_S = 120
 _LOOK_S = 0.05
+_VIEW_S = 1
 
 
 class Round:
@@ -43,8 +45,7 @@ class Round:
         self.finish()
 
     def finish(self) -> None:
-        if message := self.carry_until(lambda _: self.has_ended()):
-            message.passes.set()
+        self.carry_past(lambda _: self.has_ended())
 
     def cancel(self) -> None:
         self._consortium.ask(lambda client: client.cancel_round(self._study, self.view.number))
@@ -63,14 +64,18 @@ class Round:
                 return message
             if message:
                 message.passes.set()
-            elif time.monotonic() > self._viewed_at + 1:
+            elif time.monotonic() > self._viewed_at + _VIEW_S:
                 self._look()
                 if time.monotonic() > max(moved_at, self._excused_until) + _STALLED_S:
                     raise NotSurvived(f"No message has passed for {_STALLED_S} s: {self.view}")
 
     def carry_for(self, seconds: float) -> None:
         until = time.monotonic() + seconds
-        if message := self.carry_until(lambda _: time.monotonic() > until):
+        self.carry_past(lambda _: time.monotonic() > until)
+
+    def carry_past(self, is_due: Callable[[str | None], bool]) -> None:
+        message = self.carry_until(is_due)
+        if message:
             message.passes.set()
 
     def _start(self) -> None:
@@ -99,8 +104,10 @@ class Round:
         match fault.kind:
             case "kill worker":
                 site.kill()
-            case "kill SuperNode":
-                site.kill_child()
+            case "dropped connection":
+                message.is_dropped = True
+            case "database connections cut":
+                self._consortium.cut_database_connections()
             case "kill SuperLink":
                 coordinator.kill_child()
             case "kill coordinator":
@@ -139,7 +146,8 @@ class Round:
     def _require_resumption(self, site: Service) -> None:
         saved = int(safetensors.numpy.load_file(self._checkpoint())["done"])
         words = f"resumes at step {saved} "
-        if message := self.carry_until(lambda step: site.has_said(words) or step == "factors" or self.has_ended()):
+        message = self.carry_until(lambda step: site.has_said(words) or step == "factors" or self.has_ended())
+        if message:
             self._consortium.network.messages.put(message)
         if not site.has_said(words):
             raise NotSurvived(f"Training did not resume from its last checkpoint, at step {saved}.")

@@ -12,7 +12,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from benchmarks.faults.consortium import Consortium, NotSurvived
-from benchmarks.faults.plan import Plan
+from benchmarks.faults.plan import LABELS, Plan
 from benchmarks.faults.rounds import Round
 from benchmarks.tiny import write_backbone, write_pictures, write_study
 from wardround.model.version import WEIGHTS_FILE
@@ -20,7 +20,6 @@ from wardround.protocol import wire
 from wardround.protocol.views import RoundView
 from wardround_server.rounds.contributions import read_federation
 
-_LABELS = ("smooth", "grainy", "rough")
 _STUDY = "noise"
 
 
@@ -33,13 +32,14 @@ class Outcome:
 
 
 @contextmanager
-def consortium_for(plan: Plan, root: Path) -> Iterator[Consortium]:
+def consortium_for(plan: Plan, root: Path, postgres: str | None = None) -> Iterator[Consortium]:
     write_backbone(root / "backbone")
+    (root / "data").mkdir()
     for index in range(len(plan.rounds)):
         # The third class arrives with the second domain.
-        write_pictures(root / "data" / _domain(index), _LABELS[: 2 + index], seed=index)
-    write_study(root / "data" / "study.toml", _STUDY, _LABELS, epochs=50, batch_size=6)
-    consortium = Consortium(root, plan.sites)
+        write_pictures(root / "data" / _domain(index), LABELS[: 2 + index], seed=index)
+    write_study(root / "data" / "study.toml", _STUDY, LABELS, epochs=50, batch_size=6)
+    consortium = Consortium(root, plan.sites, postgres)
     try:
         consortium.start()
         yield consortium
@@ -54,13 +54,15 @@ def survive(consortium: Consortium, plan: Plan, report: Callable[[str], None]) -
     rounds = []
     for index, faults in enumerate(plan.rounds):
         site = plan.sites[index % len(plan.sites)]
-        _offer(consortium, _STUDY, site, _domain(index))
+        consortium.offer(_STUDY, site, consortium.root / "data" / _domain(index))
         round_ = Round(consortium, _STUDY, site, _domain(index))
         round_.suffer(faults, lambda fault, index=index: report(f"Domain {index + 1}: {fault}"))
         if round_.view.state != "succeeded":
             raise NotSurvived(f"The round did not succeed: {round_.view}")
         [version] = consortium.state.models.glob(f"*/{round_.view.version}")
-        if (found := _fingerprint(version)) != (expected := _fingerprint(undisturbed.result() / str(index + 1))):
+        found = _fingerprint(version)
+        expected = _fingerprint(undisturbed.result() / str(index + 1))
+        if found != expected:
             raise NotSurvived(f"The version is {found}, and the undisturbed one {expected}.")
         report(f"Domain {index + 1} is in, after {round_.view.attempts} attempt(s), with the undisturbed weights.")
         rounds.append(round_)
@@ -73,19 +75,20 @@ def survive(consortium: Consortium, plan: Plan, report: Callable[[str], None]) -
 
 def time_cancels(consortium: Consortium, count: int, seed: int) -> Iterator[float]:
     """Seconds from the request until the site says that its training has stopped."""
+    if not count:
+        return
     site, chance = consortium.sites[0], random.Random(seed)
-    endless = write_study(consortium.root / "endless.toml", "endless", _LABELS, epochs=200, batch_size=2)
+    endless = write_study(consortium.root / "endless.toml", "endless", LABELS, epochs=200, batch_size=2)
     consortium.command("study", "create", endless)
-    _offer(consortium, "endless", site, _domain(1))
+    consortium.offer("endless", site, consortium.root / "data" / _domain(1))
     lines = consortium.services[site].lines
     for _ in range(count):
         round_ = Round(consortium, "endless", site, _domain(1))
-        round_.carry_until(lambda step: step == "train").passes.set()
-        round_.carry_for(chance.uniform(5, 15))
+        round_.carry_past(lambda step: step == "train")
+        round_.carry_for(chance.uniform(2, 6))
         seen, asked_at = len(lines), time.monotonic()
         round_.cancel()
-        if message := round_.carry_until(lambda _, seen=seen: "train: cancelled" in "".join(lines[seen:])):
-            message.passes.set()
+        round_.carry_past(lambda _, seen=seen: "train: cancelled" in "".join(lines[seen:]))
         yield time.monotonic() - asked_at
         round_.finish()
         # The next training would otherwise go on from this one's checkpoint, and might end.
@@ -94,11 +97,6 @@ def time_cancels(consortium: Consortium, count: int, seed: int) -> Iterator[floa
 
 def _domain(index: int) -> str:
     return f"scanner-{index + 1}"
-
-
-def _offer(consortium: Consortium, study: str, site: str, domain: str) -> None:
-    consortium.at_site(site, "add", consortium.root / "data" / domain, "--study", study)
-    consortium.at_site(site, "approve", "--study", study, "--name", domain, "--yes")
 
 
 def _simulate(consortium: Consortium) -> Path:

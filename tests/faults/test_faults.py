@@ -24,10 +24,10 @@ def test_a_study_whose_processes_are_killed_ends_as_an_undisturbed_one(tmp_path)
     assert len(outcome.resumed_at) == 1
 
 
-@given(st.integers(0, 2**32))
-def test_every_seed_kills_each_process_in_each_phase_among_54_faults(seed):
-    plan = full_plan(seed)
+@given(st.integers(0, 2**32), st.booleans())
+def test_every_seed_kills_each_process_in_each_phase_among_the_faults_asked_for(seed, on_postgres):
+    plan = full_plan(seed, 96, on_postgres)
     faults = [fault for round_ in plan.rounds for fault in round_]
     kills = Counter((fault.kind, fault.phase) for fault in faults if fault.kind in KILLS)
-    assert (len(faults), kills) == (54, {(kind, phase): 1 for kind in KILLS for phase in PHASES})
-    assert plan == full_plan(seed)
+    assert (len(faults), kills) == (96, {(kind, phase): 1 for kind in KILLS for phase in PHASES})
+    assert plan == full_plan(seed, 96, on_postgres)
