@@ -9,10 +9,10 @@ from pathlib import Path
 
 import numpy as np
 import torch
+from wardround.learning.metrics import sign_test
 
 from benchmarks.tables import table
 from wardround.learning.accuracy import accuracy
-from wardround.learning.metrics import sign_test
 from wardround.model.drdn.packing import recipe_of
 from wardround.model.drdn.served import trained_head
 from wardround.model.version import read_weights

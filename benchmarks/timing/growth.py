@@ -10,11 +10,11 @@ from pathlib import Path
 import numpy as np
 import torch
 from fastapi.testclient import TestClient
+from wardround.learning.whitening import build_basis, build_head, pool_means
 
 from benchmarks.timing.bench import Bench, Figures, in_turn
 from benchmarks.tiny import write_backbone, write_pictures
 from wardround.learning.merge import merge_b
-from wardround.learning.whitening import build_basis, build_head, pool_means
 from wardround.model.vit.adapter import DynamicRank, active_factors, expand_factors
 from wardround.protocol.domains import DomainOffer, DomainRef
 from wardround.protocol.recipe import Recipe

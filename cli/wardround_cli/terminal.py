@@ -3,6 +3,7 @@
 import json
 import sys
 from collections.abc import Callable, Iterable, Mapping, Sequence
+from enum import StrEnum
 from typing import Annotated, TypeVar
 
 import typer
@@ -11,6 +12,18 @@ from wardround.errors import WardroundError
 
 Row = TypeVar("Row")
 Columns = Mapping[str, Callable[[Row], object]]
+POLICY_HELP = (
+    "standard and strict add noise that hides each patient. trusting, for partners under a contract, does not."
+)
+
+
+class Level(StrEnum):
+    standard = "standard"
+    strict = "strict"
+    trusting = "trusting"
+
+
+PolicyOption = Annotated[Level, typer.Option(help=POLICY_HELP)]
 AsJson = Annotated[bool, typer.Option("--json", help="Print JSON.")]
 
 

@@ -109,9 +109,9 @@ def offer(site: SiteState, study: str, name: str, folder: Path, domain: "Domain"
     return offered
 
 
-def approve(site: SiteState, proposal: consent.Proposal) -> None:
+def approve(site: SiteState, proposal: consent.Proposal, accepted: consent.Accepted) -> None:
     """Approves the terms at the site, and then tells the coordinator."""
-    consent.approve(site, proposal)
+    consent.approve(site, proposal, accepted)
     try:
         send_offer(site, proposal.offered.study, proposal.terms.offer(proposal.offered.name))
     except WardroundError as error:

@@ -15,12 +15,12 @@ from wardround.files import PARTIAL, write_atomically
 from wardround.protocol.base import Frozen, Name, Sha256
 from wardround.protocol.enrolment import Address, Enrolled, Invitation
 from wardround.protocol.versions import require_format
-from wardround_client.consent.ledger import Ledger, open_ledger
+from wardround_client.consent.ledger import LEDGER_FILE, Ledger, open_ledger
 from wardround_client.consent.policy import Policy
 from wardround_client.consent.terms import Terms
 from wardround_client.failures import needing_room
 
-STATE_FORMAT = 1
+STATE_FORMAT = 2
 
 
 class Membership(Address):
@@ -129,13 +129,15 @@ class SiteState:
         return self.membership().digest_key.encode()
 
     def ledger(self, writing: bool = False) -> AbstractContextManager[Ledger]:
-        return open_ledger(self.root / "ledger.db", writing)
+        return open_ledger(self.root / LEDGER_FILE, writing)
 
     def policy_for(self, offered: Offered | None) -> Policy:
         """A domain keeps its own policy, and a new one starts from the last that the site approved."""
         if offered and offered.policy:
             return offered.policy
-        return _read(self._policy_file, _LastPolicy).policy if self._policy_file.exists() else Policy()
+        return (
+            _read(self._policy_file, _LastPolicy).policy.for_a_new_domain() if self._policy_file.exists() else Policy()
+        )
 
     def keep_policy(self, policy: Policy) -> None:
         _write(self._policy_file, _LastPolicy(policy=policy))
@@ -217,7 +219,7 @@ def _read(path: Path, kind: type[Stored]) -> Stored:
     try:
         fields = json.loads(path.read_bytes())
         require_format(str(path), fields["format"], STATE_FORMAT)
-        return kind.model_validate(fields)
+        return kind.model_validate(fields | {"format": STATE_FORMAT})
     except (OSError, ValueError, KeyError, TypeError):
         raise InputError(
             "state_damaged",

@@ -7,10 +7,10 @@ import torch.nn.functional as F
 from hypothesis import given
 from hypothesis import strategies as st
 from scipy.stats import norm
+from wardround.learning.whitening import pool_means
 
 from wardround.learning import privacy
 from wardround.learning.statistics import Sample, blurred
-from wardround.learning.whitening import pool_means
 
 
 def sample(labels, patients, seed=0, features=300):

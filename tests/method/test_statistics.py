@@ -7,11 +7,11 @@ import pytest
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
+from wardround.learning.whitening import Pooled, build_basis, build_head, pool_means
 
 from wardround.learning import calibration, metrics, statistics
 from wardround.learning.accuracy import accuracy, balanced_accuracy
 from wardround.learning.statistics import Sample
-from wardround.learning.whitening import Pooled, build_basis, build_head, pool_means
 
 
 def sample(embeddings, labels, patients=None):

@@ -2,11 +2,11 @@ import pytest
 import safetensors.torch
 import torch
 import torch.nn.functional as F
+from wardround.learning.whitening import build_basis, build_head, pool_means
 
 from wardround.learning.augmentation import choose_patches
 from wardround.learning.statistics import Sample, class_means
 from wardround.learning.training import Inheritance, Training, TrainingSet
-from wardround.learning.whitening import build_basis, build_head, pool_means
 from wardround.model.vit.adapter import make_a
 from wardround.model.vit.backbone import backbone_sha256, load_backbone
 from wardround.model.vit.embedding import embed

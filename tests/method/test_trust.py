@@ -5,11 +5,11 @@ import pytest
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
+from wardround.learning.alone import classify_alone
+from wardround.learning.whitening import build_basis, build_head, pool_means
 
 from wardround.learning import trust
-from wardround.learning.alone import classify_alone
 from wardround.learning.statistics import Sample, class_means
-from wardround.learning.whitening import build_basis, build_head, pool_means
 from wardround.model.batching import MODEL_THREAD, Batcher
 
 

@@ -5,10 +5,10 @@ import pytest
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
+from wardround.learning.separation import Separation
 
 from tests.rounds.federation import Altered, simulation_of, write_site, write_study
 from wardround.errors import RoundError
-from wardround.learning.separation import Separation
 from wardround.learning.statistics import Sample, class_means
 from wardround.model.version import read_weights
 from wardround.model.vit.adapter import DynamicRank, active_factors, expand_factors, max_b_norm

@@ -7,6 +7,7 @@ from typing import Annotated
 import typer
 
 from wardround.processes import exit_on_signal
+from wardround_cli.terminal import POLICY_HELP, Level
 
 
 def demo(
@@ -20,6 +21,9 @@ def demo(
         Path | None,
         typer.Option(show_default="a fresh folder", help="Where to keep everything, and to resume."),
     ] = None,
+    policy: Annotated[
+        Level | None, typer.Option(show_default="standard; trusting for the synthetic MRI", help=POLICY_HELP)
+    ] = None,
     then_exit: Annotated[bool, typer.Option("--exit", help="Stop after the rounds, and do not serve.")] = False,
 ) -> None:
     """Run a whole study on this machine: a coordinator and one site per subfolder, over Flower and TLS."""
@@ -27,7 +31,8 @@ def demo(
         exit_on_signal(stack.close, interrupted=True)
         from wardround_cli.demo.study import Demo
 
-        running = Demo.begin(stack, data, study, state)
+        level = policy or (Level.standard if data else Level.trusting)
+        running = Demo.begin(stack, data, study, state, level.value)
         running.run_rounds()
         exit_on_signal(stack.close, interrupted=False)
         running.finish(serve=not then_exit)

@@ -17,6 +17,7 @@ from wardround.errors import InputError, RoundError
 from wardround.files import write_atomically
 from wardround.model.vit.backbone import pin_backbone
 from wardround.protocol.labels import MAX_LABELS, Label, NewLabel, numbered
+from wardround.protocol.replies import PolicyName
 from wardround.protocol.results import Manifest
 from wardround.protocol.study import Study, read_study
 from wardround.protocol.views import RoundView
@@ -25,17 +26,18 @@ from wardround_cli.coordinator.round import watch_round
 from wardround_cli.demo.example import curl_command, write_example
 from wardround_cli.demo.federation import Federation
 from wardround_cli.simulation.data_folder import DataFolder, read_data_folder
+from wardround_cli.simulation.federation import noise_key_of
 from wardround_cli.simulation.report import print_results
 from wardround_cli.site.options import read_domain
 from wardround_cli.terminal import note, say
 from wardround_client import coordinator
-from wardround_client.consent.policy import WIDEST_BASIS, Policy
-from wardround_client.consent.proposal import propose
+from wardround_client.consent.account import set_noise_key
+from wardround_client.consent.policy import Policy
+from wardround_client.consent.proposal import Accepted, propose
 from wardround_client.dataset.domain import Domain, label_names, label_refusal, open_domain
 
 _ANOTHER_STATE = "Name a new folder with --state, or leave --state out."
-# Whoever runs the demo holds all the data, so no number of labels or rounds should make it differ from `simulate`.
-_POLICY = Policy(new_labels=MAX_LABELS, basis_width=WIDEST_BASIS, budget=10**6)
+_ACCEPTED = Accepted(subtraction=True, exposure=True, whole_network=True)
 
 
 @dataclass
@@ -45,29 +47,34 @@ class Demo:
     federation: Federation
     client: Client
     domains: dict[str, Domain]
+    policy: Policy
     manifests: list[Manifest] = field(default_factory=list)
 
     @classmethod
-    def begin(cls, stack: ExitStack, folder: Path | None, study_file: Path | None, state: Path | None) -> Self:
+    def begin(
+        cls, stack: ExitStack, folder: Path | None, study_file: Path | None, state: Path | None, level: PolicyName
+    ) -> Self:
         """Checks the data, and reads its images while the processes start. `stack` stops them."""
         data = _checked(read_data_folder(folder, study_file)) if folder else None
         if study_file:
             read_study(study_file)
         root = _claim(stack, state)
         data = data or _checked(read_data_folder(_phantoms(root), study_file))
+        # Whoever runs the demo holds all the data, so no number of labels or rounds should stop it.
+        policy = Policy(level=level, new_labels=MAX_LABELS, budget=10**6)
         federation = Federation(root, data.sites)
         stack.callback(federation.stop)
         say(f"Starting a coordinator and {len(data.sites)} site(s), over Flower and TLS on loopback.")
         started = ThreadPoolExecutor(max_workers=1).submit(_start, federation, data.study)
         domains = {
-            name: read_domain(site, name, data.sites[name], data.study, _labels(data, name), _POLICY)
+            name: read_domain(site, name, data.sites[name], data.study, _labels(data, name), policy)
             for name, site in federation.sites.items()
         }
         if not started.done():
             note("Waiting for the coordinator. It downloads the backbone if it has no copy.")
         client = started.result()
         federation.wait_for_sites(client)
-        return cls(root, data, federation, client, domains)
+        return cls(root, data, federation, client, domains, policy)
 
     def run_rounds(self) -> None:
         say(
@@ -132,7 +139,8 @@ class Demo:
         pinned = coordinator.fetch_study(site, study.name)
         domain = open_domain(folder, study, pinned.labels, site.cache)
         offered = coordinator.offer(site, study.name, name, folder, domain)
-        coordinator.approve(site, propose(site, offered, pinned, domain, _POLICY))
+        set_noise_key(site.root, noise_key_of(study))
+        coordinator.approve(site, propose(site, offered, pinned, domain, self.policy), _ACCEPTED)
         return self.client.start_round(study.name, [f"{name}/{name}"])
 
     def _example(self, ca_file: Path, token: str) -> list[str]:

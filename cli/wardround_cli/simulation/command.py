@@ -5,9 +5,10 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
-from wardround_cli.terminal import AsJson, note, print_json, say
+from wardround_cli.terminal import AsJson, Level, PolicyOption, note, print_json, say
 
 if TYPE_CHECKING:
+    from wardround.protocol.results import Manifest
     from wardround_cli.simulation.federation import Simulation, Version
 
 _SHOWN_PROBLEMS = 5
@@ -18,6 +19,7 @@ def simulate(
     study: Annotated[Path | None, typer.Option(help="A study file. Default: study.toml in DIR.")] = None,
     seed: Annotated[int | None, typer.Option(min=0, max=2**32 - 1, help="Replaces the study's seed.")] = None,
     one_site: Annotated[bool, typer.Option("--one-site", help="The subfolders are domains of one site.")] = False,
+    policy: PolicyOption = Level.standard,
     state: Annotated[Path, typer.Option(help="Keeps models and caches, so that a run resumes.")] = Path(
         "~/.cache/wardround/simulations"
     ),
@@ -37,6 +39,7 @@ def simulate(
 
     from wardround_cli.simulation.federation import Simulation
     from wardround_cli.simulation.report import print_results
+    from wardround_client.consent.policy import Policy
 
     state = state.expanduser().absolute()
     state.mkdir(mode=0o700, parents=True, exist_ok=True)
@@ -44,6 +47,7 @@ def simulate(
         simulation = Simulation(
             data,
             state,
+            Policy(level=policy.value),
             one_site,
             lambda name, now: bars.advance_domain(name, now.activity, now.done, now.total),
         )
@@ -54,11 +58,12 @@ def simulate(
             versions.append(version)
             bars.retitle(f"Round {len(versions) + 1}" if len(versions) < len(data.sites) else "Scoring")
         published = [version for version in versions if version.manifest.verdict.accepted][-1]
-        summary = _summary(simulation, versions, published) if as_json else None
+        manifests = [simulation.with_exact_scores(version) for version in versions]
+        summary = _summary(simulation, manifests, published) if as_json else None
     if summary:
         print_json(summary)
     else:
-        print_results([version.manifest for version in versions])
+        print_results(manifests)
         say(f"The model is in {published.folder}")
 
 
@@ -70,7 +75,7 @@ def _note_problems(simulation: "Simulation") -> None:
                 note(f"  {problem.cause} {problem.remedy}")
 
 
-def _summary(simulation: "Simulation", versions: "list[Version]", published: "Version") -> dict[str, Any]:
+def _summary(simulation: "Simulation", manifests: "list[Manifest]", published: "Version") -> dict[str, Any]:
     from wardround_cli.simulation.report import figures, figures_of
 
     rounds = [
@@ -83,10 +88,11 @@ def _summary(simulation: "Simulation", versions: "list[Version]", published: "Ve
                 for result in manifest.domains
             },
         }
-        for manifest in (version.manifest for version in versions)
+        for manifest in manifests
     ]
     return {
-        **figures_of(simulation.confusion(published)),
+        **figures_of(simulation.answers(published, simulation.arrivals).values()),
+        "policy": simulation.policy.level,
         "labels": [label.name for label in simulation.arrivals[-1].study.labels],
         "model": str(published.folder),
         "rounds": rounds,

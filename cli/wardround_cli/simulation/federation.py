@@ -1,7 +1,7 @@
 """A whole study in one process: the coordinator's own round code, answered by the sites' own workers."""
 
 import hashlib
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
@@ -11,19 +11,25 @@ import numpy as np
 import wardround
 import wardround_client
 import wardround_server
-from wardround.model.version import read_weights
+from wardround.errors import RoundError
+from wardround.model.prototypes import Head
+from wardround.model.version import read_model
 from wardround.model.vit.backbone import pin_backbone
 from wardround.protocol.domains import DomainRef
 from wardround.protocol.labels import Label, label_key, numbered
-from wardround.protocol.replies import Means, Progress, Reply, Scores
-from wardround.protocol.results import Manifest
-from wardround.protocol.tasks import Classifier, Embed, Prototypes, Score, StudyState, Task
+from wardround.protocol.replies import Progress, Reply
+from wardround.protocol.results import DomainResult, Manifest
+from wardround.protocol.study import Study
+from wardround.protocol.tasks import StudyState, Task
 from wardround_cli.simulation.data_folder import DataFolder
+from wardround_client.consent.account import set_noise_key
+from wardround_client.consent.policy import DEFAULT_POLICY, Policy
 from wardround_client.dataset.domain import Domain, label_names, open_domain
+from wardround_client.work.embeddings import Embeddings
+from wardround_client.work.scores import answer, count_answers
 from wardround_client.work.worker import Worker
-from wardround_server.rounds.roster import Roster
+from wardround_server.rounds.roster import Sites
 from wardround_server.rounds.run import run_round
-from wardround_server.rounds.sites import Sites
 
 OnProgress = Callable[[str, Progress], None]
 ONE_SITE = "site"
@@ -44,59 +50,119 @@ class Version:
     folder: Path
 
 
+@dataclass(frozen=True)
 class LocalSites:
-    """`folders` is by domain name. Errors are raised whole, since whoever simulates holds all the data."""
+    """Every site under one `policy`. Errors are raised whole, since whoever simulates holds all the data."""
 
-    def __init__(self, state: Path, cache: Path, folders: Mapping[str, Path], on_progress: OnProgress) -> None:
-        self.worker = Worker(state, lambda study, domain: folders.get(domain), cache)
-        self._on_progress = on_progress
+    worker: Worker
+    policy: Policy
+    on_progress: OnProgress
 
     def ask(self, tasks: Sequence[Task]) -> list[Reply]:
-        return [self.worker.answer(task, partial(self._on_progress, task.domain.name)) for task in tasks]
+        return [self.worker.answer(task, partial(self.on_progress, task.domain.name), self.policy) for task in tasks]
+
+    def embeddings(self, arrival: Arrival) -> Embeddings:
+        on_progress = partial(self.on_progress, arrival.ref.name)
+        return self.worker.embeddings(arrival.study, arrival.ref, 0, on_progress, self.policy)
 
 
 class Simulation:
-    """Reads every folder when it is made, so that bad data is refused before any training."""
+    """Reads every folder when it is made, so that bad data is refused before any training.
+
+    A run resumes only with the same data, settings and code, so no result is ever stale.
+    """
 
     def __init__(
-        self, data: DataFolder, state: Path, one_site: bool = False, on_progress: OnProgress = lambda *_: None
+        self,
+        data: DataFolder,
+        state: Path,
+        policy: Policy = DEFAULT_POLICY,
+        one_site: bool = False,
+        on_progress: OnProgress = lambda *_: None,
     ) -> None:
-        cache = state / "cache"
-        self.arrivals = list(_read_arrivals(data, cache, one_site, on_progress))
-        self.folder = state / _run_key(self.arrivals)
-        self.sites = LocalSites(self.folder, cache, data.sites, on_progress)
+        self._data = data
+        self._cache = state / "cache"
+        self._of_this_code = state / _code_key()
+        self._on_progress = on_progress
+        self.policy = policy
+        self.arrivals = list(_read_arrivals(data, self._cache, policy, one_site, on_progress))
+        self.folder = self._of_this_code / _run_key(self.arrivals, policy)
+        self.sites = self.sites_in(self.folder)
+
+    def sites_in(self, state: Path) -> LocalSites:
+        """Sites that keep their ledger in `state`, and so have sent nothing if it is new."""
+        set_noise_key(state, noise_key_of(self._data.study))
+        embeddings = self._of_this_code / "embeddings"
+        worker = Worker(
+            state, lambda study, name: self._data.sites.get(name), self._cache, lambda *_: self.policy, embeddings
+        )
+        return LocalSites(worker, self.policy, self._on_progress)
 
     def run(self, sites: Sites | None = None, name: str = "models") -> Iterator[Version]:
-        """One round for each domain. Finished rounds are read back. Other `sites` need their own `name`."""
-        published = None
+        """One round for each domain. Finished rounds are read back. Other `sites` need their own `name`.
+
+        While the domains have only one class between them, they wait and arrive with the next.
+        """
+        published, waiting = None, []
         for number, arrival in enumerate(self.arrivals, start=1):
             folder = self.folder / name / str(number)
-            manifest = run_round(arrival.study, number, [arrival.ref], sites or self.sites, published, folder)
-            published = folder if manifest.verdict.accepted else published
+            waiting.append(arrival.ref)
+            try:
+                manifest = run_round(arrival.study, number, waiting, sites or self.sites, published, folder)
+            except RoundError as error:
+                if error.code == "too_few_classes" and number < len(self.arrivals):
+                    continue
+                raise
+            published, waiting = folder if manifest.verdict.accepted else published, []
             yield Version(manifest, folder)
 
-    def confusion(self, version: Version, instead: Prototypes | None = None) -> np.ndarray:
-        """[true, predicted] on every domain's `test` rows, whether or not `version` learnt from that domain.
+    def answers(self, version: Version, arrivals: Sequence[Arrival]) -> dict[str, np.ndarray]:
+        """[labels, labels + 1] for the `test` rows of each of the `arrivals`, whether or not `version` learnt from it.
 
-        It classifies by the version's own prototypes, unless others are given `instead`.
+        They are exact, whatever noise the policy puts on the figures that a site reports.
         """
-        study, (adapter, prototypes) = self.arrivals[-1].study, read_weights(version.folder, version.manifest)
-        domains = [arrival.ref for arrival in self.arrivals]
-        roster = Roster(self.sites, study, len(domains), domains, [])
-        roster.ask(Embed(weights=adapter), Means)
-        classifier = Classifier(adapter=adapter.digest, prototypes=instead or prototypes)
-        scores = roster.ask(Score(classifier=classifier), Scores)
-        return np.sum([each.confusion for each in scores.values()], axis=0)
+        weights, prototypes, familiar = read_model(version.folder, version.manifest)
+        head, labels = Head.from_message(prototypes), len(self.arrivals[-1].study.labels)
+        tables = {}
+        for arrival in arrivals:
+            embeddings = self.sites.embeddings(arrival)
+            embeddings.keep(weights)
+            tested = embeddings.tested(weights.digest, head)
+            tables[arrival.ref.name] = count_answers(
+                tested.labels, answer(head, familiar, tested, labels), labels
+            ).numpy()
+        return tables
+
+    def with_exact_scores(self, version: Version) -> Manifest:
+        """Its manifest, with the `answers` of each of its domains in place of the scores that they reported."""
+        manifest, labels = version.manifest, len(version.manifest.study.labels)
+        taught = {result.domain for result in manifest.domains}
+        tables = self.answers(version, [each for each in self.arrivals if each.ref in taught])
+        results = []
+        for result in manifest.domains:
+            table = tables[result.domain.name][:labels]
+            exact = {"confusion": table[:, :labels].tolist(), "unfamiliar": table[:, -1].tolist(), "blurred": False}
+            results.append(DomainResult.model_validate(dict(result) | exact | {"deviation": 0}))
+        return manifest.model_copy(update={"domains": tuple(results)})
 
 
-def _read_arrivals(data: DataFolder, cache: Path, one_site: bool, on_progress: OnProgress) -> Iterator[Arrival]:
+def noise_key_of(study: Study) -> bytes:
+    """Where one person holds all the data, a run can be repeated. The noise also depends on the cases themselves."""
+    return hashlib.sha256(f"noise {study.seed}".encode()).digest()
+
+
+def _read_arrivals(
+    data: DataFolder, cache: Path, policy: Policy, one_site: bool, on_progress: OnProgress
+) -> Iterator[Arrival]:
     settings, backbone_sha256 = pin_backbone(data.study)
     labels = numbered(settings.labels)
     for name, folder in data.sites.items():
         for text in label_names(folder, settings) if data.labels_grow else ():
             if not any(label_key(text) in label.keys for label in labels):
                 labels.append(Label(id=len(labels), name=text))
-        domain = open_domain(folder, settings, labels, cache, partial(_report_reading, on_progress, name))
+        domain = open_domain(
+            folder, settings, labels, cache, partial(_report_reading, on_progress, name), policy.exact_minimum
+        )
         yield Arrival(
             DomainRef(site=ONE_SITE if one_site else name, name=name, digest=domain.digest),
             domain,
@@ -108,11 +174,15 @@ def _report_reading(on_progress: OnProgress, name: str, done: int, total: int) -
     on_progress(name, Progress(activity="reading", done=done, total=total))
 
 
-def _run_key(arrivals: Sequence[Arrival]) -> str:
-    """A run resumes only with the same data, settings and code, so no result is ever stale."""
-    key = hashlib.sha256()
+def _run_key(arrivals: Sequence[Arrival], policy: Policy) -> str:
+    key = hashlib.sha256(policy.model_dump_json().encode())
     for arrival in arrivals:
         key.update(f"{arrival.ref.model_dump_json()} {arrival.study.model_dump_json()}".encode())
+    return key.hexdigest()[:16]
+
+
+def _code_key() -> str:
+    key = hashlib.sha256()
     for package in (wardround, wardround_client, wardround_server):
         for source in sorted(Path(package.__path__[0]).rglob("*.py")):
             key.update(source.read_bytes())

@@ -11,10 +11,11 @@ from wardround_cli.terminal import print_table, say
 
 def figures(results: Iterable[DomainResult]) -> dict[str, float | None]:
     """Pooled over the domains' `test` rows, in percent. They are None when there is no such row."""
-    return figures_of(np.sum([result.confusion for result in results if result.confusion], axis=0))
+    return figures_of(result.answers for result in results if result.answers is not None)
 
 
-def figures_of(confusion: np.ndarray) -> dict[str, float | None]:
+def figures_of(tables: Iterable[np.ndarray]) -> dict[str, float | None]:
+    confusion = np.sum(list(tables), axis=0)
     cases = int(confusion.sum())
     return {
         "accuracy": accuracy(confusion) if cases else None,

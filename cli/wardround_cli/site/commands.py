@@ -182,13 +182,14 @@ def _field(field: "SentField") -> str:
 def _domain_status(site: "SiteState", offered: "Offered") -> dict[str, Any]:
     terms = offered.terms
     with site.ledger() as ledger:
-        spent = ledger.spent(ledger.kin(terms.digest)) if terms else None
+        spent = ledger.spent(ledger.overlapping(terms.digest)) if terms else None
     return {
         "study": offered.study,
         "domain": offered.name,
         "approved": terms is not None,
         "training_cases": terms and sum(terms.classes.values()),
-        "columns_spent": spent,
+        "policy": terms and terms.policy.level,
+        "answers_given": spent,
         "budget": terms and terms.policy.budget,
         "folder": str(offered.folder),
     }

@@ -1,7 +1,6 @@
 """`wardround site approve` and `wardround site withdraw`."""
 
-from enum import StrEnum
-from typing import TYPE_CHECKING, Annotated, NamedTuple
+from typing import TYPE_CHECKING, Annotated
 
 import typer
 
@@ -18,26 +17,14 @@ from wardround_cli.site.options import (
     nothing_offered,
     read_domain,
 )
-from wardround_cli.terminal import print_error, say
+from wardround_cli.terminal import POLICY_HELP, Level, print_error, say
 
 if TYPE_CHECKING:
     from wardround_client.consent.policy import Policy
-    from wardround_client.consent.proposal import Proposal
+    from wardround_client.consent.proposal import Accepted
     from wardround_client.state import Offered, SiteState
 
 _POLICY = "Policy (what is not given stays as it was last approved)"
-
-
-class Preset(StrEnum):
-    standard = "standard"
-    strict = "strict"
-
-
-class _Answers(NamedTuple):
-    yes: bool
-    subtraction: bool
-    epsilon: float
-    whole_network: bool
 
 
 def approve(
@@ -47,24 +34,27 @@ def approve(
     accept_subtraction: Annotated[
         bool, typer.Option("--accept-subtraction", help="Allow cases that differ from earlier ones by few patients.")
     ] = False,
+    accept_exposure: Annotated[
+        bool, typer.Option("--accept-exposure", help="Allow a further release of patients, past the policy's limit.")
+    ] = False,
     accept_epsilon: Annotated[
         float, typer.Option(metavar="TOTAL", show_default=False, help="Allow a further private release of patients.")
     ] = 0,
     accept_whole_network: Annotated[
         bool, typer.Option("--accept-whole-network", help="Allow a DRDN study, which sends all that it has learnt.")
     ] = False,
-    policy: Annotated[Preset | None, typer.Option(help="5 or 20 patients per class.", rich_help_panel=_POLICY)] = None,
+    policy: Annotated[Level | None, typer.Option(help=POLICY_HELP, rich_help_panel=_POLICY)] = None,
     refreshes: Annotated[
         bool | None, typer.Option(help="Whether to answer in later rounds too.", rich_help_panel=_POLICY)
     ] = None,
     budget: Annotated[
-        int | None, typer.Option(help="Columns that the cases may release in all.", rich_help_panel=_POLICY)
+        int | None, typer.Option(help="Questions that the cases may answer in all.", rich_help_panel=_POLICY)
     ] = None,
     new_labels: Annotated[
         int | None, typer.Option(help="Labels that the study may gain.", rich_help_panel=_POLICY)
     ] = None,
     basis_width: Annotated[
-        int | None, typer.Option(help="The widest question, at 3 columns a label.", rich_help_panel=_POLICY)
+        int | None, typer.Option(help="The most directions to measure the cases along.", rich_help_panel=_POLICY)
     ] = None,
     epsilon: Annotated[
         str | None,
@@ -73,23 +63,25 @@ def approve(
     state: State = DEFAULT_STATE,
 ) -> None:
     """Read a study's terms, and approve them. Until then nothing is computed for it, and only a name is sent."""
-    from wardround_client.consent.policy import PRESETS
+    from wardround_client.consent.proposal import Accepted
     from wardround_client.running import is_running
 
     site = joined_site(state)
     given = {"refreshes": refreshes, "budget": budget, "new_labels": new_labels, "basis_width": basis_width}
-    given["patients_per_class"] = PRESETS[policy] if policy else None
     changes: dict[str, object] = {field: value for field, value in given.items() if value is not None}
+    if policy:
+        changes["level"] = policy.value
     if epsilon is not None:
         changes["epsilon"] = None if epsilon.strip().lower() == "off" else epsilon
     offers = [each for each in site.offers() if is_chosen((each.study, each.name), study, name)]
     if not offers:
         raise nothing_offered(study, name)
-    policies = [_changed(site.policy_for(each), changes) for each in offers]
+    policies = [site.policy_for(each).changed(**changes) for each in offers]
+    accepted = Accepted(accept_subtraction, accept_exposure, accept_epsilon, accept_whole_network)
     errors = []
     for offered, chosen in zip(offers, policies, strict=True):
         try:
-            _approve_one(site, offered, chosen, _Answers(yes, accept_subtraction, accept_epsilon, accept_whole_network))
+            _approve_one(site, offered, chosen, accepted, yes)
         except WardroundError as error:
             errors.append(error)
             print_error(error)
@@ -114,22 +106,10 @@ def withdraw(study: OneStudy = None, name: OneDomain = None, yes: Yes = False, s
     coordinator.withdraw(site, offers, say)
 
 
-def _changed(policy: "Policy", changes: dict[str, object]) -> "Policy":
-    from pydantic import ValidationError
-
-    from wardround.protocol.base import describe
-
-    try:
-        return policy.changed(**changes)
-    except ValidationError as error:
-        cause = f"That is no policy: {describe(error.errors())}."
-        raise InputError("policy_invalid", cause, "`wardround site approve --help` lists the options.") from None
-
-
-def _approve_one(site: "SiteState", offered: "Offered", policy: "Policy", answers: _Answers) -> None:
+def _approve_one(site: "SiteState", offered: "Offered", policy: "Policy", accepted: "Accepted", yes: bool) -> None:
     from wardround_cli.site.terms import print_terms
     from wardround_client import coordinator
-    from wardround_client.consent.proposal import propose
+    from wardround_client.consent.proposal import propose, require_accepted
 
     study, name = coordinator.fetch_study(site, offered.study), offered.name
     domain = read_domain(site, name, offered.folder, study.settings, study.labels, policy)
@@ -138,25 +118,9 @@ def _approve_one(site: "SiteState", offered: "Offered", policy: "Policy", answer
     if proposal.is_in_force:
         coordinator.send_offer(site, offered.study, proposal.terms.offer(name))
         return say(f"{name} is already approved for {offered.study} on these terms.")
-    _require_risks_accepted(proposal, answers)
-    if not agrees("Approve these terms?", answers.yes):
+    require_accepted(proposal, accepted)
+    if not agrees("Approve these terms?", yes):
         raise WardroundError("declined", f"These terms for {name} were not approved.", "Nothing has changed.")
     # A round may have made a release while the question stood open.
-    _require_risks_accepted(proposal := propose(site, offered, study, domain, policy), answers)
-    coordinator.approve(site, proposal)
+    coordinator.approve(site, propose(site, offered, study, domain, policy), accepted)
     return say(f"Approved {name} for {offered.study}. `wardround site withdraw` takes it back.")
-
-
-def _require_risks_accepted(proposal: "Proposal", answers: _Answers) -> None:
-    """--yes alone covers none of these, since a script would give it without reading."""
-    name, total = proposal.offered.name, proposal.total_epsilon
-    repeat = f"To accept that, repeat this with --study {proposal.offered.study} --name {name}"
-    if proposal.terms.sends_network and not answers.whole_network:
-        cause = f"{name} is held, because this study would send a whole network that was trained on its images."
-        raise InputError("held_for_whole_network", cause, f"{repeat} --accept-whole-network.")
-    if proposal.is_held and not answers.subtraction:
-        cause = f"{name} is held, because subtraction would expose {proposal.exposed} patient(s)."
-        raise InputError("held_for_subtraction", cause, f"{repeat} --accept-subtraction.")
-    if proposal.draws_again and not answers.epsilon >= total:
-        cause = f"{name} is held, because it would raise its patients' epsilon to {total:g}."
-        raise InputError("held_for_epsilon", cause, f"{repeat} --accept-epsilon {total}.")

@@ -4,7 +4,7 @@ import shutil
 import textwrap
 
 from wardround_cli.terminal import plain, say
-from wardround_client.consent.policy import COLUMNS_PER_LABEL, FEW_PATIENTS
+from wardround_client.consent.policy import FEW_PATIENTS
 from wardround_client.consent.proposal import Proposal
 from wardround_client.consent.subtraction import Release
 from wardround_client.consent.terms import Terms
@@ -112,7 +112,7 @@ def _refreshes(terms: Terms) -> str:
 
 
 def _policy(proposal: Proposal) -> str:
-    policy, terms = proposal.terms.policy, proposal.terms
+    policy = proposal.terms.policy
     sizes = f"A class needs {policy.patients_per_class} patients, and the domain {policy.patients_per_domain}."
     if policy.epsilon:
         return (
@@ -121,9 +121,8 @@ def _policy(proposal: Proposal) -> str:
             "The coordinator cannot change any of this."
         )
     return (
-        f"{sizes} A question is at most {COLUMNS_PER_LABEL * terms.max_labels} columns wide. These cases may release "
-        f"{policy.budget:,} columns in all, and have released {proposal.spent:,}; a round now takes up to "
-        f"{terms.columns_per_round}. No differential privacy. The coordinator cannot change any of this."
+        f"{policy.level}. {sizes} These cases may answer {policy.budget:,} questions in all, and have answered "
+        f"{proposal.spent:,}. The coordinator cannot change any of this."
     )
 
 
@@ -152,7 +151,7 @@ def _not_hidden(proposal: Proposal) -> str:
 
 
 def _subtraction(proposal: Proposal) -> str:
-    names = _names([each for each in proposal.kin if each in proposal.others])
+    names = _names([each for each in proposal.overlapping if each in proposal.others])
     return (
         f"These cases differ from an earlier release ({names}) by as few as {proposal.exposed} patient(s) in a class "
         "or split. A coordinator that kept the earlier statistics can subtract them, and so learn those patients' "

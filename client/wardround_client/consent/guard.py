@@ -2,7 +2,6 @@
 
 import hashlib
 from collections.abc import Callable
-from dataclasses import dataclass
 
 import numpy as np
 from pydantic import TypeAdapter
@@ -10,8 +9,9 @@ from pydantic import TypeAdapter
 from wardround.errors import InputError, MismatchError, WardroundError
 from wardround.protocol import wire
 from wardround.protocol.exchange import Answer, Status
-from wardround.protocol.replies import Directions, Failure, Means, Progress, Reply, Scores, TrainedNetwork
-from wardround.protocol.tasks import Task, TrainNetwork
+from wardround.protocol.format_1 import Means
+from wardround.protocol.replies import Comparison, Failure, Progress, Projection, Reply, Scores, Summary, TrainedNetwork
+from wardround.protocol.tasks import Summarise, Task, TrainNetwork
 from wardround_client.consent.ledger import Ledger
 from wardround_client.consent.policy import Policy
 from wardround_client.consent.sent_messages import departure
@@ -22,13 +22,8 @@ from wardround_client.state import SiteState
 Work = Callable[[Task, Callable[[Progress], None], Policy], Reply]
 
 _MEANS = TypeAdapter(Means)
+_PARTS_IN_FORMAT_1 = 4
 _APPROVE = "To allow it, run `wardround site approve`."
-
-
-@dataclass(frozen=True)
-class _Question:
-    key: str
-    columns: int
 
 
 class Guard:
@@ -45,8 +40,9 @@ class Guard:
             with self._state.ledger() as ledger:
                 for part, its_terms in zip(parts, terms, strict=True):
                     _admit(ledger, part, its_terms)
-                if drawn := _drawn(ledger, task, terms[0]):
-                    return drawn
+                drawn = ledger.draw(terms[0].digest)
+            if drawn:
+                return _repeated(wire.decode(drawn, _MEANS), task)
         except Exception as error:
             return failure(task.domain.id, error)
 
@@ -95,21 +91,30 @@ class Guard:
         if isinstance(answer, TrainedNetwork) and not (terms.sends_network and isinstance(task.request, TrainNetwork)):
             cause = "An answer held a whole network, which was not approved, so it was not sent."
             raise WardroundError("policy_refused", cause, "Report this as a bug.")
-        question = _admit(ledger, task, terms)
-        withheld = isinstance(answer, Directions) and answer.directions is None
-        ledger.charge(terms.digest, question.key, 1 if withheld else question.columns)
-        if isinstance(answer, Scores):
-            ledger.finish_round(*_address(task), task.round)
-        return _only_draw(ledger, task, terms, answer) if terms.policy.epsilon else answer
+        if terms.is_protected and _lacks_noise(answer):
+            raise WardroundError(
+                "policy_refused", "An answer had no noise, so it was not sent.", "Report this as a bug."
+            )
+        # To report another site's harm costs nothing, so a bad arrival cannot use up an honest site's budget.
+        reports_harm = isinstance(answer, Comparison) and answer.harmed
+        ledger.charge(terms.digest, _admit(ledger, task, terms), cost=0 if reports_harm else 1)
+        if not isinstance(answer, Scores):
+            return answer
+        ledger.finish_round(*_address(task), task.round)
+        left = terms.policy.budget - ledger.spent(ledger.overlapping(terms.digest))
+        return answer.model_copy(update={"answers_left": max(left, 0)})
 
     def _terms(self, task: Task) -> Terms:
         task.versions.require_same("The coordinator")
         study, name = _address(task)
-        if not (offered := self._state.offered(study, name)):
+        offered = self._state.offered(study, name)
+        if not offered:
             raise _not_offered(study, name)
-        if not (terms := offered.terms):
+        terms = offered.terms
+        if not terms:
             raise WardroundError("not_approved", f"The terms of the study {study} are not approved.", _APPROVE)
-        if difference := terms.difference(task.study):
+        difference = terms.difference(task.study)
+        if difference:
             raise WardroundError("not_approved", f"The study {study} {difference}.", _APPROVE)
         if task.domain.digest != terms.digest:
             cause = f"The study {study} asks about other cases of {name} than were last approved."
@@ -135,45 +140,41 @@ def _with_own_digests(parts: list[Task], terms: list[Terms]) -> Task:
     return parts[0].model_copy(update={"domain": own, "request": request})
 
 
-def _admit(ledger: Ledger, task: Task, terms: Terms) -> _Question:
-    policy, columns = terms.policy, terms.columns(task.request, len(task.study.labels))
-    key = hashlib.sha256(wire.encode(terms.study.settings) + wire.encode(task.request)).hexdigest()
-    if policy.epsilon:
-        key = "the one private release"
-    is_repeat = ledger.has_answered(terms.digest, key)
+def _admit(ledger: Ledger, task: Task, terms: Terms) -> str:
+    """The question's key in the ledger, if the domain may answer it."""
+    policy, request = terms.policy, task.request
+    terms.require_allowed(request)
+    asked = request.weights.digest.encode() if isinstance(request, Summarise) else wire.encode(request)
+    question = hashlib.sha256(wire.encode(terms.study.settings) + asked).hexdigest()
+    is_repeat = ledger.has_answered(terms.digest, question)
     finished = ledger.finished_round(*_address(task))
     # The coordinator numbers the rounds, so a finished one may be repeated but not continued.
     if not policy.refreshes and finished is not None and not (is_repeat and task.round == finished):
         cause = f"The domain was approved for one round, which was round {finished}."
         raise WardroundError("refresh_declined", cause, "To allow another, run `wardround site approve`.")
-    if not (kin := ledger.kin(terms.digest)):
+    overlapping = ledger.overlapping(terms.digest)
+    if not overlapping:
         raise WardroundError("not_approved", "The site's ledger has no record of this approval.", _APPROVE)
-    if not is_repeat and (spent := ledger.spent(kin)) + columns > policy.budget:
-        cause = f"The domain has spent {spent} of its budget of {policy.budget} columns, and this needs {columns}."
-        raise WardroundError("budget_spent", cause, "To release more, run `wardround site approve --budget N`.")
-    return _Question(key, columns)
+    if not is_repeat and ledger.spent(overlapping) >= policy.budget:
+        cause = f"The domain has given all of the {policy.budget} answers in its budget."
+        raise WardroundError("budget_spent", cause, "To allow more, run `wardround site approve --budget N`.")
+    return question
 
 
-def _only_draw(ledger: Ledger, task: Task, terms: Terms, answer: Answer) -> Answer:
-    """Noise that was drawn twice could be averaged away, so the first draw stands for good."""
-    if isinstance(answer, Means) and answer.noise:
-        ledger.keep_first_draw(terms.digest, wire.encode(answer))
-    if not (drawn := _drawn(ledger, task, terms)):
-        raise WardroundError("policy_refused", "An answer had no noise, so it was not sent.", "Report this as a bug.")
-    if drawn.counts.any():
-        return drawn
-    cause = f"At epsilon {terms.policy.epsilon:g} no class is large enough to stand out from the noise."
-    return failure(task.domain.id, InputError("data_unusable", cause, "That epsilon is spent. It needs more patients."))
+def _lacks_noise(answer: Answer) -> bool:
+    return isinstance(answer, Summary) and (answer.is_exact or not answer.deviations[answer.patients > 0].all())
 
 
-def _drawn(ledger: Ledger, task: Task, terms: Terms) -> Means | None:
-    """With rows of zeros for the labels that were added since."""
-    if not (stored := ledger.draw(terms.digest)):
-        return None
-    first = wire.decode(stored, _MEANS)
-    added = (0, max(0, len(task.study.labels) - len(first.counts)))
-    return first.model_copy(
-        update={"counts": np.pad(first.counts, added), "means": np.pad(first.means, (added, (0, 0)))}
+def _repeated(drawn: Means, task: Task) -> Reply:
+    """What a domain answers whose private means, in format 1, took all of its epsilon."""
+    labels, features = len(task.study.labels), drawn.means.shape[1]
+    if not drawn.counts.any():
+        raise InputError("data_unusable", "No class stood out from the noise.", "That epsilon is spent.")
+    if isinstance(task.request, Summarise):
+        return drawn.to_summary(parts=_PARTS_IN_FORMAT_1 * len(task.study.settings.inputs)).with_labels(labels)
+    empty = np.zeros((labels, features), np.float32)
+    return Projection(
+        basis=empty[:0], means=empty[:, :0], deviations=empty[:, 0], scatter=empty[:0, :0], scatter_patients=0
     )
 
 

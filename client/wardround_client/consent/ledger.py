@@ -1,10 +1,11 @@
-"""What a site never forgets: everything that left, which cases it was about, and the budget that it spent."""
+"""What a site never forgets: everything that left, which cases it was about, and what it cost them."""
 
 import json
 import sqlite3
 from collections.abc import Collection, Iterable, Iterator
 from contextlib import closing, contextmanager
 from pathlib import Path
+from typing import Any
 
 from wardround.errors import InputError
 from wardround.protocol.versions import require_format
@@ -12,15 +13,29 @@ from wardround_client.consent.sent_messages import SentMessage
 from wardround_client.consent.subtraction import Member, Release
 from wardround_client.failures import needing_room
 
-LEDGER_FORMAT = 1
-_TABLES = (
-    "log (id INTEGER PRIMARY KEY, line TEXT UNIQUE, entry TEXT NOT NULL)",
-    "releases (digest TEXT PRIMARY KEY, study TEXT, name TEXT, preprocessing TEXT, members TEXT, epsilon REAL)",
-    "kin (digest TEXT, other TEXT, PRIMARY KEY (digest, other))",
-    "answers (digest TEXT, question TEXT, columns INTEGER NOT NULL, PRIMARY KEY (digest, question))",
-    "draws (digest TEXT PRIMARY KEY, means BLOB NOT NULL)",
-    "finished (study TEXT, name TEXT, round INTEGER, PRIMARY KEY (study, name))",
+LEDGER_FILE = "ledger.db"
+# What takes a ledger from each format to the next. A new one has format 0.
+_UPGRADES = (
+    (
+        "CREATE TABLE log (id INTEGER PRIMARY KEY, line TEXT UNIQUE, entry TEXT NOT NULL)",
+        "CREATE TABLE releases "
+        "(digest TEXT PRIMARY KEY, study TEXT, name TEXT, preprocessing TEXT, members TEXT, epsilon REAL)",
+        "CREATE TABLE kin (digest TEXT, other TEXT, PRIMARY KEY (digest, other))",
+        "CREATE TABLE answers (digest TEXT, question TEXT, columns INTEGER NOT NULL, PRIMARY KEY (digest, question))",
+        "CREATE TABLE draws (digest TEXT PRIMARY KEY, means BLOB NOT NULL)",
+        "CREATE TABLE finished (study TEXT, name TEXT, round INTEGER, PRIMARY KEY (study, name))",
+    ),
+    (
+        "ALTER TABLE kin RENAME TO overlaps",
+        "ALTER TABLE releases ADD COLUMN account TEXT",
+        "ALTER TABLE answers RENAME COLUMN columns TO cost",
+        "UPDATE answers SET cost = 1",
+        "CREATE TABLE statistics (account TEXT, kind TEXT, reply BLOB NOT NULL, PRIMARY KEY (account, kind))",
+        "CREATE TABLE exposures (account TEXT, patients TEXT, question TEXT, allowance REAL NOT NULL, "
+        "exposure REAL NOT NULL, PRIMARY KEY (account, question))",
+    ),
 )
+LEDGER_FORMAT = len(_UPGRADES)
 
 
 @contextmanager
@@ -32,8 +47,10 @@ def open_ledger(path: Path, writing: bool = False) -> Iterator["Ledger"]:
                 path.touch(mode=0o600)
             with closing(sqlite3.connect(path, timeout=60)) as database, database:
                 database.execute("PRAGMA synchronous = EXTRA")
-                database.execute("BEGIN IMMEDIATE" if writing or not path.stat().st_size else "BEGIN")
-                _prepare(database, path)
+                is_current = _format(database) == LEDGER_FORMAT
+                database.execute("BEGIN" if is_current and not writing else "BEGIN IMMEDIATE")
+                if not is_current:
+                    _upgrade(database, path)
                 yield Ledger(database)
     except (sqlite3.DatabaseError, OSError) as error:
         raise InputError(
@@ -43,25 +60,30 @@ def open_ledger(path: Path, writing: bool = False) -> Iterator["Ledger"]:
         ) from None
 
 
-def _prepare(database: sqlite3.Connection, path: Path) -> None:
-    if found := database.execute("PRAGMA user_version").fetchone()[0]:
-        require_format(str(path), found, LEDGER_FORMAT)
-        return
-    for table in _TABLES:
-        database.execute(f"CREATE TABLE {table}")
+def _format(database: sqlite3.Connection) -> int:
+    return int(database.execute("PRAGMA user_version").fetchone()[0])
+
+
+def _upgrade(database: sqlite3.Connection, path: Path) -> None:
+    found = _format(database)
+    require_format(str(path), found or LEDGER_FORMAT, LEDGER_FORMAT)
+    for statements in _UPGRADES[found:]:
+        for statement in statements:
+            database.execute(statement)
     database.execute(f"PRAGMA user_version = {LEDGER_FORMAT}")
 
 
 class Ledger:
-    """A release is named by its keyed digest. Its kin are itself and the releases that share cases with it."""
+    """A release is named by its keyed digest. It overlaps with itself, and with those that share cases with it."""
 
     def __init__(self, database: sqlite3.Connection) -> None:
         self._run = database.execute
 
     def log(self, sent: SentMessage, line: str | None = None) -> None:
         """Messages with the same `line` share one entry, which counts them."""
-        if found := self._run("SELECT entry FROM log WHERE line = ?", [line]).fetchone():
-            first = SentMessage.model_validate_json(found[0])
+        entry = self._one("SELECT entry FROM log WHERE line = ?", line)
+        if entry:
+            first = SentMessage.model_validate_json(entry)
             sent = sent.model_copy(update={"at": first.at, "times": first.times + 1})
         self._run(
             "INSERT INTO log (line, entry) VALUES (?, ?) ON CONFLICT (line) DO UPDATE SET entry = excluded.entry",
@@ -72,45 +94,66 @@ class Ledger:
         return [SentMessage.model_validate_json(entry) for (entry,) in self._run("SELECT entry FROM log ORDER BY id")]
 
     def releases(self) -> Iterator[Release]:
-        for digest, study, name, preprocessing, members, epsilon in self._run("SELECT * FROM releases").fetchall():
-            yield Release(digest, study, name, preprocessing, [Member(*each) for each in json.loads(members)], epsilon)
+        for digest, study, name, preprocessing, members, *rest in self._run("SELECT * FROM releases").fetchall():
+            yield Release(digest, study, name, preprocessing, [Member(*each) for each in json.loads(members)], *rest)
 
-    def add_release(self, release: Release, kin: Iterable[str]) -> None:
+    def add_release(self, release: Release, overlapping: Iterable[str]) -> None:
         fields = [release.digest, release.study, release.name, release.preprocessing, json.dumps(release.members)]
-        self._run("INSERT OR IGNORE INTO releases VALUES (?, ?, ?, ?, ?, ?)", [*fields, release.epsilon])
-        for other in {release.digest, *kin}:
-            self._run("INSERT OR IGNORE INTO kin VALUES (:a, :b), (:b, :a)", {"a": release.digest, "b": other})
+        self._run(
+            "INSERT INTO releases VALUES (?, ?, ?, ?, ?, ?, ?) ON CONFLICT DO UPDATE SET account = excluded.account",
+            [*fields, release.epsilon, release.account],
+        )
+        for other in {release.digest, *overlapping}:
+            self._run("INSERT OR IGNORE INTO overlaps VALUES (:a, :b), (:b, :a)", {"a": release.digest, "b": other})
 
-    def kin(self, digest: str) -> list[str]:
+    def overlapping(self, digest: str) -> list[str]:
         """Empty for a release that was never approved."""
-        return [other for (other,) in self._run("SELECT other FROM kin WHERE digest = ?", [digest])]
+        return [other for (other,) in self._run("SELECT other FROM overlaps WHERE digest = ?", [digest])]
 
     def spent(self, digests: Collection[str]) -> int:
-        query = "SELECT total(columns) FROM answers WHERE digest = ?"
+        """How many answers these releases have paid for."""
+        query = "SELECT total(cost) FROM answers WHERE digest = ?"
         return sum(int(self._run(query, [digest]).fetchone()[0]) for digest in digests)
 
     def has_answered(self, digest: str, question: str) -> bool:
         return bool(self._run("SELECT 1 FROM answers WHERE digest = ? AND question = ?", [digest, question]).fetchone())
 
-    def charge(self, digest: str, question: str, columns: int) -> None:
+    def charge(self, digest: str, question: str, cost: int) -> None:
         """A question is paid for once."""
-        self._run("INSERT OR IGNORE INTO answers VALUES (?, ?, ?)", [digest, question, columns])
+        self._run("INSERT OR IGNORE INTO answers VALUES (?, ?, ?)", [digest, question, cost])
 
     def draw(self, digest: str) -> bytes | None:
-        """The noised means that a private release has sent."""
-        found = self._run("SELECT means FROM draws WHERE digest = ?", [digest]).fetchone()
-        return found[0] if found else None
+        """The private means that a release sent in format 1. They took all of its epsilon."""
+        return self._one("SELECT means FROM draws WHERE digest = ?", digest)
 
-    def keep_first_draw(self, digest: str, means: bytes) -> None:
-        self._run("INSERT OR IGNORE INTO draws VALUES (?, ?)", [digest, means])
+    def statistics(self, account: str, kind: str) -> bytes | None:
+        return self._one("SELECT reply FROM statistics WHERE account = ? AND kind = ?", account, kind)
+
+    def keep_statistics(self, account: str, kind: str, reply: bytes) -> bytes:
+        """The first reply of this kind, which is `reply` unless another was quicker."""
+        self._run("INSERT OR IGNORE INTO statistics VALUES (?, ?, ?)", [account, kind, reply])
+        return self.statistics(account, kind) or reply
+
+    def exposure(self, account: str, patients: str) -> float:
+        return self._one("SELECT total(exposure) FROM exposures WHERE account = ? AND patients = ?", account, patients)
+
+    def allowance(self, account: str, question: str) -> float | None:
+        return self._one("SELECT allowance FROM exposures WHERE account = ? AND question = ?", account, question)
+
+    def expose(self, account: str, patients: str, question: str, allowance: float, exposure: float) -> None:
+        row = [account, patients, question, allowance, exposure]
+        self._run("INSERT OR IGNORE INTO exposures VALUES (?, ?, ?, ?, ?)", row)
 
     def finished_round(self, study: str, name: str) -> int | None:
         """The first round that the domain saw to its end since it was last approved."""
-        found = self._run("SELECT round FROM finished WHERE study = ? AND name = ?", [study, name]).fetchone()
-        return found[0] if found else None
+        return self._one("SELECT round FROM finished WHERE study = ? AND name = ?", study, name)
 
     def finish_round(self, study: str, name: str, number: int) -> None:
         self._run("INSERT OR IGNORE INTO finished VALUES (?, ?, ?)", [study, name, number])
 
     def reopen(self, study: str, name: str) -> None:
         self._run("DELETE FROM finished WHERE study = ? AND name = ?", [study, name])
+
+    def _one(self, query: str, *values: object) -> Any:
+        row = self._run(query, values).fetchone()
+        return row[0] if row else None

@@ -16,7 +16,10 @@ class Member(NamedTuple):
 
 @dataclass(frozen=True)
 class Release:
-    """A domain as it was approved. Images can be compared only under the same `preprocessing`."""
+    """A domain as it was approved. Images can be compared only under the same `preprocessing`.
+
+    A release with noise has an `account`. Releases with the same one repeat each other.
+    """
 
     digest: str
     study: str
@@ -24,6 +27,7 @@ class Release:
     preprocessing: str
     members: Sequence[Member]
     epsilon: float | None = None
+    account: str | None = None
 
     def shares_cases_with(self, other: "Release") -> bool:
         by_image = self.preprocessing == other.preprocessing

@@ -4,11 +4,9 @@ from wardround.errors import WardroundError
 from wardround.protocol.base import Frozen, Name, Sha256
 from wardround.protocol.domains import DomainOffer
 from wardround.protocol.labels import MAX_LABELS
-from wardround.protocol.tasks import Embed, Project, Request, Solve, StudyState, TrainAdapter, TrainNetwork
-from wardround.protocol.whole_network import WholeNetwork
-from wardround_client.consent.policy import COLUMNS_PER_LABEL, Policy
-
-_OTHER_ANSWERS = 7
+from wardround.protocol.methods import method_of
+from wardround.protocol.tasks import Project, Request, StudyState, Summarise, TrainAdapter, TrainNetwork
+from wardround_client.consent.policy import Policy
 
 
 class Terms(Frozen):
@@ -26,17 +24,15 @@ class Terms(Frozen):
 
     @property
     def sends_network(self) -> bool:
-        return self.study.settings.method == "drdn"
+        return method_of(self.study.settings).sends_network
+
+    @property
+    def is_protected(self) -> bool:
+        return self.policy.protects(self.study.settings)
 
     @property
     def max_labels(self) -> int:
-        room = len(self.study.labels) + self.policy.new_labels
-        return min(room, self.policy.basis_width // COLUMNS_PER_LABEL, MAX_LABELS)
-
-    @property
-    def columns_per_round(self) -> int:
-        """A round gathers statistics twice, and its other answers take a column each."""
-        return 2 * (len(self.classes) + (1 + COLUMNS_PER_LABEL) * len(self.study.labels)) + _OTHER_ANSWERS
+        return min(len(self.study.labels) + self.policy.new_labels, MAX_LABELS)
 
     def offer(self, name: Name) -> DomainOffer:
         """The one place where an approved offer is made."""
@@ -48,7 +44,8 @@ class Terms(Frozen):
     def difference(self, study: StudyState) -> str | None:
         """In words, how `study` goes beyond these terms."""
         approved = self.study
-        if changed := [name for name, value in approved.settings if getattr(study.settings, name) != value]:
+        changed = [name for name, value in approved.settings if getattr(study.settings, name) != value]
+        if changed:
             return f"has other settings than were approved ({', '.join(changed)})"
         if study.backbone_sha256 != approved.backbone_sha256:
             return "has another backbone than was approved"
@@ -58,39 +55,27 @@ class Terms(Frozen):
             return f"has {len(study.labels)} labels, and at most {self.max_labels} were approved"
         return None
 
-    def columns(self, request: Request, labels: int) -> int:
-        """The most that an answer to `request` takes from the budget, in a study of so many `labels`."""
-        if isinstance(request, Embed | TrainAdapter | TrainNetwork) and _is_of_drdn(request) != self.sends_network:
-            cause = f"The coordinator asked for a step of another method than {self.study.settings.method}."
+    def require_allowed(self, request: Request) -> None:
+        cause = self._objection(request)
+        if cause:
             raise WardroundError("policy_refused", cause, "Nothing was sent. Ask the coordinator why.")
-        if self.policy.epsilon:
-            if isinstance(request, Embed):
-                return 1
-            cause = f"Under differential privacy a domain sends only its means, and the step {request.step} is asked."
-            raise WardroundError("policy_refused", cause, "Nothing was sent. Ask the coordinator why.")
-        match request:
-            case Embed():
-                return len(self.classes)
-            case Solve():
-                return _at_most(labels, request.targets.shape)
-            case Project():
-                return _at_most(COLUMNS_PER_LABEL * labels, request.basis.shape[::-1])
-        return 1
 
-
-def _is_of_drdn(request: Request) -> bool:
-    return isinstance(request, TrainNetwork) or (
-        isinstance(request, Embed) and isinstance(request.weights, WholeNetwork)
-    )
+    def _objection(self, request: Request) -> str | None:
+        method = method_of(self.study.settings)
+        is_training = isinstance(request, TrainAdapter | TrainNetwork)
+        has_other_weights = isinstance(request, Summarise) and not isinstance(request.weights, method.weights)
+        if has_other_weights or (is_training and not isinstance(request, method.training)):
+            return f"The coordinator asked for a step of another method than {method.title}."
+        if self.policy.epsilon and not isinstance(request, Summarise | Project):
+            return (
+                f"Under differential privacy a domain sends only its statistics, and the step {request.step} is asked."
+            )
+        if self.is_protected and is_training:
+            return "The coordinator asked for trained weights, which only the policy `trusting` allows."
+        if isinstance(request, Project) and not (self.is_protected and request.basis.ndim == 2):
+            return "The coordinator asked for a projection that the method does not need."
+        return None
 
 
 def _names(study: StudyState) -> list[tuple[int, str]]:
     return [(label.id, label.name) for label in study.labels]
-
-
-def _at_most(limit: int, shape: tuple[int, ...]) -> int:
-    """One wide enough question would give away the whole covariance. So would a stack of narrow ones."""
-    if len(shape) != 2 or shape[0] > limit:
-        cause = f"The coordinator asked for more than the {limit} columns of the covariance that the method needs."
-        raise WardroundError("policy_refused", cause, "Nothing was sent. Ask the coordinator why.")
-    return max(1, shape[0])

@@ -19,13 +19,13 @@ from wardround.protocol.study import Study
 from wardround.protocol.tasks import TrainNetwork
 from wardround_client.dataset.domain import Domain
 from wardround_client.work import checkpoints
-from wardround_client.work.embeddings import Embeddings, OnProgress
+from wardround_client.work.embeddings import Embeddings
 
 # Reading a small picture takes longer than learning from it.
 _MAX_BYTES_IN_MEMORY = 1 << 30
 
 
-def teach(request: TrainNetwork, own: Embeddings, replayed: Sequence[Embeddings], on_progress: OnProgress) -> Reply:
+def train_network(request: TrainNetwork, own: Embeddings, replayed: Sequence[Embeddings]) -> Reply:
     settings = own.study.settings
     splits = str([each.splits["train"] for each in (own, *replayed)]).encode()
     key = hashlib.sha256(wire.encode(request) + wire.encode(settings) + splits).hexdigest()
@@ -35,7 +35,7 @@ def teach(request: TrainNetwork, own: Embeddings, replayed: Sequence[Embeddings]
         learner = _learner(request, settings, lessons.labels.unique().tolist(), Generator().manual_seed(own.seed))
         return DrdnTraining(learner, lessons, own.seed, best_device())
 
-    return checkpoints.train_once(own.folder(key) / "network", begin, _taught, on_progress)
+    return checkpoints.train_once(own.folder(key) / "network", begin, _taught, own.on_progress)
 
 
 def gather_lessons(own: Embeddings, replayed: Sequence[Embeddings]) -> Lessons:

@@ -2,24 +2,32 @@
 
 from collections.abc import Callable
 from pathlib import Path
+from typing import assert_never
 
 from wardround.errors import Cancelled, InputError, MismatchError
 from wardround.imaging.prepare import preprocessing_key
-from wardround.model.vit.backbone import load_backbone
+from wardround.model.vit.backbone import require_backbone
+from wardround.protocol import tasks
 from wardround.protocol.domains import DomainRef
 from wardround.protocol.replies import Progress, Reply
-from wardround.protocol.tasks import Embed, StudyState, Task, TrainNetwork
+from wardround.protocol.tasks import StudyState, Task
+from wardround_client.consent.account import Account, account_name
 from wardround_client.consent.policy import DEFAULT_POLICY, Policy
 from wardround_client.dataset.domain import Domain, open_domain
 from wardround_client.failures import failure
-from wardround_client.work.answers import Answers
+from wardround_client.work.drdn import train_network
 from wardround_client.work.embeddings import Embeddings, OnProgress
+from wardround_client.work.judge import Judge
+from wardround_client.work.releases import Releases
+from wardround_client.work.scores import scores
+from wardround_client.work.training import train_adapter
 
 
 class Worker:
     """`find_folder` gives the folder that the site offered under a study's name and a domain's name.
 
-    `find_policy` likewise gives the policy of a domain whose exemplars are replayed.
+    `find_policy` likewise gives the policy of a domain whose exemplars are replayed. Pixels and embeddings are kept in
+    `state`, unless a `cache` of pixels and a folder of `embeddings` are shared with other workers.
     """
 
     def __init__(
@@ -28,11 +36,14 @@ class Worker:
         find_folder: Callable[[str, str], Path | None],
         cache: Path | None = None,
         find_policy: Callable[[str, str], Policy] = lambda study, name: DEFAULT_POLICY,
+        embeddings: Path | None = None,
     ) -> None:
         self._state = state
         self._cache = cache or state / "cache"
-        self._find_folder, self._find_policy = find_folder, find_policy
-        self._open: dict[Path, tuple[object, Embeddings]] = {}
+        self._embeddings = embeddings or state / "embeddings"
+        self._find_folder = find_folder
+        self._find_policy = find_policy
+        self._open: dict[Path, tuple[object, Domain]] = {}
 
     def perform(self, task: Task, on_progress: OnProgress, policy: Policy = DEFAULT_POLICY) -> Reply:
         try:
@@ -47,17 +58,29 @@ class Worker:
         """As `perform`, but raising errors whole, for a caller that is itself at the site."""
         task.versions.require_same("The coordinator")
         embeddings = self.embeddings(task.study, task.domain, task.round, on_progress, policy)
-        if policy.epsilon and isinstance(task.request, Embed):
-            from wardround_client.work.private_release import draw
-
-            return draw(embeddings, task.request.weights, policy.epsilon, policy.patients_per_class, on_progress)
-        replayed = [
-            self.embeddings(
-                task.study, ref, task.round, on_progress, self._find_policy(task.study.settings.name, ref.name)
-            )
-            for ref in (task.request.replay if isinstance(task.request, TrainNetwork) else ())
-        ]
-        return Answers(embeddings, on_progress, replayed).to(task.request)
+        account = Account(self._state, account_name(task.study, embeddings.domain, policy))
+        releases = Releases(embeddings, policy, account)
+        request = task.request
+        match request:
+            case tasks.Summarise():
+                return releases.summary(request)
+            case tasks.Project():
+                return releases.projection(request)
+            case tasks.Compare():
+                return Judge(releases).comparison(request)
+            case tasks.Calibrate():
+                return Judge(releases).overconfidence(request.classifier)
+            case tasks.Cover():
+                return Judge(releases).coverage(request.classifier)
+            case tasks.Score():
+                return scores(releases, request)
+            case tasks.TrainAdapter():
+                return train_adapter(request, embeddings)
+            case tasks.TrainNetwork():
+                return train_network(
+                    request, embeddings, [self._replayed(task, ref, on_progress) for ref in request.replay]
+                )
+        assert_never(request)
 
     def embeddings(
         self, study: StudyState, ref: DomainRef, number: int, on_progress: OnProgress, policy: Policy = DEFAULT_POLICY
@@ -68,17 +91,20 @@ class Worker:
         if folder is None:
             cause = f"No domain {ref.name} was offered to the study {settings.name}."
             raise InputError("domain_not_offered", cause, "Offer it with `wardround site add`.")
-        kept = self._state / "embeddings" / settings.name / ref.name / preprocessing_key(settings)
+        kept = self._embeddings / settings.name / ref.name / preprocessing_key(settings)
         key = (folder, number, study, ref, policy)
         if kept not in self._open or self._open[kept][0] != key:
-            self._open[kept] = key, Embeddings(kept, study, self._check(study, ref, folder, on_progress, policy))
-        return self._open[kept][1]
+            self._open[kept] = key, self._check(study, ref, folder, on_progress, policy)
+        return Embeddings(kept, study, self._open[kept][1], on_progress)
+
+    def _replayed(self, task: Task, ref: DomainRef, on_progress: OnProgress) -> Embeddings:
+        policy = self._find_policy(task.study.settings.name, ref.name)
+        return self.embeddings(task.study, ref, task.round, on_progress, policy)
 
     def _check(
         self, study: StudyState, ref: DomainRef, folder: Path, on_progress: OnProgress, policy: Policy
     ) -> Domain:
-        if not study.settings.drdn:
-            load_backbone(study.settings.backbone, study.backbone_sha256)
+        require_backbone(study.settings.backbone, study.backbone_sha256)
         domain = open_domain(
             folder,
             study.settings,

@@ -3,12 +3,12 @@
 import logging
 from dataclasses import dataclass
 
-from wardround.errors import MismatchError
-from wardround_server.rounds.contributions import read_federation
+from wardround.errors import WardroundError
+from wardround_server.rounds.stored import read_contributions
 from wardround_server.service import Coordinator
 from wardround_server.store import studies, versions
 
-_PARTS = ("Query", "Key", "Value", "Projection")
+_PARTS = ("Query, key and value", "Projection")
 
 log = logging.getLogger(__name__)
 
@@ -28,8 +28,8 @@ def read_ranks(coordinator: Coordinator, study: str, version: int) -> list[Ranks
     with coordinator.database.reading() as session:
         folder = versions.folder_of(coordinator.state.models, studies.get(session, study), version)
     try:
-        contributions = read_federation(folder).contributions
-    except (OSError, MismatchError) as error:
+        contributions = read_contributions(folder)
+    except (OSError, WardroundError) as error:
         log.error("Cannot read the contributions in %s: %s", folder, error)
         return "The version's contributions are missing or damaged. Ask the operator to restore them from a backup."
     ranks = [

@@ -17,7 +17,7 @@ from wardround_server.chores import repeating
 from wardround_server.flower.presence import RETURN_S, SILENCE_S, Presence
 from wardround_server.flower.sites import FlowerSites, Patience, Watcher, cancel_at
 from wardround_server.flower.superlink import READY_LINE, LinkLost, SuperLink
-from wardround_server.rounds.sites import Sites
+from wardround_server.rounds.roster import Sites
 from wardround_server.state import DEFAULT_SITE_TIMEOUT_S, StateFolder
 
 __all__ = ["Link", "LinkLost"]

@@ -1,94 +1,151 @@
 """Whether a site's reply could have come from the method. One that could not is never used."""
 
+import math
+
 import numpy as np
 import torch
 
-from wardround.learning.calibration import SCALES
-from wardround.learning.trust import DISTANCES, SURPRISES
+from wardround.learning.estimate import MAX_BASIS_WIDTH
+from wardround.learning.judging import NONCONFORMITIES, SHARPNESSES
+from wardround.learning.releases import MAX_AXES
 from wardround.model.embedder import embedding_shape
-from wardround.model.vit.adapter import expand_factors, max_b_norm
-from wardround.protocol import replies
-from wardround.protocol.replies import Reply
-from wardround.protocol.tasks import Adapter, Project, Request, StudyState, TrainNetwork, Weights
+from wardround.model.vit.adapter import LAYER_OF, expand_factors, max_update_norms, update_norms
+from wardround.model.vit.backbone import load_backbone
+from wardround.protocol.replies import Comparison, Curve, Factors, Projection, Reply, Scores, Summary, TrainedNetwork
+from wardround.protocol.tasks import Calibrate, Request, StudyState, TrainNetwork, Weights
 from wardround_server.rounds.network_checks import could_be_taught
 
 MAX_CASES = 1_000_000
 _ROUNDING = 1.01
-# A private mean holds the noise of its sum and of the centre, and a clipped offset from that centre.
-_NOISE_ALLOWANCE = 6
-# A cosine spans 2, and a log frequency less than this.
-_MAX_LOSS = 2 * SCALES.numpy() + 2 * np.log(MAX_CASES)
+_NOISE_DEVIATIONS = 7
+# No policy needs more noise than this, and no embedding varies less. Past them, the arithmetic could overflow.
+_MAX_DEVIATION = 1e4
+_LEAST_SPREAD = 1e-7
+_MAX_WHITENED = 1e12
+_MAX_LOSS = float(NONCONFORMITIES[-1])
 
 
 class Checks:
     def __init__(self, study: StudyState) -> None:
-        self._study, self._labels = study, len(study.labels)
-        self._b_shape: tuple[int, ...] = ()
+        self._study = study
+        self._labels = len(study.labels)
         # An embedding joins this many parts, each of length 1, which bounds its mean and its variance.
-        self.parts = self._features = 0
+        self.parts = 0
+        self._features = 0
 
     def expect(self, weights: Weights) -> None:
         """The replies that follow are made under `weights`."""
-        self._b_shape = weights.b.shape if isinstance(weights, Adapter) else ()
         self.parts, width = embedding_shape(self._study.settings, weights)
         self._features = self.parts * width
 
     def passes(self, request: Request, reply: Reply) -> bool:
         match reply:
-            case replies.Means():
-                return self._means(reply)
-            case replies.Directions(directions=np.ndarray() as directions):
-                return _is(directions, np.float32, self._labels, self._features)
-            case replies.Scatter() if isinstance(request, Project):
-                return self._scatter(reply, width=request.basis.shape[1])
-            case replies.Losses(cases=cases, sums=sums):
-                fits = cases <= MAX_CASES and _is(sums, np.float32, len(SCALES))
-                return fits and bool(((sums >= 0) & (sums <= cases * _MAX_LOSS)).all())
-            case replies.Factors():
+            case Summary():
+                return self._has_shapes(reply) and self._is_bounded(reply)
+            case Projection():
+                return self._projection(reply)
+            case Curve():
+                return _curve(reply, len(SHARPNESSES if isinstance(request, Calibrate) else NONCONFORMITIES))
+            case Factors():
                 return self._factors(reply)
-            case replies.TrainedNetwork():
+            case TrainedNetwork():
                 return isinstance(request, TrainNetwork) and could_be_taught(self._study, request, reply)
-            case replies.Comparison(patients=patients):
-                return max(reply.better + reply.worse, reply.taken_for_new) <= patients <= MAX_CASES
-            case replies.Histograms(surprises=surprises, distances=distances):
-                fits = _are_counts(surprises, len(SURPRISES)) and _are_counts(distances, len(DISTANCES))
-                may_be_empty = bool(self._study.settings.drdn)
-                return fits and _are_counts(reply.patients, self._labels) and (may_be_empty or bool(distances.any()))
-            case replies.Scores(confusion=confusion):
-                return _are_counts(confusion, self._labels, self._labels) and reply.right_alone <= confusion.sum()
+            case Comparison():
+                return _comparison(reply)
+            case Scores(answers=np.ndarray() as answers):
+                return (
+                    _are_counts(answers, self._labels, self._labels + 1) and (reply.right_alone or 0) <= answers.sum()
+                )
         return True
 
-    def _means(self, reply: replies.Means) -> bool:
-        if not (_are_counts(reply.counts, self._labels) and _is(reply.means, np.float32, self._labels, self._features)):
-            return False
-        longest = np.full(self._labels, _ROUNDING * np.sqrt(self.parts))
-        if reply.noise:
-            longest += _NOISE_ALLOWANCE * reply.noise.deviation * np.sqrt(self._features) / reply.counts.clip(min=1)
-            longest += np.sqrt(self.parts)
-        return bool(reply.counts.any() and (np.linalg.norm(reply.means.astype(np.float64), axis=1) <= longest).all())
+    def _has_shapes(self, reply: Summary) -> bool:
+        return (
+            _are_counts(reply.patients, self._labels)
+            and _are_counts(reply.cases, self._labels)
+            and bool(reply.patients.any() and ((reply.cases > 0) == (reply.patients > 0)).all())
+            and _are_floats(reply.means, self._labels, self._features)
+            and _are_deviations(reply.deviations, self._labels, _MAX_DEVIATION)
+            and _are_floats(reply.axes, min(_rows(reply.axes), MAX_AXES), self._features)
+            and max(reply.held_out, reply.left_out) <= MAX_CASES
+        )
 
-    def _scatter(self, reply: replies.Scatter, width: int) -> bool:
-        if reply.scatter is None:
-            return reply.mean_variance <= self.parts
-        if not _is(reply.scatter, np.float32, width, width):
-            return False
-        variances = np.linalg.eigvalsh(reply.scatter.astype(np.float64))
-        is_covariance = np.allclose(reply.scatter, reply.scatter.T, atol=1e-5) and variances[0] >= -1e-5
-        return bool(is_covariance and max(variances.sum(), reply.mean_variance) <= self.parts)
+    def _is_bounded(self, reply: Summary) -> bool:
+        length, noise_length = math.sqrt(self.parts), math.sqrt(self._features) + _NOISE_DEVIATIONS
+        # A private mean is a clipped offset from a centre that may itself be noisy.
+        longest = (3 if reply.epsilon else _ROUNDING) * length + 2 * noise_length * reply.deviations.astype(float)
+        longest_axis = 2 * length + noise_length * reply.axes_deviation
+        spreads = (reply.within, abs(reply.between or 0), reply.reach or 0)
+        return bool(
+            (_lengths(reply.means) <= longest).all()
+            and reply.axes_deviation <= length
+            and (_lengths(reply.axes) <= longest_axis).all()
+            and reply.within >= _LEAST_SPREAD
+            and max(spreads) <= (4 * length + 2 * longest.max()) ** 2
+        )
 
-    def _factors(self, reply: replies.Factors) -> bool:
-        depth, layers, width, rank = self._b_shape
-        if not _is(reply.mask, np.bool_, depth, layers, rank):
+    def _projection(self, reply: Projection) -> bool:
+        width = min(_rows(reply.basis), MAX_BASIS_WIDTH)
+        if not (
+            _are_floats(reply.basis, width, self._features)
+            and _are_floats(reply.means, self._labels, width)
+            and _are_deviations(reply.deviations, self._labels, _MAX_WHITENED)
+            and _are_floats(reply.scatter, width, width)
+        ):
             return False
-        active = int(reply.mask.sum())
-        if not (_is(reply.u_columns, np.float16, active, width) and _is(reply.v_rows, np.float16, active, rank)):
+        lengths = _lengths(reply.basis)
+        farthest = (
+            3 * math.sqrt(self.parts) * lengths + 2 * math.sqrt(width) + _NOISE_DEVIATIONS * reply.deviations[:, None]
+        )
+        return bool(
+            ((lengths > 1 / _MAX_WHITENED) & (lengths < _MAX_WHITENED)).all()
+            and (np.abs(reply.means) <= farthest).all()
+            and (np.abs(reply.scatter) <= _MAX_WHITENED).all()
+            and reply.scatter_patients <= MAX_CASES
+        )
+
+    def _factors(self, reply: Factors) -> bool:
+        settings = self._study.settings
+        encoder = load_backbone(settings.backbone, self._study.backbone_sha256)
+        depth, width = encoder.shape.depth, encoder.shape.width
+        if not _is(reply.mask, np.bool_, depth, 2, settings.recipe.max_rank):
             return False
-        b = expand_factors(*map(torch.tensor, (reply.mask, reply.u_columns, reply.v_rows)))
-        return bool(torch.linalg.matrix_norm(b).max() <= _ROUNDING * max_b_norm(width))
+        rows, columns = int(reply.mask.sum()), int(reply.mask[:, LAYER_OF].sum())
+        if not (_is(reply.u_columns, np.float16, columns, width) and _is(reply.v_rows, np.float16, rows, width)):
+            return False
+        a, b = expand_factors(*map(torch.tensor, (reply.mask, reply.u_columns, reply.v_rows)))
+        return bool((update_norms(a.double(), b.double()) <= _ROUNDING * max_update_norms(encoder)).all())
+
+
+def _curve(reply: Curve, points: int) -> bool:
+    if reply.patients > MAX_CASES or reply.deviation > MAX_CASES or not _are_floats(reply.sums, points):
+        return False
+    return bool((np.abs(reply.sums) <= _ROUNDING * reply.patients + _NOISE_DEVIATIONS * reply.deviation).all())
+
+
+def _comparison(reply: Comparison) -> bool:
+    most_gain = _ROUNDING * _MAX_LOSS * reply.patients
+    counts_fit = max(reply.better + reply.worse, reply.taken_for_new) <= reply.patients <= MAX_CASES
+    return counts_fit and abs(reply.gain) <= most_gain and reply.squared_gain <= most_gain * _MAX_LOSS
+
+
+def _rows(array: np.ndarray) -> int:
+    return len(array) if array.ndim else 0
+
+
+def _lengths(rows: np.ndarray) -> np.ndarray:
+    return np.linalg.norm(rows.astype(np.float64), axis=1)
 
 
 def _is(array: np.ndarray, dtype: type, *shape: int) -> bool:
     return array.dtype == dtype and array.shape == shape and bool(np.isfinite(array).all())
+
+
+def _are_floats(array: np.ndarray, *shape: int) -> bool:
+    return _is(array, np.float32, *shape)
+
+
+def _are_deviations(array: np.ndarray, labels: int, most: float) -> bool:
+    return _are_floats(array, labels) and bool(((array >= 0) & (array <= most)).all())
 
 
 def _are_counts(array: np.ndarray, *shape: int) -> bool:

@@ -1,70 +1,128 @@
-"""The default method's candidates: the earlier adapter with new statistics, and a merge of every domain's B."""
+"""A round of the default method: new statistics under the published adapter, and then, if it helps, a new adapter."""
 
+from collections.abc import Iterable
 from dataclasses import replace
 
-import numpy as np
 import torch
 
 from wardround.learning.merge import merge_b
-from wardround.model.vit.adapter import ADAPTED_LAYERS, expand_factors, make_a
+from wardround.model.vit.adapter import expand_factors, no_adapter
 from wardround.model.vit.backbone import load_backbone
-from wardround.protocol.replies import Factors, Means
-from wardround.protocol.results import CandidateKind, Verdict
-from wardround.protocol.tasks import Adapter, Embed, StudyState, TrainAdapter
-from wardround_server.rounds.gate import hears_most, judge, screen
+from wardround.protocol.domains import DomainRef
+from wardround.protocol.replies import FOLDS, Factors, Summary
+from wardround.protocol.results import Verdict
+from wardround.protocol.tasks import Adapter, StudyState, TrainAdapter, Weights
+from wardround_server.rounds import gate
+from wardround_server.rounds.candidates import Candidate, Start, candidate_of, summarise
+from wardround_server.rounds.contributions import Contribution
+from wardround_server.rounds.gate import Finding
 from wardround_server.rounds.roster import Roster
-from wardround_server.rounds.start import Start
-from wardround_server.rounds.statistics import Candidate, Contributions, refresh
+
+ABSENT = "Its earlier statistics stand in."
 
 
 def choose(roster: Roster, start: Start) -> tuple[Candidate, Verdict]:
+    adapter = _starting_adapter(roster.study, start)
+    contributions = summarise(roster, adapter, start.contributions, roster.everyone)
+    candidate = candidate_of(roster, adapter, contributions)
+    finding = _judge(roster, start, candidate)
+    verdict = Verdict(
+        accepted=finding.accepted, candidate="statistics", reason=finding.reason, comparison=finding.comparison
+    )
+    if not (finding.accepted and roster.arrivals):
+        return candidate, verdict
+    why_not = _why_not_train(roster, candidate)
+    if why_not:
+        return candidate, verdict.model_copy(update={"training": f"Nobody trained an adapter, because {why_not}."})
+    chosen, training = _train(roster, candidate)
+    kind = "statistics" if chosen.weights is adapter else "merged"
+    return chosen, verdict.model_copy(update={"candidate": kind, "training": training})
+
+
+def _starting_adapter(study: StudyState, start: Start) -> Weights:
     published = start.published
-    adapter = published.adapter if published and isinstance(published.adapter, Adapter) else _first(roster.study)
-    if start.dropped:
-        adapter = _merge(adapter, start.contributions, roster.study.settings.recipe.max_gain)
-    statistics = refresh(roster, adapter, start.contributions, start.space)
+    if published and not any(published.contributions[domain].merged for domain in start.dropped):
+        return published.weights
+    return _merged(study, start.contributions.values())
+
+
+def _judge(roster: Roster, start: Start, candidate: Candidate) -> Finding:
+    published = start.published
     if not roster.arrivals:
-        reason = "The remaining domains' B and statistics make the model."
-        return statistics, Verdict(accepted=True, candidate="statistics", reason=reason)
-    if refusal := screen(roster, statistics, "statistics"):
-        return statistics, refusal
-    candidates = _candidates(roster, adapter, statistics)
-    if published and published.adapter.digest != adapter.digest:
+        return Finding(True, "The model was made again from what the remaining domains had sent.")
+    refusal = gate.screen(roster, candidate.contributions)
+    if refusal:
+        return refusal
+    if published is None:
+        return Finding(True, "This is the study's first version, so there is nothing to compare it with.")
+    if published.weights is not candidate.weights:
         # A replaced B has left the adapter, so this round has not yet sent the published one.
-        roster.ask(Embed(weights=published.adapter), Means, roster.earlier)
-    verdict = judge(roster, published, candidates)
-    return candidates[verdict.candidate], verdict
+        summarise(roster, published.weights, candidate.contributions, roster.everyone)
+    judged = gate.judge(roster, published, candidate)
+    return gate.stand_in(roster, published, candidate, judged) if judged.accepted else judged
 
 
-def _first(study: StudyState) -> Adapter:
-    settings = study.settings
-    shape = load_backbone(settings.backbone, study.backbone_sha256).shape
-    a = make_a(shape, settings.recipe.max_rank, settings.seed)
-    b = torch.zeros(shape.depth, ADAPTED_LAYERS, shape.width, a.shape[2])
-    return Adapter(a=a.half().numpy(), b=b.half().numpy())
+def _why_not_train(roster: Roster, candidate: Candidate) -> str | None:
+    """No site should spend hours on a B that cannot be used."""
+    contributions = candidate.contributions
+    if not roster.study.settings.recipe.epochs:
+        return "the study has epochs = 0"
+    if not _untrained(roster, candidate):
+        return "one can give its patients away, and so only a site under the policy `trusting` sends one"
+    if not gate.hears_most(roster, contributions):
+        return "most of some class is at sites that are offline or protected, whose statistics could not follow it"
+    judges = sum(_unseen_patients(each.summary) for each in contributions.values() if each.domain not in roster.absent)
+    if judges < gate.MIN_JUDGES:
+        return f"only {judges} patients could judge it, and that takes {gate.MIN_JUDGES}"
+    return None
 
 
-def _candidates(roster: Roster, adapter: Adapter, statistics: Candidate) -> dict[CandidateKind, Candidate]:
-    recipe = roster.study.settings.recipe
-    if not recipe.epochs or roster.private.issuperset(roster.arrivals):
-        return {"statistics": statistics}
-    contributions = dict(statistics.contributions)
-    for domain, factors in roster.ask(TrainAdapter(classifier=statistics.classifier), Factors, roster.arrivals).items():
+def _train(roster: Roster, candidate: Candidate) -> tuple[Candidate, str]:
+    """The better of `candidate` and one with a merge of every B, and which it was. A B that is not used is kept."""
+    trained = roster.ask(
+        lambda domain: TrainAdapter(classifier=candidate.classifier_for(domain).model_copy(update={"others": None})),
+        Factors,
+        _untrained(roster, candidate),
+    )
+    contributions = dict(candidate.contributions)
+    for domain, factors in trained.items():
         contributions[domain] = contributions[domain].model_copy(update={"factors": factors})
-    candidates: dict[CandidateKind, Candidate] = {"statistics": replace(statistics, contributions=contributions)}
-    # Without held-out patients nobody could tell a good merge from a ruinous one. Each B waits for a later round.
-    if statistics.losses and hears_most(roster, contributions):
-        marked = {ref: each.model_copy(update={"merged": bool(each.factors)}) for ref, each in contributions.items()}
-        merged = refresh(roster, _merge(adapter, marked, recipe.max_gain), marked, None)
-        if hears_most(roster, contributions):
-            candidates["merged"] = merged
-    return candidates
+    unmerged = replace(candidate, contributions=contributions)
+    marked = {domain: each.model_copy(update={"merged": bool(each.factors)}) for domain, each in contributions.items()}
+    adapter = _merged(roster.study, marked.values())
+    merged = candidate_of(roster, adapter, summarise(roster, adapter, marked, roster.everyone))
+    total = gate.added_up(gate.compare(roster, unmerged, merged, merged.judges(roster.everyone)).values())
+    names = ", ".join(domain.id for domain in trained)
+    counts = f"of {total.patients} patients who did not train it, {total.better} fare better and {total.worse} worse"
+    if not gate.hears_most(roster, marked):
+        return unmerged, f"The training at {names} is kept for a later round, because sites went offline meanwhile."
+    if not gate.is_clearly_better(total):
+        return (
+            unmerged,
+            f"The training at {names} is kept for a later round, because it does not clearly help: {counts}.",
+        )
+    return merged, f"The training at {names} is used, because it gives the true labels more probability: {counts}."
 
 
-def _merge(adapter: Adapter, contributions: Contributions, max_gain: float) -> Adapter:
-    trained = [(each.factors, each.cases) for each in contributions.values() if each.factors and each.merged]
-    if not trained:
-        return Adapter(a=adapter.a, b=np.zeros_like(adapter.b))
-    matrices = (expand_factors(*map(torch.tensor, (f.mask, f.u_columns, f.v_rows))) for f, _ in trained)
-    merged = merge_b(matrices, [cases for _, cases in trained], max_gain)
-    return Adapter(a=adapter.a, b=merged.half().numpy())
+def _untrained(roster: Roster, candidate: Candidate) -> list[DomainRef]:
+    """The domains that may train, and have not: the arrivals, and any that came when no B could be used."""
+    return [
+        domain
+        for domain, each in candidate.contributions.items()
+        if each.summary.is_exact and not each.factors and domain not in roster.absent
+    ]
+
+
+def _unseen_patients(summary: Summary) -> int:
+    return (summary.held_out or int(summary.patients.sum()) // FOLDS) if summary.is_exact else 0
+
+
+def _merged(study: StudyState, contributions: Iterable[Contribution]) -> Adapter:
+    trained = [(each.factors, each.cases) for each in contributions if each.factors and each.merged]
+    if trained:
+        updates = [expand_factors(*map(torch.tensor, (f.mask, f.u_columns, f.v_rows))) for f, _ in trained]
+        a, b = merge_b(updates, [cases for _, cases in trained], study.settings.recipe.max_gain)
+    else:
+        shape = load_backbone(study.settings.backbone, study.backbone_sha256).shape
+        a, b = no_adapter(shape.depth, shape.width)
+    return Adapter(a=a.half().numpy(), b=b.half().numpy())

@@ -1,4 +1,4 @@
-"""DRDN's candidates: the arrivals train one network in turn, which then classifies by its heads or by prototypes."""
+"""A round of DRDN: the arrivals train one network in turn, which then classifies by its heads or by prototypes."""
 
 from dataclasses import replace
 
@@ -6,27 +6,28 @@ import numpy as np
 import torch
 
 from wardround.errors import RoundError
+from wardround.learning.judging import USUAL_SHARPNESS
 from wardround.model.drdn.packing import recipe_of
 from wardround.model.drdn.served import trained_head
-from wardround.protocol.replies import Means, TrainedNetwork
+from wardround.protocol.replies import TrainedNetwork
 from wardround.protocol.results import CandidateKind, Verdict
-from wardround.protocol.tasks import Embed, TrainNetwork
+from wardround.protocol.tasks import TrainNetwork
 from wardround.protocol.whole_network import WholeNetwork
-from wardround_server.rounds.contributions import Contribution
-from wardround_server.rounds.failures import explain
-from wardround_server.rounds.gate import best_first, hears_most, judge, screen
-from wardround_server.rounds.roster import Roster
-from wardround_server.rounds.start import Start
-from wardround_server.rounds.statistics import (
+from wardround_server.rounds import gate
+from wardround_server.rounds.candidates import (
     Candidate,
-    Contributions,
-    calibrated,
-    pool,
-    renew_means,
+    Start,
+    candidate_of,
+    cases_by_label,
     require_two_classes,
-    whiten,
+    summarise,
 )
+from wardround_server.rounds.contributions import Contribution, Contributions
+from wardround_server.rounds.failures import explain
+from wardround_server.rounds.gate import Finding
+from wardround_server.rounds.roster import Roster
 
+ABSENT = "It did not judge the new network."
 _UNHEARD = (
     "Domains that did not answer hold most of some class, so nobody could say whether the new network has forgotten it."
 )
@@ -38,58 +39,65 @@ def choose(roster: Roster, start: Start) -> tuple[Candidate, Verdict]:
         raise RoundError("rebuild_needed", cause, "Run `wardround model rebuild` without it.")
     if start.published:
         # The gate needs these embeddings, and the answers show whose exemplars can be replayed.
-        roster.ask(Embed(weights=start.published.adapter), Means, roster.earlier)
-    candidates = _candidates(roster, _teach(roster, start), start.contributions)
-    # Both hold the same network, so harm by the better one is not to be dodged with the worse.
-    chosen = candidates[kind := best_first(candidates)[0]]
+        summarise(roster, start.published.weights, {}, [*roster.earlier, *start.dropped])
+    trained = _train(roster, start.published)
+    fresh = summarise(roster, trained.weights, {}, roster.everyone)
+    kind, chosen = _better_classifier(roster, trained, fresh, start.contributions)
     # The screen comes only now: a network that has not met an arrival's classes may be unable to tell them apart.
-    verdict = screen(roster, chosen, kind) or judge(roster, start.published, {kind: chosen})
-    if verdict.accepted and not hears_most(roster, chosen.contributions):
-        return chosen, verdict.model_copy(update={"accepted": False, "reason": _UNHEARD})
-    return chosen, verdict
-
-
-def _teach(roster: Roster, start: Start) -> TrainedNetwork:
-    """All the round's new classes make one task."""
-    weights = start.published.adapter if start.published else None
-    request = (
-        TrainNetwork(weights=weights, decoder=start.decoder) if isinstance(weights, WholeNetwork) else TrainNetwork()
+    finding = gate.screen(roster, fresh) or _judge(roster, start.published, chosen)
+    return chosen, Verdict(
+        accepted=finding.accepted, candidate=kind, reason=finding.reason, comparison=finding.comparison
     )
-    old_tasks, learnt = len(request.weights.tokens) if request.weights else 0, list(roster.earlier)
+
+
+def _train(roster: Roster, published: Candidate | None) -> TrainedNetwork:
+    """All the round's new classes make one task."""
+    request = TrainNetwork()
+    if published and isinstance(published.weights, WholeNetwork):
+        request = TrainNetwork(weights=published.weights, decoder=published.decoder)
+    old_tasks = len(request.weights.tokens) if request.weights else 0
+    learnt = list(roster.earlier)
     for domain in roster.arrivals:
-        replay = tuple(each for each in learnt if each.site == domain.site and roster.answers(each))
-        taught = roster.ask(request.model_copy(update={"replay": replay}), TrainedNetwork, [domain])[domain]
-        request = TrainNetwork(
-            weights=taught.weights, decoder=taught.decoder, is_open=len(taught.weights.tokens) > old_tasks
-        )
+        replay = tuple(each for each in learnt if each.site == domain.site and each not in roster.absent)
+        requests = {domain: request.model_copy(update={"replay": replay})}
+        trained = roster.ask(requests.__getitem__, TrainedNetwork, [domain])[domain]
+        is_open = len(trained.weights.tokens) > old_tasks
+        request = TrainNetwork(weights=trained.weights, decoder=trained.decoder, is_open=is_open)
         learnt.append(domain)
-    return taught
+    return trained
 
 
-def _candidates(roster: Roster, taught: TrainedNetwork, known: Contributions) -> dict[CandidateKind, Candidate]:
-    """Prototypes come first, which decides when nobody holds patients out. They need a mean for every class."""
-    settings, weights = roster.study.settings, taught.weights
-    fresh = renew_means(roster, weights, {})
-    outdated = {domain: _outdated(each) for domain, each in known.items()}
-    counts = require_two_classes(roster, {**outdated, **fresh})
-    if not torch.equal(counts.nonzero().flatten(), torch.tensor(weights.classes).sort().values):
+def _better_classifier(
+    roster: Roster, trained: TrainedNetwork, fresh: Contributions, known: Contributions
+) -> tuple[CandidateKind, Candidate]:
+    """Prototypes need a mean for every class. They are chosen unless held-out patients prefer the heads."""
+    settings, weights = roster.study.settings, trained.weights
+    everyone = {domain: _outdated(each) for domain, each in known.items()} | dict(fresh)
+    require_two_classes(everyone)
+    counts = cases_by_label(everyone.values())
+    if not np.array_equal(counts.nonzero()[0], np.sort(weights.classes)):
         raise explain(roster.arrivals[-1], "contribution_invalid")
-    pooled, candidates = pool(roster, fresh), dict[CandidateKind, Candidate]()
-    if recipe_of(settings).prototypes and pooled.counts[counts > 0].all():
-        candidates["prototypes"] = whiten(roster, weights, fresh, None)
-    candidates["heads"] = calibrated(roster, weights, trained_head(settings, weights, counts), pooled, fresh, None)
-    return {
-        kind: replace(each, contributions={**outdated, **each.contributions}, decoder=taught.decoder)
-        for kind, each in candidates.items()
-    }
+    head = trained_head(settings, weights, torch.tensor(counts)).sharpened(USUAL_SHARPNESS)
+    heads = Candidate(weights, head, everyone, others_make_it=False, decoder=trained.decoder)
+    if not (recipe_of(settings).prototypes and cases_by_label(fresh.values())[counts > 0].all()):
+        return "heads", heads
+    prototypes = replace(heads, head=candidate_of(roster, weights, fresh).head)
+    judges = [domain for domain, each in fresh.items() if each.summary.held_out]
+    total = gate.added_up(gate.compare(roster, prototypes, heads, judges).values())
+    return ("heads", heads) if total.gain > 0 else ("prototypes", prototypes)
+
+
+def _judge(roster: Roster, published: Candidate | None, chosen: Candidate) -> Finding:
+    if published is None:
+        return Finding(True, "This is the study's first version, so there is nothing to compare it with.")
+    finding = gate.judge(roster, published, chosen, recipe_of(roster.study.settings).max_forgetting)
+    if finding.accepted and not gate.hears_most(roster, chosen.contributions):
+        return Finding(False, _UNHEARD, finding.comparison)
+    return finding
 
 
 def _outdated(contribution: Contribution) -> Contribution:
-    """Means and distances under one network say nothing under the next, so only an absent domain's counts stand in."""
-    means, histograms = contribution.means, contribution.histograms
-    return Contribution(
-        domain=contribution.domain,
-        adapter=contribution.adapter,
-        means=means.model_copy(update={"means": means.means[:, :0]}),
-        histograms=histograms and histograms.model_copy(update={"distances": np.zeros_like(histograms.distances)}),
-    )
+    """Means under one network say nothing under the next, so only an absent domain's counts stand in."""
+    summary = contribution.summary
+    counts = summary.model_copy(update={"means": summary.means[:, :0], "axes": summary.axes[:0, :0]})
+    return Contribution(domain=contribution.domain, summary=counts)

@@ -1,95 +1,172 @@
-"""Picks a round's better candidate, and holds it back if earlier sites get clearly worse."""
+"""Decides whether a candidate may be published. It is held back if it does harm, or if nobody can tell.
 
-import torch
+The statistics are looked at first, which costs the sites nothing. Then the earlier sites judge it on their patients.
+"""
 
-from wardround.learning.metrics import sign_test
-from wardround.learning.separation import Separation
+import math
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from wardround.learning.agreement import Agreement, Separation, expected_accuracy
+from wardround.learning.estimate import Estimate
+from wardround.learning.judging import SIGNIFICANCE, sign_test
+from wardround.protocol.domains import DomainRef
 from wardround.protocol.replies import Comparison
-from wardround.protocol.results import CandidateKind, Verdict
-from wardround.protocol.tasks import Classifier, Compare
+from wardround.protocol.tasks import Compare
+from wardround_server.rounds.candidates import Candidate, cases_by_label, estimate_of
+from wardround_server.rounds.contributions import Contributions
 from wardround_server.rounds.roster import Roster
-from wardround_server.rounds.start import Published
-from wardround_server.rounds.statistics import Candidate, Contributions
 
-# Strict, because every round is a test, and a false alarm costs the study a whole hospital.
-SIGNIFICANCE = 0.01
-_DESCRIPTIONS = {
-    "merged": "The new merge",
-    "statistics": "The earlier adapter with the new statistics",
-    "heads": "The new network with its own heads",
-    "prototypes": "The new network with prototypes",
-}
+MIN_JUDGES = 10
+_MAX_EXPECTED_LOSS = 0.1
+# An arrival with less of every class than this cannot move the model far.
+_WEIGHTY_SHARE = 0.25
 
 
-def screen(roster: Roster, candidate: Candidate, kind: CandidateKind) -> Verdict | None:
-    """Holds back an arrival whose labels look random. This needs no held-out patients."""
-    separations = {
-        domain: Separation.of(torch.tensor(each.means.counts), torch.tensor(each.means.means), roster.parts)
-        for domain, each in candidate.contributions.items()
-        if domain not in roster.private and each.means.means.size
-    }
-    for domain in filter(roster.answers, roster.arrivals):
-        own, others = separations[domain], [each for other, each in separations.items() if other != domain]
-        if own.looks_random(others):
-            reason = (
-                f"The labels of {domain.id} look random: its classes lie hardly further apart than chance would put "
-                f"them (F = {own.f:.1f}, where chance gives 1 and the other domains suggest "
-                f"{own.expected_f(others):.0f}). Its label sheet may have been sorted apart from its file names."
-            )
-            return Verdict(accepted=False, candidate=kind, reason=reason)
+@dataclass(frozen=True)
+class Finding:
+    accepted: bool
+    reason: str
+    comparison: Comparison | None = None
+
+
+def screen(roster: Roster, contributions: Contributions) -> Finding | None:
+    """Holds back an arrival whose labels look random, or swapped."""
+    for domain in roster.arrivals:
+        others = {other: each for other, each in contributions.items() if other != domain}
+        reason = _looks_random(domain, contributions) or _looks_swapped(roster, domain, contributions, others)
+        if reason:
+            return Finding(False, reason)
     return None
 
 
-def judge(roster: Roster, published: Published | None, candidates: dict[CandidateKind, Candidate]) -> Verdict:
-    """The best candidate that does no clear harm or, when all do, the best one, not accepted."""
-    drdn, verdicts = roster.study.settings.drdn, []
-    for kind in best_first(candidates):
-        comparison = _compare(roster, published.classifier, candidates[kind].classifier) if published else None
-        verdicts.append(_verdict(kind, comparison, drdn.max_forgetting if drdn else 0))
-        if verdicts[-1].accepted:
-            return verdicts[-1]
-    return verdicts[0]
+def judge(roster: Roster, published: Candidate, candidate: Candidate, max_forgetting: float = 0) -> Finding:
+    """Compares `candidate` with the `published` version, on the patients of the domains that taught both."""
+    returning = [each for each in _returning(roster, published) if candidate.contributions[each].summary.held_out]
+    answers = compare(roster, published, candidate, candidate.judges([*roster.earlier, *returning]))
+    total = added_up(answers.values())
+    if not total.patients:
+        return Finding(True, "No earlier site could judge it on its patients.")
+    harmed = [domain.id for domain, each in answers.items() if each.harmed]
+    chance = sign_test(total.worse, total.better)
+    counts = (
+        f"Of {total.patients} patients who did not teach it, {total.better} are known to fare better and {total.worse} "
+        f"worse among the earlier classes (p = {chance:.2g}), and {total.taken_for_new} to be taken for a new class."
+    )
+    if chance >= SIGNIFICANCE and not harmed:
+        return Finding(True, f"It does no clear harm at earlier sites. {counts}", total)
+    harm = f"It does clear harm at earlier sites{f' ({_listed(harmed)})' if harmed else ''}. {counts}"
+    if max_forgetting and total.worse - total.better <= max_forgetting * total.patients:
+        return Finding(True, f"{harm} The study allows that much (max_forgetting = {max_forgetting:g}).", total)
+    return Finding(False, harm, total)
+
+
+def stand_in(roster: Roster, published: Candidate, candidate: Candidate, judged: Finding) -> Finding:
+    """Speaks for the domains that could not judge, by what they sent before. So it does for a replaced release."""
+    heard = set(candidate.judges(roster.earlier)) - set(roster.absent)
+    unheard = [domain for domain in published.contributions if domain not in heard and _stays(roster, domain)]
+    if not unheard:
+        return judged
+    names = _listed([domain.id for domain in unheard])
+    before, after = _expected_accuracies(published, candidate, unheard)
+    if before - after > _MAX_EXPECTED_LOSS:
+        reason = (
+            f"It would do harm at {names}: going by the statistics sent earlier, the share of those patients who get "
+            f"the right label would fall from {before:.0%} to {after:.0%}."
+        )
+        return Finding(False, reason, judged.comparison)
+    if judged.comparison is None or judged.comparison.patients < MIN_JUDGES:
+        for domain in roster.arrivals:
+            if _is_in_doubt(domain, published, candidate):
+                reason = (
+                    f"Nobody can tell whether {domain.id} would do harm. {names} could not judge it, and the "
+                    "statistics are too uncertain to show that its labels mean the same. Start the round again "
+                    "when they can."
+                )
+                return Finding(False, reason, judged.comparison)
+    return Finding(True, f"{judged.reason} The statistics that {names} sent earlier show no harm.", judged.comparison)
+
+
+def compare(
+    roster: Roster, previous: Candidate, candidate: Candidate, judges: Iterable[DomainRef]
+) -> dict[DomainRef, Comparison]:
+    def request_for(domain: DomainRef) -> Compare:
+        return Compare(previous=previous.classifier_for(domain), classifier=candidate.classifier_for(domain))
+
+    return roster.ask(request_for, Comparison, judges)
+
+
+def added_up(comparisons: Iterable[Comparison]) -> Comparison:
+    each = list(comparisons)
+    counts = ("patients", "better", "worse", "taken_for_new", "gain", "squared_gain")
+    sums = {name: sum(getattr(one, name) for one in each) for name in counts}
+    return Comparison(**sums, harmed=any(one.harmed for one in each))
+
+
+def is_clearly_better(total: Comparison) -> bool:
+    """Whether the patients' cross-entropy falls by more than its standard error, and no domain is harmed."""
+    error = math.sqrt(max(total.squared_gain - total.gain**2 / max(total.patients, 1), 0))
+    return total.gain > error and not total.harmed and sign_test(total.worse, total.better) >= SIGNIFICANCE
 
 
 def hears_most(roster: Roster, contributions: Contributions) -> bool:
-    """Absent and private domains cannot follow new weights, nor say that these harm them.
-
-    So they must be a minority of every class.
-    """
-    totals = {False: torch.zeros(len(roster.study.labels)), True: torch.zeros(len(roster.study.labels))}
-    for domain, each in contributions.items():
-        totals[not roster.answers(domain)][: len(each.means.counts)] += torch.tensor(each.means.counts)
-    return bool((totals[True] <= totals[False]).all())
+    """Whether the domains that can renew their statistics under new weights hold most of every class."""
+    renewing = [each for each in contributions.values() if each.summary.is_exact and each.domain not in roster.absent]
+    return bool((2 * cases_by_label(renewing) >= cases_by_label(contributions.values())).all())
 
 
-def best_first(candidates: dict[CandidateKind, Candidate]) -> list[CandidateKind]:
-    """By held-out cross-entropy at the domains that scored them all. With none, the earlier adapter is first."""
-    judges = set.intersection(*(set(candidate.losses) for candidate in candidates.values()))
-    loss = {kind: sum(each.losses[domain] for domain in judges) for kind, each in candidates.items()}
-    return sorted(candidates, key=lambda kind: (loss[kind], kind == "merged"))
-
-
-def _compare(roster: Roster, previous: Classifier, classifier: Classifier) -> Comparison:
-    answers = roster.ask(Compare(previous=previous, classifier=classifier), Comparison, roster.earlier).values()
-    return Comparison(
-        patients=sum(answer.patients for answer in answers),
-        better=sum(answer.better for answer in answers),
-        worse=sum(answer.worse for answer in answers),
-        taken_for_new=sum(answer.taken_for_new for answer in answers),
+def _looks_random(domain: DomainRef, contributions: Contributions) -> str | None:
+    own = Separation.of(contributions[domain].summary)
+    others = [Separation.of(each.summary) for other, each in contributions.items() if other != domain]
+    if not own.looks_random(others):
+        return None
+    return (
+        f"The labels of {domain.id} look random: its classes lie hardly further apart than chance would put them "
+        f"(F = {own.f:.1f}, where chance gives 1 and the other domains suggest {own.expected_f(others):.0f}). "
+        "Its label sheet may have been sorted apart from its file names."
     )
 
 
-def _verdict(kind: CandidateKind, comparison: Comparison | None, max_forgetting: float) -> Verdict:
-    if comparison is None or not comparison.patients:
-        reason = f"{_DESCRIPTIONS[kind]} was chosen; no earlier site had held-out patients to judge it by."
-        return Verdict(accepted=True, candidate=kind, reason=reason)
-    chance = sign_test(comparison.worse, comparison.better)
-    accepted = chance >= SIGNIFICANCE
-    reason = (
-        f"{_DESCRIPTIONS[kind]} does {'no clear' if accepted else 'clear'} harm at earlier sites: of their "
-        f"{comparison.patients} held-out patients, {comparison.better} fare better and {comparison.worse} worse "
-        f"among the classes known before (p = {chance:.2g}), and {comparison.taken_for_new} are taken for a new class."
+def _looks_swapped(roster: Roster, domain: DomainRef, everyone: Contributions, others: Contributions) -> str | None:
+    pair = Agreement.of(everyone[domain].summary, estimate_of(others)).reversed_pair() if others else None
+    if pair is None:
+        return None
+    first, second = (roster.study.labels[label].name for label in pair)
+    return (
+        f'The labels of {domain.id} look mixed up: its "{first}" and "{second}" differ the opposite way to those of '
+        "the other domains. Its label sheet may give them each other's names or codes."
     )
-    if not accepted and comparison.worse - comparison.better <= max_forgetting * comparison.patients:
-        accepted, reason = True, f"{reason} The study allows that much (max_forgetting = {max_forgetting:g})."
-    return Verdict(accepted=accepted, candidate=kind, reason=reason, comparison=comparison)
+
+
+def _is_in_doubt(domain: DomainRef, published: Candidate, candidate: Candidate) -> bool:
+    summary = candidate.contributions[domain].summary
+    agreement = Agreement.of(summary, estimate_of(published.contributions))
+    shared = agreement.pairs.unique().numpy()
+    earlier = cases_by_label(published.contributions.values())[shared]
+    is_weighty = np.any(summary.cases[shared] >= _WEIGHTY_SHARE * (summary.cases[shared] + earlier))
+    return bool(is_weighty) and not agreement.is_confirmed()
+
+
+def _expected_accuracies(published: Candidate, candidate: Candidate, unheard: Sequence[DomainRef]) -> list[float]:
+    """Of the `unheard` domains' patients as they were sent, under each of the two."""
+    then = [published.contributions[domain].statistics for domain in unheard]
+    rest = [each.statistics for each in candidate.contributions.values()]
+    rest = [each for each in rest if not any(np.array_equal(each.summary.means, old.summary.means) for old in then)]
+    estimate, places = Estimate([*then, *rest]), range(len(then))
+    return [expected_accuracy(estimate, places, each.head, published.head.label_ids) for each in (published, candidate)]
+
+
+def _returning(roster: Roster, published: Candidate) -> list[DomainRef]:
+    """The arrivals that replace a release of the same name."""
+    held = {domain.id for domain in published.contributions}
+    return [domain for domain in roster.arrivals if domain.id in held]
+
+
+def _stays(roster: Roster, domain: DomainRef) -> bool:
+    return domain.id in {each.id for each in roster.everyone}
+
+
+def _listed(names: Sequence[str]) -> str:
+    return ", ".join(names)

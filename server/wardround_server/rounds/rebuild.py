@@ -11,8 +11,8 @@ from wardround.protocol.domains import DomainRef
 from wardround.protocol.results import Manifest
 from wardround.protocol.tasks import StudyState
 from wardround_server.rounds.failures import explain
+from wardround_server.rounds.roster import Sites
 from wardround_server.rounds.run import run_round
-from wardround_server.rounds.sites import Sites
 
 
 def rebuild(

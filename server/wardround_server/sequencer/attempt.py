@@ -19,7 +19,7 @@ from wardround.protocol.results import Manifest
 from wardround.protocol.tasks import Task
 from wardround.protocol.views import DomainProgress, Waiting
 from wardround_server.flower.link import Link, LinkLost
-from wardround_server.rounds.sites import Sites
+from wardround_server.rounds.roster import Sites
 from wardround_server.store import domains, sites
 from wardround_server.store.database import Database
 from wardround_server.store.plans import Plan
@@ -32,14 +32,13 @@ _NO_ROOM = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
 _PAUSE_S = 0.25
 _LINK_START_S = 120
 _ACTIVITIES = {
-    "embed": "embedding",
-    "solve": "computing statistics",
+    "summarise": "embedding",
     "project": "computing statistics",
     "calibrate": "calibrating",
     "train": "training",
     "teach": "training",
     "compare": "comparing with the published version",
-    "gauge": "counting how familiar its cases are",
+    "cover": "sizing the label sets",
     "score": "scoring its test cases",
 }
 _WAITS_FOR = {

@@ -1,4 +1,4 @@
-"""Trains one domain's adapter against the federation's prototypes, which are held fixed."""
+"""Trains one domain's adapter, starting from the federation's prototypes."""
 
 import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -7,7 +7,7 @@ from functools import partial
 
 import torch
 import torch.nn.functional as F
-from torch import Generator, Tensor
+from torch import Generator, Tensor, nn
 
 from wardround.learning.augmentation import augment, choose_patches
 from wardround.learning.losses import contrastive_loss
@@ -26,6 +26,8 @@ _WARM_UP_SHARE = 0.1
 _RANK_SETTLES_AT = 0.7
 _SCORE_TRAVEL = 8.0
 _MAX_GRADIENT_NORM = 1.0
+# An embedding's coordinates vary by about a twentieth, so a head on them learns this much faster.
+_HEAD_SPEED = 20
 # Tokens times width times depth. Their gradient takes about 2 GB.
 _CPU_VALUES_AT_ONCE = 32_000_000
 
@@ -45,10 +47,10 @@ class TrainingSet:
 
 @dataclass(frozen=True)
 class Inheritance:
-    """What the federation has learnt so far: the shared A, the merged B, and the prototypes under them."""
+    """What the federation has learnt so far: the merged B as its factors `a` and `b`, and the prototypes under it."""
 
     a: Tensor
-    merged_b: Tensor
+    b: Tensor
     head: Head
 
 
@@ -61,42 +63,57 @@ class _Batch:
     indices: Tensor
 
 
-class Objective:
-    """Cross-entropy plus the contrastive terms, for a domain with these `labels`."""
+class Objective(nn.Module):
+    """Cross-entropy plus the contrastive terms, for a domain with these `labels`.
+
+    A linear `correction` to the federation's head learns too, so the adapter need not fit a head that was made for
+    other embeddings. It stays at the site.
+    """
 
     def __init__(self, head: Head, labels: Tensor, contrastive_weight: float) -> None:
+        super().__init__()
         self.head = head
         self.contrastive_weight = contrastive_weight
+        self.correction = nn.Parameter(head.centre.new_zeros(len(head.label_ids), len(head.centre)))
         own_counts = (labels[:, None] == head.label_ids).sum(dim=0)
         # A class that the domain lacks gets minus infinity, so nothing pushes its prototype away.
         self.log_prior = (own_counts / own_counts.sum()).log()
         self.local = own_counts > 0
         self.earlier = head.counts > own_counts
 
-    def __call__(self, embeddings: Tensor, labels: Tensor, progress: float) -> Tensor:
-        columns = torch.searchsorted(self.head.label_ids, labels)
-        points = self.head.whiten(embeddings)
-        cosines = points @ self.head.prototypes.T
-        entropy = F.cross_entropy(self.head.scale * cosines + self.log_prior, columns)
+    def forward(self, embeddings: Tensor, labels: Tensor, progress: float) -> Tensor:
+        head = self.head
+        columns = torch.searchsorted(head.label_ids, labels)
+        offsets = embeddings - head.centre
+        logits = head.scale * head.cosines(embeddings) + offsets @ self.correction.T + self.log_prior
+        points = F.normalize(offsets @ head.projection, dim=1)
+        cosines = points @ F.normalize(head.prototypes[:, :-1], dim=1).T
         contrast = contrastive_loss(points, cosines, columns, self.local, self.earlier, progress)
-        return entropy + self.contrastive_weight * contrast
+        return F.cross_entropy(logits, columns) + self.contrastive_weight * contrast
 
 
 class Training:
     """One domain's training, a step at a time. Restored from its `state`, it goes on exactly as it would have."""
 
     def __init__(self, encoder: Encoder, inherited: Inheritance, cases: TrainingSet, recipe: Recipe, seed: int) -> None:
-        self._encoder, self._cases, self._recipe = for_training(encoder), cases, recipe
-        device, shape = encoder.device, encoder.shape
-        self._a, self._merged_b, self._labels = (t.to(device) for t in (inherited.a, inherited.merged_b, cases.labels))
-        self._objective = Objective(inherited.head.to(device), self._labels, recipe.contrastive_weight)
+        device = encoder.device
+        self._encoder = for_training(encoder)
+        self._cases = cases
+        self._recipe = recipe
+        self._merged = inherited.a.to(device), inherited.b.to(device)
+        self._labels = cases.labels.to(device)
         self._anchors = cases.embeddings.to(device)
         self._generator = Generator().manual_seed(seed)
         self._batches = list(_batches(len(cases.labels), recipe, self._generator))
-        self.adapter = DynamicRank(shape.depth, shape.width, self._a.shape[2], recipe.min_rank).to(device)
-        groups = [{"params": [weight], "name": name} for name, weight in self.adapter.named_parameters()]
+        self._objective = Objective(inherited.head.to(device), self._labels, recipe.contrastive_weight)
+        weight_rms = encoder.weight_rms().cpu()
+        self.adapter = DynamicRank(weight_rms, encoder.shape.width, recipe.max_rank, recipe.min_rank, self._generator)
+        self._learnt = nn.ModuleDict({"adapter": self.adapter, "objective": self._objective}).to(device)
+        groups = [{"params": [weight], "name": name.split(".")[1]} for name, weight in self._learnt.named_parameters()]
         self._optimizer = torch.optim.Adam(groups, fused=True)
-        self.steps, self.done, self._at_once = len(self._batches), 0, 0
+        self.steps = len(self._batches)
+        self.done = 0
+        self._at_once = 0
 
     def step(self) -> None:
         """It never waits for a GPU, so the next batch is read while this one is computed."""
@@ -110,10 +127,10 @@ class Training:
         self.done += 1
 
     def state(self) -> dict[str, Tensor]:
-        return place_of(self.done, self._generator, self._optimizer) | self.adapter.state_dict()
+        return place_of(self.done, self._generator, self._optimizer) | self._learnt.state_dict()
 
     def restore(self, state: Mapping[str, Tensor]) -> None:
-        self.adapter.load_state_dict({name: state[name] for name in self.adapter.state_dict()})
+        self._learnt.load_state_dict({name: state[name] for name in self._learnt.state_dict()})
         self.done = return_to(state, self._generator, self._optimizer, range(len(self._optimizer.param_groups)))
 
     def _draw(self, indices: Tensor) -> _Batch:
@@ -133,11 +150,11 @@ class Training:
         return max(1, _CPU_VALUES_AT_ONCE // values) if self._encoder.device.type == "cpu" else len(batch.kept)
 
     def _find_gradient(self, batch: _Batch, at_once: int) -> None:
-        self.adapter.zero_grad()
+        self._learnt.zero_grad()
         progress, recipe = (self.done + 1) / self.steps, self._recipe
-        b = fuse(self.adapter(), self._merged_b, fusion_alpha(progress, recipe.initial_alpha))
+        a, b = fuse(self.adapter(), self._merged, fusion_alpha(progress, recipe.initial_alpha))
         pooling = pooling_of(self._cases.study)
-        embeddings = embed_with_gradient(self._encoder, batch.pixels, pooling, self._a, b, batch.kept, at_once)
+        embeddings = embed_with_gradient(self._encoder, batch.pixels, pooling, a, b, batch.kept, at_once)
         embeddings = self._anchored(embeddings, batch.indices)
         sparsity = recipe.sparsity_weight * self.adapter.sparsity()
         (self._objective(embeddings, self._labels[batch.indices], progress) + sparsity).backward()
@@ -162,4 +179,10 @@ def _learning_rates(peak: float, step: int, steps: int) -> dict[str, float]:
     # A score means nothing while U is still zero, and the last steps must fit the rank that is kept.
     # Scores can travel equally far in a short training and a long one.
     for_rank = _SCORE_TRAVEL / steps * (_WARM_UP_SHARE <= step / steps < _RANK_SETTLES_AT)
-    return {"u": for_weights, "v": for_weights, "scores": for_rank, "thresholds": 0.01 * for_rank}
+    return {
+        "u": for_weights,
+        "v": for_weights,
+        "scores": for_rank,
+        "thresholds": 0.01 * for_rank,
+        "correction": _HEAD_SPEED * for_weights,
+    }

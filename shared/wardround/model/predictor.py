@@ -12,26 +12,28 @@ from torch import Tensor
 from wardround.imaging.heat_map import heat_views
 from wardround.imaging.prepare import PreparedCase, prepare_case
 from wardround.imaging.series_rules import SeriesRule
-from wardround.learning.trust import distances
+from wardround.learning.familiarity import is_unfamiliar
 from wardround.model.batching import MODEL_THREAD, Batcher
 from wardround.model.embedder import Embedder, open_embedder
 from wardround.model.prototypes import Head
 from wardround.model.version import read_manifest, read_model
 from wardround.model.vit.backbone import require_backbone
 from wardround.protocol.results import ClassScore, HeatView, Prediction
+from wardround.protocol.tasks import Familiar
 from wardround.protocol.versions import Versions
 
 _UNFAMILIAR = "unfamiliar image: it is unlike those that the study learnt from, so its probabilities mean nothing."
 _CANNOT_TELL = "This model version cannot tell when an image is unlike those that it learnt from."
 _SELDOM_TELLS = "This model learnt from scratch, and misses many images that are unlike those that it learnt from."
-_UNCALIBRATED = "No site held patients out, so the probabilities are not calibrated, and no class is ruled out."
+_NOT_LEARNT = "This version has not learnt {}. It gives such a case another label."
+_UNCALIBRATED = "No site could judge this version, so the probabilities are not calibrated, and no class is ruled out."
 
 
 @dataclass(frozen=True)
 class _Judgement:
     probabilities: list[float]
     cosines: list[float]
-    distance: float
+    unfamiliar: bool
 
 
 class Predictor:
@@ -40,12 +42,12 @@ class Predictor:
         # A model outlives the protocol that made it, but not the preprocessing that it was taught on.
         Versions(preprocessing=self.manifest.versions.preprocessing).require_same("The model")
         study = self.manifest.study
-        weights, prototypes, class_means = read_model(folder, self.manifest)
+        weights, prototypes, familiar = read_model(folder, self.manifest)
         # A download must not hold up the thread that other models share.
         require_backbone(study.settings.backbone, study.backbone_sha256)
         self._network = MODEL_THREAD.submit(open_embedder, study.settings, study.backbone_sha256, weights).result()
         self._head = MODEL_THREAD.submit(Head.from_message, prototypes).result()
-        judge = partial(_judge, self._network, self._head, torch.from_numpy(class_means))
+        judge = partial(_judge, self._network, self._head, familiar)
         self._judge = Batcher(judge, self._network.cases_per_batch(study.settings))
 
     def warm_up(self) -> None:
@@ -66,13 +68,16 @@ class Predictor:
         case = prepare_case(study.settings, sources, mask, series)
         judgement = self._judge(torch.from_numpy(case.pixels))
         classes = self._scores(judgement)
-        unfamiliar = bool(trust.max_distance and judgement.distance > trust.max_distance)
+        unfamiliar = judgement.unfamiliar
+        learnt = {support.label_id for support in trust.support}
+        not_learnt = tuple(label.name for label in study.labels if label.id not in learnt)
         possible = [classes[0], *(each for each in classes[1:] if each.probability >= trust.min_probability)]
         warnings = {
             _UNFAMILIAR: unfamiliar,
             _CANNOT_TELL: not trust.max_distance,
             _SELDOM_TELLS: bool(trust.max_distance and study.settings.drdn and not unfamiliar),
             _UNCALIBRATED: not trust.held_out_cases,
+            _NOT_LEARNT.format(", ".join(not_learnt)): bool(not_learnt),
         }
         return Prediction(
             label=None if unfamiliar else classes[0].label,
@@ -81,6 +86,7 @@ class Predictor:
             classes=classes,
             study=study.settings.name,
             model_version=self.manifest.version,
+            not_learnt=not_learnt,
             warnings=tuple(text for text, holds in warnings.items() if holds),
             notes=case.notes,
             heat_map=self._heat_map(case, judgement) if heat_map else None,
@@ -108,14 +114,14 @@ class Predictor:
         return heat_views(self.manifest.study.settings, case, evidence.numpy())
 
 
-def _judge(network: Embedder, head: Head, class_means: Tensor, pixels: Tensor) -> list[_Judgement]:
+def _judge(network: Embedder, head: Head, familiar: Familiar, pixels: Tensor) -> list[_Judgement]:
     embeddings = network.recheck_close_calls(head, network.embed(pixels), lambda rows: pixels[list(rows)])
     # One by one, since a product's rounding depends on how many rows it has.
     return [
         _Judgement(
             head.logits(each)[0].softmax(dim=0).tolist(),
             head.cosines(each)[0].tolist(),
-            float(distances(each, class_means).min()),
+            bool(is_unfamiliar(each, familiar)),
         )
         for each in embeddings.split(1)
     ]

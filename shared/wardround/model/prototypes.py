@@ -9,8 +9,8 @@ from torch import Tensor
 
 from wardround.protocol.tasks import Prototypes
 
-# Every case gets one more coordinate, of this many standard deviations, on which the prototypes are 0.
-# Two classes can leave a space that is one wide, where a cosine would otherwise only be 1 or -1.
+# Every case gets one more coordinate of this size. Without it a cosine would ignore how far out a case lies, and
+# with two classes could only be 1 or -1.
 LIFT = 2.0
 
 
@@ -47,8 +47,8 @@ class Head:
             logits = logits.masked_fill(~torch.isin(self.label_ids, among), -torch.inf)
         return self.label_ids[logits.argmax(dim=1)]
 
-    def with_scale(self, scale: float) -> Self:
-        return replace(self, scale=torch.tensor(scale))
+    def sharpened(self, sharpness: float) -> Self:
+        return replace(self, scale=self.scale * sharpness)
 
     def to(self, device: torch.device) -> Self:
         return type(self)(**{name: tensor.to(device) for name, tensor in vars(self).items()})

@@ -1,13 +1,18 @@
 """All that a domain ever sends during a round: the fields of a contribution, progress, or a failure's code."""
 
-from typing import Annotated, Literal
+from typing import Annotated, Literal, Self
 
+import numpy as np
 from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveFloat, TypeAdapter
 
 from wardround.protocol.base import Frozen
 from wardround.protocol.whole_network import WholeNetwork
 from wardround.protocol.wire import Array
 
+# A domain with no held-out patients judges by leaving out one of this many folds of its patients in turn.
+FOLDS = 5
+
+PolicyName = Literal["strict", "standard", "trusting"]
 FailureCode = Literal[
     "site_offline",
     "site_stuck",
@@ -43,52 +48,78 @@ class Progress(Frozen):
     total: NonNegativeInt
 
 
-class Noise(Frozen):
-    """The differential privacy of a release. `deviation` is that of each coordinate of a class's sum."""
+class Summary(Frozen):
+    """What a domain's training patients look like, class by class. Rows are zero for a class that it lacks.
 
-    epsilon: PositiveFloat
-    delta: PositiveFloat
-    deviation: PositiveFloat
+    `patients`, `cases` and `deviations` are [labels], and `means` is [labels, features]. `axes` [rank, features] are
+    the main directions in which patients of one class differ: axes^T axes is that part of their covariance. A
+    deviation is that of the noise on each coordinate.
 
+    `within` is a case's mean squared distance from its class mean, `between` that of a class mean from the centre,
+    and `reach` that of a case from the centre of the `means` as they were sent.
 
-class Means(Frozen):
-    """`counts` is [labels] and `means` is [labels, features]; both are zero for a class that the site lacks.
-
-    With `noise` they come from the frozen backbone, and are all that the domain ever sends.
+    Under any `policy` but `trusting`, it comes from the frozen backbone, and is the only one that the domain sends.
     """
 
-    step: Literal["means"] = "means"
-    counts: Array
+    step: Literal["summary"] = "summary"
+    policy: PolicyName
+    epsilon: PositiveFloat | None = None
+    patients: Array
+    cases: Array
     means: Array
-    left_out: NonNegativeInt
-    noise: Noise | None = None
+    deviations: Array
+    axes: Array
+    axes_deviation: NonNegativeFloat = 0
+    within: PositiveFloat
+    between: float | None = None
+    reach: PositiveFloat | None = None
+    held_out: NonNegativeInt = 0
+    left_out: NonNegativeInt = 0
+
+    @property
+    def is_exact(self) -> bool:
+        return self.policy == "trusting"
+
+    def with_labels(self, count: int) -> Self:
+        """For a study that has `count` labels."""
+        fields = ("patients", "cases", "means", "deviations")
+        return self.model_copy(update={name: _with_rows(getattr(self, name), count) for name in fields})
 
 
-class Directions(Frozen):
-    """[labels, features], or None from a domain too small to send them."""
+class Projection(Frozen):
+    """A protected domain's class means and covariance along the rows of `basis` [width, features].
 
-    step: Literal["directions"] = "directions"
-    directions: Array | None
+    So few numbers need little noise. `means` is [labels, width], `deviations` [labels], and `scatter` [width, width]
+    is as certain as that of `scatter_patients` patients with no noise would be.
+    """
+
+    step: Literal["projection"] = "projection"
+    basis: Array
+    means: Array
+    deviations: Array
+    scatter: Array
+    scatter_patients: NonNegativeFloat
+
+    def with_labels(self, count: int) -> Self:
+        return self.model_copy(
+            update={"means": _with_rows(self.means, count), "deviations": _with_rows(self.deviations, count)}
+        )
 
 
-class Scatter(Frozen):
-    """The within-class covariance in the basis, [width, width]. A small domain sends only its mean variance."""
+class Curve(Frozen):
+    """Sums over the judging `patients` at each point of a fixed grid, with noise of this `deviation`."""
 
-    step: Literal["scatter"] = "scatter"
-    scatter: Array | None
-    mean_variance: NonNegativeFloat
-
-
-class Losses(Frozen):
-    """The held-out cases' summed cross-entropy at each scale of the fixed grid. No cases means it abstains."""
-
-    step: Literal["losses"] = "losses"
-    cases: NonNegativeInt
+    step: Literal["curve"] = "curve"
+    patients: NonNegativeInt
     sums: Array
+    deviation: NonNegativeFloat = 0
 
 
 class Factors(Frozen):
-    """B: its rank `mask` [depth, 4, rank], U's columns [active, width] and V's rows [active, rank]."""
+    """B = U diag(m) V. `mask` [depth, 2, rank] is m, for the joint QKV layer and the projection of each block.
+
+    `v_rows` [active, width] and `u_columns` [active, width] are what it keeps, the columns for Q, K and V one by one.
+    """
 
     step: Literal["factors"] = "factors"
     mask: Array
@@ -105,40 +136,46 @@ class TrainedNetwork(Frozen):
 
 
 class Comparison(Frozen):
-    """Of the held-out `patients` in classes that the previous version knew, how many fare better and worse."""
+    """Of the judging `patients` in classes that the previous classifier knew, how many fare better and worse.
+
+    A protected domain gives the counts only while they expose little. It always says whether it is `harmed`. An exact
+    one also sums each patient's fall in cross-entropy, as `gain`, and its square.
+    """
 
     step: Literal["comparison"] = "comparison"
     patients: NonNegativeInt
     better: NonNegativeInt
     worse: NonNegativeInt
     taken_for_new: NonNegativeInt
-
-
-class Histograms(Frozen):
-    """Counts on fixed grids: of held-out cases by how unlikely their true class was held to be, and of training cases
-    by their distance to the nearest class mean (in DRDN, of held-out cases). `patients` counts the training patients
-    by label id.
-    """
-
-    step: Literal["histograms"] = "histograms"
-    surprises: Array
-    distances: Array
-    patients: Array
+    harmed: bool = False
+    gain: float = 0
+    squared_gain: NonNegativeFloat = 0
 
 
 class Scores(Frozen):
-    """`confusion[true, predicted]` counts the `test` cases by label id.
+    """`answers` [labels, labels + 1] counts the `test` cases by true label and by answer. The last answer is
+    "unfamiliar". It is None when it would expose its patients.
 
-    `right_alone` counts those that the domain's own prototypes get right on the frozen backbone; 0 in DRDN.
+    If it is `blurred`, its cells hold noise, and the number of right answers has this `deviation`. `right_alone`
+    counts those that the domain's own prototypes get right on the frozen backbone. `answers_left` is of its budget.
     """
 
     step: Literal["scores"] = "scores"
-    confusion: Array
-    right_alone: NonNegativeInt
+    answers: Array | None
+    blurred: bool = False
+    deviation: NonNegativeFloat = 0
+    right_alone: NonNegativeInt | None = None
+    answers_left: NonNegativeInt | None = None
 
 
 Reply = Annotated[
-    Means | Directions | Scatter | Losses | Factors | TrainedNetwork | Comparison | Histograms | Scores | Failure,
+    Summary | Projection | Curve | Factors | TrainedNetwork | Comparison | Scores | Failure,
     Field(discriminator="step"),
 ]
 REPLY: TypeAdapter[Reply] = TypeAdapter(Reply)
+
+
+def _with_rows(by_label: np.ndarray, count: int) -> np.ndarray:
+    resized = np.zeros((count, *by_label.shape[1:]), by_label.dtype)
+    resized[: len(by_label)] = by_label[:count]
+    return resized

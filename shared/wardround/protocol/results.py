@@ -2,15 +2,16 @@
 
 from typing import Literal, get_args
 
+import numpy as np
 from pydantic import Field
 
 from wardround.protocol.base import Frozen
 from wardround.protocol.domains import DomainRef
-from wardround.protocol.replies import Comparison, FailureCode
+from wardround.protocol.replies import Comparison, FailureCode, PolicyName
 from wardround.protocol.tasks import StudyState
 from wardround.protocol.versions import Versions
 
-MODEL_FORMAT = 1
+MODEL_FORMAT = 2
 
 Plane = Literal["axial", "coronal", "sagittal"]
 PLANES: tuple[Plane, ...] = get_args(Plane)
@@ -18,10 +19,11 @@ CandidateKind = Literal["merged", "statistics", "heads", "prototypes"]
 
 
 class DomainResult(Frozen):
-    """`confusion[true][predicted]` counts `test` cases by label id.
+    """`confusion[true][predicted]` counts `test` cases by label id, and `unfamiliar[true]` those that got no label.
 
-    It is None if `absent` says why, and for a domain with an `epsilon` of differential privacy. So is
-    `right_alone`, the number of them that the domain's own prototypes get right on the frozen backbone.
+    They are None if `absent` says why, or if they would expose the domain's patients. Where they are `blurred`, each
+    cell holds noise, and the number of right answers has this `deviation`. `right_alone` counts the cases that the
+    domain's own prototypes get right on the frozen backbone. `answers_left` is what remains of its budget.
     """
 
     domain: DomainRef
@@ -29,18 +31,34 @@ class DomainResult(Frozen):
     left_out: int
     mean_rank: float | None
     confusion: tuple[tuple[int, ...], ...] | None
+    unfamiliar: tuple[int, ...] | None = None
+    blurred: bool = False
+    deviation: float = 0
     right_alone: int | None = None
     absent: FailureCode | None = None
+    policy: PolicyName | None = None
     epsilon: float | None = None
+    answers_left: int | None = None
+
+    @property
+    def answers(self) -> np.ndarray | None:
+        """[labels, labels + 1]: the confusion, with "unfamiliar" as one more answer, which is always wrong."""
+        if self.confusion is None:
+            return None
+        return np.column_stack([self.confusion, self.unfamiliar or [0] * len(self.confusion)])
 
 
 class Verdict(Frozen):
-    """The gate's decision. A version that is not `accepted` is kept but not published."""
+    """The gate's decision. A version that is not `accepted` is kept but not published.
+
+    `training` says whether the round's training was used, and why not.
+    """
 
     accepted: bool
     candidate: CandidateKind
     reason: str
     comparison: Comparison | None = None
+    training: str | None = None
 
 
 class Support(Frozen):
@@ -52,11 +70,14 @@ class Support(Frozen):
 class Trust(Frozen):
     """A label set holds the classes with at least `min_probability`, which `held_out_cases` decided.
 
-    A case further than `max_distance` from every class mean is unfamiliar. `support` has the model's classes.
+    `max_distance` is the radius of the widest region in which a case is familiar, as a share of an embedding's length.
+    It is None if the model cannot tell. `sharpness` is the factor that calibration gave the logits. `support` has the
+    model's classes.
     """
 
     min_probability: float
     held_out_cases: int
+    sharpness: float | None = None
     max_distance: float | None
     support: tuple[Support, ...]
 
@@ -104,6 +125,7 @@ class Prediction(Frozen):
     classes: tuple[ClassScore, ...] = Field(description="The likeliest first")
     study: str
     model_version: int
+    not_learnt: tuple[str, ...] = Field(default=(), description="The study's labels that this version cannot give")
     warnings: tuple[str, ...] = Field(default=(), description="Reasons to trust the answer less")
     notes: tuple[str, ...] = Field(default=(), description="What the reader left out or changed")
     heat_map: tuple[HeatView, ...] | None = Field(default=None, description="On request. The hottest view is first.")

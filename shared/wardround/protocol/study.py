@@ -16,7 +16,8 @@ NO_BACKBONE = "none"
 NO_BACKBONE_SHA256 = "0" * 64
 MAX_PATCHES_PER_SIDE = 24
 MAX_CLOSE_UPS = 16
-MIN_PATIENTS_PER_CLASS = 5
+# With fewer, a class mean would be one patient's embedding, or give it to whoever has the other's.
+MIN_PATIENTS_PER_CLASS = 3
 MAX_STUDY_FILE_BYTES = 1 << 20
 
 InputName = Annotated[str, StringConstraints(to_lower=True, pattern=r"^[A-Za-z][A-Za-z0-9_-]{0,31}$")]
@@ -121,7 +122,9 @@ class Study(Frozen):
             raise ValueError('[drdn] needs method = "drdn"')
         if self.backbone != NO_BACKBONE:
             raise ValueError("DRDN learns from scratch, so leave backbone out")
-        if self.recipe != Recipe(prior_weight=self.recipe.prior_weight):
+        # A stored study names every setting, with the defaults of its day.
+        is_stored = self.recipe.model_fields_set == set(Recipe.model_fields)
+        if not is_stored and self.recipe.model_fields_set - {"prior_weight"}:
             raise ValueError("DRDN reads only prior_weight from [recipe]; its other settings go under [drdn]")
         side, rest = divmod(self.size_px, self.drdn.patch_px)
         if rest or not 2 <= side <= MAX_PATCHES_PER_SIDE:

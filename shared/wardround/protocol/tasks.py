@@ -3,11 +3,12 @@
 import hashlib
 from typing import Annotated, Literal
 
-from pydantic import Field, TypeAdapter
+from pydantic import Field, PositiveFloat, TypeAdapter
 
 from wardround.protocol.base import Frozen, Sha256
 from wardround.protocol.domains import DomainRef
 from wardround.protocol.labels import Label
+from wardround.protocol.replies import Projection, Summary
 from wardround.protocol.study import Study
 from wardround.protocol.versions import Versions
 from wardround.protocol.whole_network import WholeNetwork
@@ -23,7 +24,10 @@ class StudyState(Frozen):
 
 
 class Adapter(Frozen):
-    """`a` is [depth, 2, rank, width], for the inputs of QKV and the projection; `b` is [depth, 4, width, rank]."""
+    """The merged update, as the product of `b` [depth, 4, width, rank] and `a` [depth, 2, rank, width].
+
+    Q, K and V share the first of a block's two `a`, and the projection has the second.
+    """
 
     a: Array
     b: Array
@@ -48,33 +52,48 @@ class Prototypes(Frozen):
     log_prior: Array
 
 
+class Statistics(Frozen):
+    """All that a classifier takes from one domain."""
+
+    summary: Summary
+    projection: Projection | None = None
+
+
 class Classifier(Frozen):
+    """`adapter` is the digest of weights that the round has sent. `sharpness` is the factor that calibration gave.
+
+    A domain with no held-out patients judges by leaving its patients out in turn, and makes a classifier of the rest
+    and of the `others`. If it `has_trained` the adapter, only the patients that it kept out of that training judge.
+    """
+
     adapter: Sha256
     prototypes: Prototypes
+    sharpness: PositiveFloat = 1
+    others: tuple[Statistics, ...] | None = None
+    has_trained: bool = False
 
 
-class Embed(Frozen):
-    """Embed the training cases under `weights`. Later steps name them, as `adapter`, by their digest."""
+class Familiar(Frozen):
+    """An embedding is familiar within `radii` [regions] of one of the `centres` [regions, features]."""
 
-    step: Literal["embed"] = "embed"
+    centres: Array
+    radii: Array
+
+
+class Summarise(Frozen):
+    """Later steps name `weights` by their digest. `centre` [features] is near the embeddings, if one is known."""
+
+    step: Literal["summarise"] = "summarise"
     weights: Weights
-
-
-class Solve(Frozen):
-    """`targets` [labels, features] are the centred pooled means; `between` is a factor of the between-site scatter."""
-
-    step: Literal["solve"] = "solve"
-    adapter: Sha256
-    targets: Array
-    between: Array
+    centre: Array | None = None
 
 
 class Project(Frozen):
-    """`basis` is [features, width]."""
+    """`basis` is [width, features], and about whitens a class. `centre` is [features]."""
 
     step: Literal["project"] = "project"
-    adapter: Sha256
     basis: Array
+    centre: Array
 
 
 class Calibrate(Frozen):
@@ -106,21 +125,21 @@ class Compare(Frozen):
     classifier: Classifier
 
 
-class CountHistograms(Frozen):
-    """`class_means` is [classes, features], pooled over the domains."""
+class Cover(Frozen):
+    """Asks how often label sets of each size would hold the truth."""
 
-    step: Literal["gauge"] = "gauge"
+    step: Literal["cover"] = "cover"
     classifier: Classifier
-    class_means: Array
 
 
 class Score(Frozen):
     step: Literal["score"] = "score"
     classifier: Classifier
+    familiar: Familiar
 
 
 Request = Annotated[
-    Embed | Solve | Project | Calibrate | TrainAdapter | TrainNetwork | Compare | CountHistograms | Score,
+    Summarise | Project | Calibrate | TrainAdapter | TrainNetwork | Compare | Cover | Score,
     Field(discriminator="step"),
 ]
 

@@ -3,7 +3,7 @@
 from wardround.errors import MismatchError
 from wardround.protocol.base import Frozen
 
-PROTOCOL_VERSION = 1
+PROTOCOL_VERSION = 2
 PREPROCESSING_VERSION = 1
 
 
@@ -23,10 +23,10 @@ class Versions(Frozen):
 
 
 def require_format(what: str, found: object, known: int) -> None:
-    """Refuse stored data in a format that this release cannot read."""
-    if found != known:
+    """Refuse stored data in a format that this release cannot read. It reads every one up to `known`."""
+    if found not in range(1, known + 1):
         raise MismatchError(
             "format_mismatch",
-            f"{what} is stored in format {found}, and this release reads format {known}.",
+            f"{what} is stored in format {found}, and this release reads up to format {known}.",
             "Upgrade wardround to the release that wrote it, or a later one.",
         )

@@ -92,7 +92,7 @@ class Score(Frozen):
     def of(cls, result: DomainResult) -> Self | None:
         """None for a domain that scored no case."""
         confusion = result.confusion or ()
-        cases = sum(map(sum, confusion))
+        cases = sum(map(sum, confusion)) + sum(result.unfamiliar or ())
         return cls(right=sum(row[label] for label, row in enumerate(confusion)), cases=cases) if cases else None
 
     @classmethod

@@ -1,0 +1,85 @@
+"""What one set of cases has been exposed to, over every round of every study that sees them alike."""
+
+import hashlib
+import hmac
+import json
+import secrets
+from collections.abc import Callable
+from pathlib import Path
+from typing import TYPE_CHECKING, TypeVar
+
+from pydantic import TypeAdapter
+
+from wardround.files import write_atomically
+from wardround.protocol import wire
+from wardround.protocol.base import Frozen
+from wardround.protocol.tasks import StudyState
+from wardround_client.consent.ledger import LEDGER_FILE, open_ledger
+from wardround_client.consent.policy import Policy
+from wardround_client.dataset.domain import Domain
+
+if TYPE_CHECKING:
+    from wardround.learning.exposure import NoisySum
+
+R = TypeVar("R", bound=Frozen)
+
+NOISE_KEY_FILE = "noise.key"
+# No release takes more than this of what is left, so a domain never runs dry. Its answers only grow less certain.
+_SHARE_OF_WHAT_IS_LEFT = 0.25
+_LEAST_ALLOWANCE = 1e-12
+
+
+def account_name(study: StudyState, domain: Domain, policy: Policy) -> str:
+    """The same for any two releases that would hold the same statistics."""
+    held = {case.label for case in domain.cases}
+    labels = [(label.id, label.name) for label in study.labels if label.id in held]
+    facts = [domain.digest, study.backbone_sha256, labels, policy.level, policy.patients_per_class, policy.epsilon]
+    return hashlib.sha256(json.dumps(facts).encode()).hexdigest()
+
+
+def set_noise_key(state: Path, key: bytes) -> None:
+    write_atomically(state / NOISE_KEY_FILE, key)
+
+
+class Account:
+    """It is kept in the ledger of the `state` folder. Its noise comes from a key that never leaves that folder."""
+
+    def __init__(self, state: Path, name: str) -> None:
+        self._ledger = state / LEDGER_FILE
+        self._name = name
+        if not (state / NOISE_KEY_FILE).exists():
+            set_noise_key(state, secrets.token_bytes(32))
+        self._key = (state / NOISE_KEY_FILE).read_bytes()
+
+    def noise_key(self, question: bytes) -> bytes:
+        return hmac.digest(self._key, self._name.encode() + question, "sha256")
+
+    def sent(self, kind: type[R]) -> R | None:
+        """The one release of this `kind`, if it has been made."""
+        with open_ledger(self._ledger) as ledger:
+            stored = ledger.statistics(self._name, kind.__name__)
+        return wire.decode(stored, TypeAdapter(kind)) if stored else None
+
+    def once(self, kind: type[R], make: Callable[[], R]) -> R:
+        """Noise that was drawn twice could be averaged away, so the first release of a `kind` stands for good."""
+        first = self.sent(kind)
+        if first:
+            return first
+        made = wire.encode(make())
+        with open_ledger(self._ledger, writing=True) as ledger:
+            return wire.decode(ledger.keep_statistics(self._name, kind.__name__, made), TypeAdapter(kind))
+
+    def spend(
+        self, patients: str, limit: float, statistic: bytes, release: Callable[[float, bytes], "NoisySum"]
+    ) -> "NoisySum":
+        """Makes the `release` of a `statistic` about some `patients`, whose exposures may add up to `limit`.
+
+        `release` takes its allowance and its noise's key. The same statistic gets the same again, and costs nothing.
+        """
+        question = hashlib.sha256(patients.encode() + statistic).hexdigest()
+        with open_ledger(self._ledger, writing=True) as ledger:
+            left = limit - ledger.exposure(self._name, patients)
+            allowance = ledger.allowance(self._name, question) or max(_SHARE_OF_WHAT_IS_LEFT * left, _LEAST_ALLOWANCE)
+            released = release(allowance, self.noise_key(question.encode()))
+            ledger.expose(self._name, patients, question, allowance, released.exposure)
+        return released

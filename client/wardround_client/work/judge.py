@@ -1,0 +1,112 @@
+"""A domain's verdicts on a classifier: from held-out patients, or else from its own, each left out in turn."""
+
+import hashlib
+import math
+from dataclasses import dataclass, replace
+
+import safetensors.torch
+import torch
+from torch import Tensor
+
+from wardround.files import write_atomically
+from wardround.learning import judging
+from wardround.learning.blurring import count_exposure
+from wardround.learning.estimate import Estimate
+from wardround.learning.exposure import NoisySum, SecretNoise, noisy_sum
+from wardround.learning.judging import Judged
+from wardround.learning.statistics import Sample, folds_of
+from wardround.model.prototypes import Head
+from wardround.protocol import wire
+from wardround.protocol.replies import FOLDS, Comparison, Curve
+from wardround.protocol.tasks import Classifier, Compare, Statistics
+from wardround_client.work.releases import Releases
+
+# Noise that is smaller than the sampling error, of about this variance for each patient, would be no more useful.
+_SAMPLING_VARIANCE = 0.15
+
+
+@dataclass(frozen=True)
+class Judge:
+    releases: Releases
+
+    def overconfidence(self, classifier: Classifier) -> Curve:
+        judged = self._judged(classifier, classifier.has_trained)
+        return self._curve(judging.overconfidence(judged.where(judged.known[judged.labels])))
+
+    def coverage(self, classifier: Classifier) -> Curve:
+        judged = self._judged(classifier, classifier.has_trained)
+        return self._curve(judging.covered(judged.where(judged.known[judged.labels]), classifier.sharpness))
+
+    def comparison(self, request: Compare) -> Comparison:
+        has_trained = request.previous.has_trained or request.classifier.has_trained
+        before, after = (self._judged(each, has_trained) for each in (request.previous, request.classifier))
+        known = before.known[before.labels]
+        comparison = judging.compare(before.where(known), after.where(known))
+        return comparison if math.isinf(self.releases.limit) or not comparison.patients else self._guarded(comparison)
+
+    def _curve(self, by_patient: Tensor) -> Curve:
+        patients = len(by_patient)
+        if math.isinf(self.releases.limit) or not patients:
+            return Curve(patients=patients, sums=by_patient.sum(dim=0).numpy())
+
+        def release(allowance: float, noise_key: bytes) -> NoisySum:
+            return noisy_sum(by_patient, allowance, SecretNoise(noise_key), math.sqrt(_SAMPLING_VARIANCE * patients))
+
+        summed = self.releases.account.spend(
+            "judges", self.releases.judging_limit, by_patient.numpy().tobytes(), release
+        )
+        return Curve(patients=patients, sums=summed.total.float().numpy(), deviation=summed.deviation)
+
+    def _guarded(self, exact: Comparison) -> Comparison:
+        """Only whether there is harm, if there is or if the counts would expose too much.
+
+        Nearly every round is harmless, so that one word says next to nothing of any patient.
+        """
+        counts = [exact.better, exact.worse, exact.taken_for_new]
+        exposure = sum(count_exposure(count, exact.patients) for count in counts)
+
+        def release(allowance: float, noise_key: bytes) -> NoisySum:
+            is_told = exposure <= allowance and not exact.harmed
+            return NoisySum(torch.tensor(counts) * is_told, 0, exposure * is_told)
+
+        told = self.releases.account.spend("judges", self.releases.judging_limit, wire.encode(exact), release)
+        better, worse, taken_for_new = told.total.tolist()
+        return Comparison(
+            patients=exact.patients, better=better, worse=worse, taken_for_new=taken_for_new, harmed=exact.harmed
+        )
+
+    def _judged(self, classifier: Classifier, has_trained: bool) -> Judged:
+        embeddings, head = self.releases.embeddings, Head.from_message(classifier.prototypes)
+        leaves_out = not embeddings.splits["val"] and classifier.others is not None
+        sample = embeddings.sample(classifier.adapter, "train" if leaves_out else "val")
+        judged = Judged.by(head, classifier.sharpness, sample, len(embeddings.study.labels))
+        if not leaves_out:
+            return judged
+        left_out = replace(judged, evidence=self._evidence_when_left_out(classifier, sample))
+        return left_out.where(folds_of(sample, FOLDS) == 0) if has_trained else left_out
+
+    def _evidence_when_left_out(self, classifier: Classifier, sample: Sample) -> Tensor:
+        """[cases, labels], for each case by the classifier that the study would have made without its fold."""
+        embeddings, labels = self.releases.embeddings, len(self.releases.embeddings.study.labels)
+        others = classifier.others or ()
+        key = hashlib.sha256(b"".join(map(wire.encode, others)) + f"{labels} {self.releases.limit}".encode())
+        path = embeddings.folder(classifier.adapter) / f"left-out-{key.hexdigest()}"
+        if not path.exists():
+            taught = sample if math.isinf(self.releases.limit) else embeddings.sample(embeddings.frozen(), "train")
+            folds, evidence = folds_of(sample, FOLDS), torch.zeros(len(sample.labels), labels)
+            for fold in range(FOLDS):
+                head = self._head(taught.where(folds != fold), others, bytes([fold]))
+                evidence[folds == fold] = Judged.by(head, 1, sample.where(folds == fold), labels).evidence
+            write_atomically(path, safetensors.torch.save({"evidence": evidence}))
+        return safetensors.torch.load_file(path)["evidence"]
+
+    def _head(self, taught: Sample, others: tuple[Statistics, ...], fold: bytes) -> Head:
+        """Nothing of these releases is sent. They have noise so that the head is as uncertain as the study's."""
+        releases = self.releases
+        own = Statistics(summary=releases.summarise(taught, releases.account.noise_key(b"summary of a fold" + fold)))
+        estimate = Estimate([own, *others])
+        if not own.summary.is_exact:
+            noise_key = releases.account.noise_key(b"projection of a fold" + fold)
+            projection = releases.project(taught, estimate.basis_for(0), noise_key)
+            estimate = Estimate([Statistics(summary=own.summary, projection=projection), *others])
+        return estimate.head(prior_weight=0)

@@ -1,0 +1,114 @@
+"""How a classifier fares on a domain's `test` rows, counted as a clinician would get its answers."""
+
+import math
+from functools import partial
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from wardround.files import write_atomically
+from wardround.learning.blurring import noisy_count, whole_table
+from wardround.learning.estimate import Estimate
+from wardround.learning.exposure import NoisySum, SecretNoise, noisy_sum
+from wardround.learning.familiarity import is_unfamiliar
+from wardround.learning.judging import USUAL_SHARPNESS
+from wardround.learning.releases import summarise
+from wardround.learning.statistics import Sample
+from wardround.model.prototypes import Head
+from wardround.protocol.methods import method_of
+from wardround.protocol.replies import Scores
+from wardround.protocol.tasks import Familiar, Score, Statistics
+from wardround_client.work.embeddings import Embeddings
+from wardround_client.work.releases import Releases
+
+# Of the limit, for the number of right answers. The rest is for the table.
+_TOTAL_SHARE = 0.5
+# Under this much noise a count comes out as it is, and more precision would be paid for in vain.
+_LEAST_DEVIATION = 0.5
+
+
+def scores(releases: Releases, request: Score) -> Scores:
+    embeddings, head = releases.embeddings, Head.from_message(request.classifier.prototypes)
+    tested = embeddings.tested(request.classifier.adapter, head)
+    labels = len(embeddings.study.labels)
+    answers = answer(head, request.familiar, tested, labels)
+    table = count_answers(tested.labels, answers, labels)
+    has_alone = len(tested.labels) and not method_of(embeddings.study.settings).sends_network
+    right_alone = _right_alone(embeddings) if has_alone else None
+    if math.isinf(releases.limit) or not len(tested.labels):
+        return Scores(answers=table.numpy(), right_alone=right_alone)
+    right = _count(releases, int(table.trace()), tested, table.numpy().tobytes())
+    if right.deviation > math.sqrt(len(tested.labels)):
+        return Scores(answers=None)
+    if right_alone is not None:
+        alone = _count(releases, right_alone, tested, b"alone")
+        right_alone = None if alone.deviation > _LEAST_DEVIATION else int(alone.total)
+    blurred, is_blurred = _blurred(releases, F.one_hot(answers, labels + 1), tested, int(right.total))
+    return Scores(
+        answers=blurred.numpy(),
+        blurred=is_blurred or right.deviation > 0,
+        deviation=right.deviation,
+        right_alone=right_alone,
+    )
+
+
+def answer(head: Head, familiar: Familiar, sample: Sample, label_count: int) -> Tensor:
+    """[cases]: each case's label id, or `label_count` if it is unfamiliar."""
+    return head.classify(sample.embeddings).masked_fill(is_unfamiliar(sample.embeddings, familiar), label_count)
+
+
+def count_answers(labels: Tensor, answers: Tensor, label_count: int) -> Tensor:
+    """[true label, answer]"""
+    cells = labels * (label_count + 1) + answers
+    return cells.bincount(minlength=label_count * (label_count + 1)).view(label_count, -1)
+
+
+def alone(own: Sample, label_count: int, prior_weight: float) -> Head:
+    """The classifier that a domain could make by itself. Nothing of it is sent, so it has no noise."""
+    summary = summarise(own, label_count, "trusting", math.inf, SecretNoise(b""))
+    return Estimate([Statistics(summary=summary)]).head(prior_weight).sharpened(USUAL_SHARPNESS)
+
+
+def _right_alone(embeddings: Embeddings) -> int:
+    frozen, study = embeddings.frozen(), embeddings.study
+    path = embeddings.folder(frozen) / "right-alone"
+    if not path.exists():
+        head = alone(embeddings.sample(frozen, "train"), len(study.labels), study.settings.recipe.prior_weight)
+        tested = embeddings.sample(frozen, "test")
+        write_atomically(path, str(int((head.classify(tested.embeddings) == tested.labels).sum())).encode())
+    return int(path.read_bytes())
+
+
+def _count(releases: Releases, right: int, tested: Sample, statistic: bytes) -> NoisySum:
+    def release(allowance: float, noise_key: bytes) -> NoisySum:
+        cases_of_a_patient = len(tested.labels) / tested.patient_count
+        counted = noisy_count(right, len(tested.labels), allowance / cases_of_a_patient, SecretNoise(noise_key))
+        return NoisySum(counted.total, counted.deviation, counted.exposure * cases_of_a_patient)
+
+    return releases.account.spend("test", _TOTAL_SHARE * releases.limit, statistic, release)
+
+
+def _blurred(releases: Releases, answers: Tensor, tested: Sample, right: int) -> tuple[Tensor, bool]:
+    """The table of `answers` [cases, labels + 1] with `right` on its diagonal, and whether a row needed noise."""
+    labels = answers.shape[1] - 1
+    noisy, deviations = torch.zeros(labels, labels + 1).double(), torch.zeros(labels)
+    for label in tested.labels.unique().tolist():
+        rows = tested.labels == label
+        patients, places = tested.patients[rows].unique(return_inverse=True)
+        by_patient = torch.zeros(len(patients), labels + 1).index_add(0, places, answers[rows].float())
+        statistic = by_patient.numpy().tobytes()
+        limit = (1 - _TOTAL_SHARE) * releases.limit
+        row = releases.account.spend(f"test {label}", limit, statistic, partial(_row, by_patient, label))
+        noisy[label], deviations[label] = row.total, row.deviation
+    return whole_table(noisy, deviations, tested.labels.bincount(minlength=labels), right), bool(deviations.any())
+
+
+def _row(by_patient: Tensor, label: int, allowance: float, noise_key: bytes) -> NoisySum:
+    """A row in which every answer is right says only what is expected of anyone."""
+    if by_patient[:, label].sum() == by_patient.sum():
+        return NoisySum(by_patient.sum(dim=0).double(), 0, 0)
+    # The patients of a tiny class may all be alike by chance, so one who is answered rightly stands beside them.
+    usual = F.one_hot(torch.tensor([label]), by_patient.shape[1])
+    row = noisy_sum(torch.cat([by_patient, usual]), allowance, SecretNoise(noise_key), _LEAST_DEVIATION)
+    return NoisySum(row.total - usual[0], row.deviation, row.exposure)
