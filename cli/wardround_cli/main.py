@@ -1,5 +1,6 @@
 """The `wardround` command. Its modules import heavy things only once they run, so that it starts at once."""
 
+import io
 import sys
 
 import typer
@@ -34,6 +35,8 @@ app.add_typer(site.app, name="site")
 
 
 def main() -> None:
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")  # As on stderr: an output may take ASCII only.
     try:
         app(prog_name="wardround")
     except WardroundError as error:

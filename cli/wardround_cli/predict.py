@@ -10,6 +10,7 @@ import typer
 from wardround.errors import InputError
 from wardround.rest.access import connect
 from wardround_cli.coordinator.connection import CaFile, Token, Url
+from wardround_cli.inspect import Pick, picks_of
 from wardround_cli.terminal import AsJson, note
 
 if TYPE_CHECKING:
@@ -39,6 +40,7 @@ def predict(
     ] = None,
     study: Annotated[str | None, typer.Option(help="Needed when the coordinator has several.")] = None,
     mask: Annotated[list[Path] | None, typer.Option(help="One for each case, in the same order.")] = None,
+    pick: Pick = None,
     model: Annotated[Path | None, typer.Option(help="Predict offline, with this downloaded version.")] = None,
     jobs: Annotated[
         int | None, typer.Option(min=1, max=32, show_default="8 images or 2 volumes", help="Cases at once.")
@@ -73,7 +75,10 @@ def predict(
 
     with _classifier(model, study, url, token, ca_file) as classifier:
         settings = classifier.study
-        found = cases_from_sheet(settings, sheet) if sheet else cases_from_arguments(settings, paths or [], mask or [])
+        if sheet:
+            found = cases_from_sheet(settings, sheet, picks_of(pick))
+        else:
+            found = cases_from_arguments(settings, paths or [], mask or [], picks_of(pick))
         for line in found.notes:
             note(line)
         pacs = Pacs(pacs_url, pacs_ca_file) if store or any(case.is_remote for case in found.cases) else None

@@ -1,5 +1,8 @@
 """Errors that a user can act on, grouped by what a caller would catch."""
 
+from collections.abc import Mapping, Sequence
+from types import MappingProxyType
+
 
 class WardroundError(Exception):
     """Says what happened (`cause`) and what to do next (`remedy`), under a stable `code`."""
@@ -20,6 +23,12 @@ class InputError(WardroundError):
 
 class ImageError(InputError):
     """An image or volume was refused."""
+
+
+class ChoiceNeeded(ImageError):
+    """A file holds several volumes or segments. `choices` has what each setting of a rule could pick."""
+
+    choices: Mapping[str, Sequence[str]] = MappingProxyType({})
 
 
 class MismatchError(WardroundError):

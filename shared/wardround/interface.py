@@ -10,11 +10,13 @@ from wardround.files import StrPath
 if TYPE_CHECKING:
     from pydicom import Dataset
 
+    from wardround.imaging.series_rules import SeriesRule
     from wardround.prediction.result import Result
     from wardround.protocol.results import Prediction
     from wardround.protocol.study import Study
 
 Inputs = StrPath | Mapping[str, StrPath]
+Picks = Mapping[str, object]
 
 
 def load(folder: StrPath) -> "Model":
@@ -40,34 +42,44 @@ class Model:
     def __repr__(self) -> str:
         return f"<wardround.Model: {self.study} version {self.version}>"
 
-    def predict(self, inputs: Inputs, *, mask: StrPath | None = None, heat_map: bool = False) -> "Prediction":
-        """`inputs` is one case: a file, a zip or a series' folder, or one of those for each named input."""
-        sources = sources_of(self._state.settings, inputs)
-        return self._predictor.predict(sources, None if mask is None else Path(mask), heat_map)
+    def predict(
+        self, inputs: Inputs, *, mask: StrPath | None = None, heat_map: bool = False, pick: Picks | None = None
+    ) -> "Prediction":
+        """`inputs` is one case: a file, a zip or a series' folder, or one of those for each named input.
 
-    def predict_many(self, cases: StrPath, *, jobs: int | None = None) -> list["Result"]:
+        `pick` holds series rules, such as {"b_value": 800}, {"t2.description": "tse"} or {"segment": "GTV"}.
+        """
+        sources = sources_of(self._state.settings, inputs)
+        return self._predictor.predict(
+            sources, None if mask is None else Path(mask), heat_map, rules_of(self._state.settings, pick)
+        )
+
+    def predict_many(self, cases: StrPath, *, jobs: int | None = None, pick: Picks | None = None) -> list["Result"]:
         """A result for each case of a folder or a sheet, in order. A case that fails has an `error`."""
         from wardround.prediction.batch import predict_many
         from wardround.prediction.classifiers import Offline
 
-        return predict_many(Offline(self._predictor), Path(cases).expanduser(), jobs)
+        return predict_many(Offline(self._predictor), Path(cases).expanduser(), pick or {}, jobs)
 
-    def fhir_report(self, prediction: "Prediction", inputs: Inputs | None = None) -> dict[str, Any]:
+    def fhir_report(
+        self, prediction: "Prediction", inputs: Inputs | None = None, *, pick: Picks | None = None
+    ) -> dict[str, Any]:
         """A FHIR R4 DiagnosticReport. With the DICOM `inputs` of `prediction`, it names their patient."""
         from wardround.reports.fhir import diagnostic_report
 
-        return diagnostic_report(prediction, self._state.labels, [] if inputs is None else self._origin(inputs))
+        return diagnostic_report(prediction, self._state.labels, [] if inputs is None else self._origin(inputs, pick))
 
-    def dicom_report(self, prediction: "Prediction", inputs: Inputs) -> "Dataset":
+    def dicom_report(self, prediction: "Prediction", inputs: Inputs, *, pick: Picks | None = None) -> "Dataset":
         """A structured report in the examination of the DICOM `inputs` of `prediction`."""
         from wardround.reports.structured import structured_report
 
-        return structured_report(prediction, self._state.labels, self._origin(inputs))
+        return structured_report(prediction, self._state.labels, self._origin(inputs, pick))
 
-    def _origin(self, inputs: Inputs) -> list["Dataset"]:
+    def _origin(self, inputs: Inputs, pick: Picks | None) -> list["Dataset"]:
         from wardround.reports.origin import read_origin
 
-        return read_origin(self._state.settings, sources_of(self._state.settings, inputs))
+        study = self._state.settings
+        return read_origin(study, sources_of(study, inputs), rules_of(study, pick))
 
 
 def sources_of(study: "Study", inputs: Inputs) -> dict[str, Path]:
@@ -78,3 +90,9 @@ def sources_of(study: "Study", inputs: Inputs) -> dict[str, Path]:
         cause = f"The study {study.name} takes the input(s) {', '.join(study.inputs)}."
         raise InputError("wrong_inputs", cause, f"Give a case as {{{example}}}.")
     return {name.lower(): Path(path) for name, path in named}
+
+
+def rules_of(study: "Study", pick: Picks | None) -> dict[str, "SeriesRule"]:
+    from wardround.imaging.series_rules import with_picks
+
+    return with_picks({}, study.inputs, pick or {})

@@ -135,7 +135,7 @@ class Demo:
     def _start_round(self, name: str) -> RoundView:
         site, folder, study = self.federation.sites[name], self.data.sites[name], self.data.study
         if self.data.labels_grow:
-            self.client.add_labels(study.name, label_names(folder, study))
+            self.client.add_labels(study.name, label_names(folder, study, self.client.labels(study.name)))
         pinned = coordinator.fetch_study(site, study.name)
         domain = open_domain(folder, study, pinned.labels, site.cache)
         offered = coordinator.offer(site, study.name, name, folder, domain)

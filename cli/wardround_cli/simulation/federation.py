@@ -157,7 +157,7 @@ def _read_arrivals(
     settings, backbone_sha256 = pin_backbone(data.study)
     labels = numbered(settings.labels)
     for name, folder in data.sites.items():
-        for text in label_names(folder, settings) if data.labels_grow else ():
+        for text in label_names(folder, settings, labels) if data.labels_grow else ():
             if not any(label_key(text) in label.keys for label in labels):
                 labels.append(Label(id=len(labels), name=text))
         domain = open_domain(

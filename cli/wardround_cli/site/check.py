@@ -111,7 +111,8 @@ def _print(found: "Review", picture: Path | None) -> None:
     sheet, domain = found.listing.sheet, found.domain
     if sheet:
         columns = ", ".join(f'{role} from "{name}"' for role, name in sheet.columns.items())
-        say(f"Read {sheet.path.name}: {columns}.")
+        patterns = "".join(f', {role} as "{pattern}"' for role, pattern in sheet.patterns.items())
+        say(f"Read {sheet.path.name}: {columns}{patterns}.")
     else:
         say("Read one folder per class.")
     if sheet and "split" not in sheet.columns:

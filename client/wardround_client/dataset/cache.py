@@ -20,6 +20,8 @@ from wardround.protocol.study import Study
 from wardround_client.failures import ROOM_REMEDY, is_disk_full
 
 CACHE_FORMAT = 1
+# Changes when the reader comes to refuse or correct a kind of file, so that no cache keeps the old reading.
+READER_REVISION = b"2"
 
 
 def entry_name(*parts: object) -> bytes:
@@ -47,7 +49,7 @@ class Cache:
 
     def stamp(self, files: Iterable[str]) -> str:
         """Changes with any of the files. The change time catches a copy that kept the modification time."""
-        digest = hashlib.sha256()
+        digest = hashlib.sha256(READER_REVISION)
         for file in files:
             try:
                 found = os.stat(self._folder.full(file))  # noqa: PTH116

@@ -76,6 +76,7 @@ def open_domain(
     patients_per_class: int = MIN_PATIENTS_PER_CLASS,
 ) -> Domain:
     listing = open_listing(folder, study)
+    listing.expect(labels)
     total, counts = listing.count()
     error = label_refusal(counts, labels)
     if error:
@@ -91,9 +92,11 @@ def open_domain(
     return domain
 
 
-def label_names(folder: Path, study: Study) -> list[str]:
-    """The labels that the folder uses, after the site's own mapping."""
-    return list(open_listing(folder, study).count()[1])
+def label_names(folder: Path, study: Study, known: Sequence[Label] = ()) -> list[str]:
+    """The labels that the folder uses, after the site's own mapping. "1.0" is the `known` label "1"."""
+    listing = open_listing(folder, study)
+    listing.expect(known or study.labels)
+    return list(listing.count()[1])
 
 
 def label_refusal(counts: dict[str, int], labels: Sequence[Label]) -> InputError | None:

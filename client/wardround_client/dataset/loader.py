@@ -6,11 +6,12 @@ from pathlib import Path
 from wardround.cases.listing import Listing
 from wardround.cases.rows import Row
 from wardround.imaging.prepare import prepare_case
+from wardround.imaging.reader import b_value_file
 from wardround.protocol.study import Study
 from wardround_client.dataset.cache import Cache, content_hash, entry_name
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, slots=True)
 class Loaded:
     path: str
     entry: bytes
@@ -31,12 +32,13 @@ class Loader:
         paths = [folder.find(path) for path in row.paths]
         examination = self._listing.examination(row, self.cache)
         entry = entry_name(paths, row.record, self._rules_key)
-        stamp = self.cache.stamp(file for path in (*examination, *paths) for file in folder.files(path))
+        files = [file for path in (*examination, *paths) for file in folder.files(path)]
+        stamp = self.cache.stamp([*files, *(map(b_value_file, paths) if self._rules_key else ())])
         facts = self.cache.facts(entry, stamp)
         if facts is None:
-            files = self._listing.case(row)
-            with files.opened() as sources:
-                case = prepare_case(self._study, sources, files.mask, files.rules)
+            found = self._listing.case(row)
+            with found.opened() as sources:
+                case = prepare_case(self._study, sources, found.mask, found.rules)
             facts = [content_hash(case.pixels).hex(), case.patient_id, list(case.notes)]
             self.cache.store(entry, stamp, facts, case.pixels.tobytes())
         content, patient_id, notes = facts

@@ -50,6 +50,7 @@ def review(folder: Path, study: Study, cache: Path, on_progress: OnProgress) -> 
     total, counts = listing.count()
     known = study.labels or [NewLabel(name=name) for name in counts]
     labels = numbered(known)
+    listing.expect(labels)
     loader = Loader(listing, study, cache)
     domain = Domain(listing, loader, labels, lambda done: on_progress(done, total))
     refusal = label_refusal(counts, labels) or domain.refusal

@@ -9,7 +9,7 @@ from functools import cache, partial
 from itertools import combinations, groupby
 
 from wardround.cases.listing import Listing
-from wardround.cases.rows import Problem, Row
+from wardround.cases.rows import NO_VALUE, Problem, Row, as_whole_number
 from wardround.cases.settings import SETTINGS_FILE
 from wardround.errors import ImageError, InputError
 from wardround.protocol.labels import Label, label_key
@@ -18,6 +18,8 @@ from wardround_client.dataset.loader import Loaded, Loader
 from wardround_client.dataset.splits import Case, settle_splits, split_by_hash
 
 MAX_BAD_SHARE = 0.1
+SPREADSHEET_DIGITS = 15
+_NO_PATIENT = {*NO_VALUE, "none", "unknown", "missing"}
 # Shares of letters in common: of two labels, and of each of their words.
 NEAR_SPELLING = 0.8
 NEAR_WORD = 0.7
@@ -123,8 +125,7 @@ def _load(
 ) -> tuple[list[Case], list[bool]]:
     """The readable cases with known labels, and whether the folder gave each one's split."""
     ids = {key: label.id for label in labels for key in label.keys}
-    cases, given = [], []
-    nameless: list[Case] = []
+    read: list[tuple[Row, Loaded]] = []
     explain = cache(partial(unknown_label, labels=labels))
     for done, row in enumerate(listing.rows()):
         on_row(done)
@@ -134,18 +135,41 @@ def _load(
             problems.append(Problem("unknown_label", row.number, row.shown, *explain(row.label), 1))
         else:
             loaded = _try_load(loader, row, problems)
-            if loaded is None:
-                continue
-            label, patient = ids[label_key(row.label)], label_key(row.patient or loaded.patient_id or "")
-            own = patient or loaded.path
-            split = row.split or split_by_hash(own)
-            cases.append(Case(label, own, split, row.number, loaded.path, loaded.entry, loaded.content))
-            given.append(row.split is not None)
-            if not patient:
-                nameless.append(cases[-1])
+            read += [(row, loaded)] if loaded else []
+    typed = Counter(label_key(row.patient) for row, _ in read)
+    cases, nameless = [], []
+    for row, loaded in read:
+        patient = label_key(row.patient)
+        # One "NA" is a patient like any other. Several are not one patient.
+        if not patient or (patient in _NO_PATIENT and typed[patient] > 1):
+            patient = label_key(loaded.patient_id or "")
+        own = patient or loaded.path
+        split = row.split or split_by_hash(own)
+        cases.append(Case(ids[label_key(row.label)], own, split, row.number, loaded.path, loaded.entry, loaded.content))
+        if not patient:
+            nameless.append(cases[-1])
     if nameless:
         problems.append(_no_patient(nameless))
-    return cases, given
+    problems += _rewritten_ids(typed)
+    return cases, [row.split is not None for row, _ in read]
+
+
+def _rewritten_ids(patients: Iterable[str]) -> Iterator[Problem]:
+    """Signs that a spreadsheet has taken patient ids for numbers, which no single row shows."""
+    remedy = "Get the ids again from their source, into a column that is formatted as text."
+    spellings: dict[str, list[str]] = {}
+    for patient in patients:
+        digits = as_whole_number(patient)
+        if digits.isdecimal():
+            spellings.setdefault(digits.lstrip("0"), []).append(patient)
+    twins = [each for each in spellings.values() if len(each) > 1]
+    if twins:
+        cause = f'{len(twins)} number(s) count as several patients each, such as "{twins[0][0]}" and "{twins[0][1]}".'
+        yield Problem("rewritten_ids", None, None, cause, f"If they are one, they may be in two splits. {remedy}")
+    long = [digits for digits in spellings if len(digits) > SPREADSHEET_DIGITS]
+    if len(long) > 2 and not any(digits[SPREADSHEET_DIGITS:].strip("0") for digits in long):
+        cause = f"The long patient ids all end in zeros, as {long[0]} does: they have lost their last digits."
+        yield Problem("rewritten_ids", None, None, cause, remedy)
 
 
 def _try_load(loader: Loader, row: Row, problems: list[Problem]) -> Loaded | None:

@@ -8,10 +8,11 @@ from pathlib import Path
 from typing import Any, Protocol
 
 from wardround.cases.folder import Folder
+from wardround.cases.rows import as_whole_number
 from wardround.errors import ImageError, InputError
-from wardround.imaging.dicom.geometry import has_positions, positions
+from wardround.imaging.dicom.frames import frames_of
 from wardround.imaging.dicom.instances import read_instance
-from wardround.imaging.dicom.selection import is_localiser, series_key
+from wardround.imaging.dicom.selection import grouped, is_localiser, loose_stacks, series_key, stack_key
 from wardround.imaging.entries import Entry, file_entry, reading
 from wardround.imaging.scans import Kind
 
@@ -27,6 +28,7 @@ class DicomFile:
     is_localiser: bool = False
     frame_count: int = 0
     places: bytes = b""
+    stack: Hashable = None
 
 
 class HeaderCache(Protocol):
@@ -49,6 +51,7 @@ class Examinations:
                 self._patients[value.casefold()].add(patient)
 
     def files(self, value: str) -> list[str]:
+        value = value if value.casefold() in self._files else as_whole_number(value)
         patients = self._patients.get(value.casefold())
         if not patients:
             raise InputError(
@@ -90,27 +93,34 @@ def read_dicom_file(path: Path, entry: Entry) -> DicomFile:
             series=(series_key(instance), None if text("SeriesInstanceUID") else path.parent),
             is_localiser=is_localiser(instance),
             frame_count=instance.frame_count,
-            places=positions(instance).tobytes() if has_positions(instance) else b"",
+            places=b"".join(frame.position_mm.tobytes() for frame in frames_of(instance) if instance.has_positions),
+            stack=stack_key(instance),
         )
 
 
-def dicom_cases(files: Iterable[DicomFile], kind: Kind) -> list[list[Path]]:
-    """The files of each case, by the rules that the reader has for one."""
-    examinations = _grouped((file for file in files if file.is_image), lambda file: file.examination)
-    return [[file.path for file in case] for each in examinations for case in _examination_cases(each, kind)]
+def dicom_cases(files: Iterable[DicomFile], kind: Kind, has_rule: bool) -> list[list[Path]]:
+    """The files of each case, as the reader would tell them apart. A series rule picks within an examination."""
+    examinations = grouped((file for file in files if file.is_image), lambda file: file.examination)
+    cases = examinations if has_rule else [case for each in examinations for case in _examination_cases(each, kind)]
+    return [[file.path for file in case] for case in cases]
 
 
 def _examination_cases(files: list[DicomFile], kind: Kind) -> list[list[DicomFile]]:
     files = [file for file in files if not file.is_localiser] or files
-    series = [copy for each in _grouped(files, lambda file: file.series) for copy in _copies(each)]
+    series = [copy for each in grouped(files, lambda file: file.series) for copy in _copies(each)]
     if kind == "volume":
-        return [each for each in series if _is_stack(each)] or series
+        return [each for each in series if _is_stack(each)] or _rejoined(files) or series
     return [case for each in series for case in ([each] if _is_stack(each) else ([file] for file in each))]
+
+
+def _rejoined(files: list[DicomFile]) -> list[list[DicomFile]]:
+    """Stacks whose slices each have a series UID of their own."""
+    return [copy for stack in loose_stacks(files, lambda file: file.stack) for copy in _copies(stack)]
 
 
 def _copies(series: list[DicomFile]) -> list[list[DicomFile]]:
     """Folders with slices in the same places are no parts of one volume, unless one only repeats some of another."""
-    folders = _grouped(series, lambda file: file.path.parent)
+    folders = grouped(series, lambda file: file.path.parent)
     places = {index: frozenset(file.places for file in folder) for index, folder in enumerate(folders)}
     distinct = set(places.values())
     covered = {own for own in distinct if any(own < other for other in distinct)}
@@ -119,11 +129,4 @@ def _copies(series: list[DicomFile]) -> list[list[DicomFile]]:
 
 
 def _is_stack(series: list[DicomFile]) -> bool:
-    return sum(file.frame_count for file in series) > 1 and bool(series[0].places)
-
-
-def _grouped(files: Iterable[DicomFile], key: Callable[[DicomFile], Hashable]) -> list[list[DicomFile]]:
-    groups = defaultdict(list)
-    for file in files:
-        groups[key(file)].append(file)
-    return list(groups.values())
+    return sum(file.frame_count for file in series) > 1 and any(file.places for file in series)

@@ -12,13 +12,20 @@ from pathlib import Path
 
 from natsort import natsorted
 
+from wardround.cases.rows import as_whole_number
 from wardround.errors import InputError
 from wardround.imaging.formats import looks_like_image
 
 _CLUTTER = re.compile(r"\.|~\$|(__MACOSX|@eaDir|\$RECYCLE\.BIN|lost\+found|Thumbs\.db|desktop\.ini)$", re.I)
-_IMAGE_SUFFIX = re.compile(r"\.(nii(\.gz)?|dcm|dicom|ima|zip|jpe?g|png|tiff?|bmp)$", re.I)
+_IMAGE_SUFFIX = re.compile(r"\.(nii(\.gz)?|dcm|dicom|ima|zip|jpe?g|png|tiff?|bmp|(seg\.)?nrrd|mha|webp)$", re.I)
+# As in `SIDE_FORMATS`: such a file gives way to another of the same name.
+SIDE_SUFFIXES = (".nrrd", ".mha", ".webp")
+# A star never cuts a number in two, so "sub-1*" does not find "sub-12".
+_STAR = r"(?<!\d(?=\d)).*(?<!\d(?=\d))"
 _ABSOLUTE = re.compile(r"[A-Za-z]:/|/|~/|file:/")
 MAX_PATH_LENGTH = 1024
+MAX_STARS = 8
+_CACHED_DIRECTORIES = 64
 
 
 def is_clutter(name: str) -> bool:
@@ -62,7 +69,8 @@ class Folder:
     def __init__(self, root: Path, linked_folders: Iterable[str] = (), confined: bool = True) -> None:
         self.as_given, self.root, self.confined = root, root.resolve(), confined
         self._allowed = tuple(f"{(self.root / path).resolve()}{os.sep}" for path in (".", *linked_folders))
-        self._spellings = lru_cache(maxsize=64)(self._list_spellings)
+        self._spellings = lru_cache(maxsize=_CACHED_DIRECTORIES)(self._list_spellings)
+        self._directories = lru_cache(maxsize=_CACHED_DIRECTORIES)(self._list_directories)
 
     def full(self, path: str) -> str:
         return f"{self.root}/{path}"
@@ -70,7 +78,7 @@ class Folder:
     def find(self, typed: str) -> str:
         """The one file or folder that `typed` means, in spite of letter case or a missing suffix."""
         text = typed.replace("\\", "/")
-        if "\0" in text or len(text) > MAX_PATH_LENGTH:
+        if "\0" in text or len(text) > MAX_PATH_LENGTH or text.count("*") > MAX_STARS:
             raise InputError("missing", f'"{typed[:60]}" is no file name.', "Correct the row.")
         if not self.confined and os.path.exists(self.root / text):
             return text
@@ -86,7 +94,9 @@ class Folder:
             raise InputError("missing", f"There is no file {typed}.", remedy)
         if len(found) > 1:
             cause = f"{typed} could be {' or '.join(sorted(found)[:3])}."
-            raise InputError("ambiguous_path", cause, "Give the whole path, with its suffix.")
+            raise InputError(
+                "ambiguous_path", cause, "Give the whole path with its suffix, or a pattern that fits one file."
+            )
         self._require_inside(found[0])
         return found[0]
 
@@ -164,20 +174,28 @@ class Folder:
         raise _outside(text)
 
     def _from_relative(self, parts: list[str]) -> list[str]:
-        found = self._match(parts)
-        if found:
+        found, first = self._match(parts), _fold(parts[0])
+        if len(parts) > 1:
+            return found or (self._match(parts[1:]) if first == _fold(self.root.name) else [])
+        if _is_sure(found, first):
             return found
-        if len(parts) == 1:
-            return self._one_level_down.get(_fold(parts[0]), [])
-        return self._match(parts[1:]) if _fold(parts[0]) == _fold(self.root.name) else []
+        below = _fitting(self._one_level_down, first)
+        return below if _is_sure(below, first) else found or below
 
     def _match(self, parts: list[str]) -> list[str]:
+        """`*` stands for any part of a name, and `**` for any folders in between."""
         if os.path.exists(self.full("/".join(parts))):
             return ["/".join(parts)]
         found = [""]
         for part in parts:
-            found = [path for parent in found for path in self._spellings(parent).get(_fold(part), [])]
-        return found
+            if part == "**":
+                found = [path for parent in found for path in self._directories(parent)]
+            else:
+                found = [path for parent in found for path in _fitting(self._spellings(parent), _fold(part))]
+        return [path for path in dict.fromkeys(found) if path]
+
+    def _list_directories(self, path: str) -> list[str]:
+        return [directory for directory, _ in self.walk(path)] if os.path.isdir(self.full(path)) else []
 
     def _list_spellings(self, directory: str) -> dict[str, list[str]]:
         if not os.path.isdir(self.full(directory)):
@@ -204,12 +222,33 @@ class Folder:
 
 
 def _by_spelling(paths: Iterable[str]) -> dict[str, list[str]]:
-    spellings: dict[str, list[str]] = {}
+    """Paths by their names, with and without a suffix. A less sure spelling counts only if it means no other."""
+    sure: dict[str, list[str]] = {}
+    less_sure: dict[str, list[str]] = {}
     for path in paths:
         name = _fold(path.rpartition("/")[2])
-        for spelling in {name, stem(name)}:
-            spellings.setdefault(spelling, []).append(path)
-    return spellings
+        bare = stem(name)
+        sure.setdefault(name, []).append(path)
+        if bare != name:
+            (less_sure if name.endswith(SIDE_SUFFIXES) else sure).setdefault(bare, []).append(path)
+        if bare.startswith("0") and bare.isdecimal():  # A spreadsheet drops leading zeros.
+            less_sure.setdefault(bare.lstrip("0") or "0", []).append(path)
+    return less_sure | sure
+
+
+def _is_sure(paths: list[str], spelling: str) -> bool:
+    names = (_fold(path.rpartition("/")[2]) for path in paths)
+    return any(name == spelling or (stem(name) == spelling and not name.endswith(SIDE_SUFFIXES)) for name in names)
+
+
+def _fitting(spellings: dict[str, list[str]], name: str) -> list[str]:
+    if "*" not in name:
+        return spellings.get(name) or spellings.get(as_whole_number(name), [])
+    pieces = name.split("*")
+    longest, regex = max(pieces, key=len), re.compile(_STAR.join(map(re.escape, pieces)))
+    # Testing for the longest piece first keeps a folder of many thousands quick.
+    fitting = (each for each in spellings if longest in each and regex.fullmatch(each))
+    return list(dict.fromkeys(path for each in fitting for path in spellings[each]))
 
 
 def _outside(typed: str) -> InputError:

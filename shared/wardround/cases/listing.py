@@ -3,19 +3,21 @@
 import re
 import unicodedata
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
+from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
 
 from wardround.cases.class_folders import class_folders, class_rows
 from wardround.cases.dicom_index import Examinations, HeaderCache
 from wardround.cases.folder import Folder, visible
-from wardround.cases.rows import Problem, Row
+from wardround.cases.patterns import bids_settings, is_bids
+from wardround.cases.rows import NO_VALUE, Problem, Row, as_whole_number
 from wardround.cases.settings import SETTINGS_FILE, DomainSettings, is_settings, read_settings
 from wardround.cases.sheet import Sheet
 from wardround.cases.sources import CaseFiles, Selection, Source, remote
 from wardround.errors import InputError
-from wardround.protocol.labels import MAX_LABELS, label_key
+from wardround.protocol.labels import MAX_LABELS, NewLabel, label_key
 from wardround.protocol.study import Study
 
 _SHEET = re.compile(r".+\.(csv|tsv|xlsx|xlsm|xls|ods)|labels?\.txt", re.I)
@@ -30,6 +32,12 @@ class Listing:
         self.folder, self.study, self.settings, self.sheet = folder, study, settings, sheet
         self._classes = [] if sheet else class_folders(folder)
         self._examinations: Examinations | None = None
+        self.expect(study.labels)
+
+    def expect(self, labels: Sequence[NewLabel]) -> None:
+        """The study's labels tell whether "1.0" is "1", and whether "NA" is a class or an empty cell."""
+        self._known = {key for label in labels for key in label.keys}
+        self._by_number = {as_whole_number(key): label.name for label in labels for key in label.keys}
 
     def typed_rows(self) -> Iterator[Row | Problem]:
         return self.sheet.rows(self.folder) if self.sheet else class_rows(self.folder, self._classes, self.study)
@@ -49,8 +57,8 @@ class Listing:
                 spellings[row.label] += 1
         names: dict[str, str] = {}
         counts: Counter[str] = Counter()
-        for name, rows in sorted(spellings.items(), key=lambda item: item[::-1], reverse=True):
-            counts[names.setdefault(label_key(name), name)] += rows
+        for name in sorted(spellings, key=lambda name: (name == as_whole_number(name), spellings[name], name))[::-1]:
+            counts[names.setdefault(as_whole_number(label_key(name)), name)] += spellings[name]
         if len(counts) > MAX_LABELS:
             place = self.sheet.path if self.sheet else self.folder.root
             raise InputError(
@@ -87,11 +95,18 @@ class Listing:
     def _labelled(self, row: Row) -> Row | Problem:
         typed = " ".join(unicodedata.normalize("NFC", row.label).split())
         name = self.settings.study_name(typed)
+        key = label_key(name or "")
+        if name == typed and key in NO_VALUE and key not in {*self._known, *self.settings.labels} and self.sheet:
+            name = self.settings.study_name("")
+        elif name and key not in self._known:
+            name = self._by_number.get(as_whole_number(key), name)
         if name is None:
             cause, remedy = f'{SETTINGS_FILE} ignores the label "{typed}".', "Nothing to do."
             return Problem("ignored", row.number, row.shown, cause, remedy, left_out=1)
         if not _VALID_LABEL.fullmatch(name):
             cause = "The label is over 200 characters, or not plain text." if name else "The label is empty."
+            if typed and not name:
+                cause = f'The label is "{typed}", which stands for an empty cell unless the study lists it as a class.'
             remedy = f'Give it one. To skip rows that await a label, put ignore = [""] in {SETTINGS_FILE}.'
             return Problem("no_label", row.number, row.shown, cause, remedy, left_out=1)
         return row if name == row.label else replace(row, label=name)
@@ -102,24 +117,38 @@ def open_listing(root: Path, study: Study) -> Listing:
     settings = read_settings(root, study)
     folder = Folder(root, settings.linked_folders)
     path = _find_sheet(folder, [path for path in visible(root) if not path.is_dir()], settings)
-    return Listing(folder, study, settings, Sheet(path, study, settings, labelled=True) if path else None)
+    return Listing(folder, study, settings, _open(path, folder, study, settings, labelled=True) if path else None)
 
 
 def open_sheet(path: Path, study: Study) -> Listing:
     """A user's own sheet of cases to predict: any label sheet, or one with no labels. It may lead out of its folder."""
     settings = read_settings(path.parent, study) if path.is_file() else DomainSettings()
+    folder = Folder(path.parent, confined=False)
     try:
         # Labels tell the header from a title, and the worksheet from its neighbours.
-        sheet = Sheet(path, study, settings, labelled=True)
+        sheet = _open(path, folder, study, settings, labelled=True)
         sheet.ignore_labels()
     except InputError:
-        sheet = Sheet(path, study, settings, labelled=False)
-    return Listing(Folder(path.parent, confined=False), study, settings, sheet)
+        sheet = _open(path, folder, study, settings, labelled=False)
+    return Listing(folder, study, settings, sheet)
+
+
+def _open(path: Path, folder: Folder, study: Study, settings: DomainSettings, labelled: bool) -> Sheet:
+    """A BIDS folder's sheet needs no paths. Nor need a sheet to predict follow the patterns of the label sheet."""
+    if not labelled and settings.paths:
+        with suppress(InputError):
+            return Sheet(path, study, settings.model_copy(update={"paths": {}}), labelled)
+    try:
+        return Sheet(path, study, settings, labelled)
+    except InputError:
+        if not is_bids(path):
+            raise
+    return Sheet(path, study, bids_settings(folder, study, settings), labelled)
 
 
 def is_described(root: Path) -> bool:
     """Whether a folder has a label sheet under the usual name, or settings, and so is one domain."""
-    return any(is_settings(path) or _USUAL_SHEET.fullmatch(path.name) for path in visible(root))
+    return any(is_settings(path) or _USUAL_SHEET.fullmatch(path.name) or is_bids(path) for path in visible(root))
 
 
 def _find_sheet(folder: Folder, files: list[Path], settings: DomainSettings) -> Path | None:
@@ -128,7 +157,7 @@ def _find_sheet(folder: Folder, files: list[Path], settings: DomainSettings) -> 
     if settings.sheet:
         return folder.root / folder.find(settings.sheet)
     sheets = [path for path in files if _SHEET.fullmatch(path.name.replace(".csv.txt", ".csv"))]
-    sheets = [path for path in sheets if _USUAL_SHEET.fullmatch(path.name)] or sheets
+    sheets = [path for path in sheets if _USUAL_SHEET.fullmatch(path.name)] or list(filter(is_bids, sheets)) or sheets
     if len(sheets) > 1:
         raise InputError(
             "sheet_ambiguous",

@@ -13,6 +13,13 @@ _SPELLINGS: dict[Split, str] = {
     "test": "test testing ts holdout heldout testset",
 }
 SPLIT_NAMES = {name: split for split, names in _SPELLINGS.items() for name in names.split()}
+# How R, pandas, BIDS, SQL, Stata and people write that a cell has no value, as `label_key` gives them.
+NO_VALUE = {"na", "n/a", "n.a.", "nan", "<na>", "null", "\\n", ".", "-", "?"}
+
+
+def as_whole_number(text: str) -> str:
+    """pandas and spreadsheets write 7 as 7.0 or 7,0 in a column with gaps. Any other text stays as it is."""
+    return re.sub(r"^(-?\d+)[.,]00?$", r"\1", text)
 
 
 def name_key(name: str) -> str:

@@ -4,7 +4,7 @@ import os
 import re
 from collections import Counter, defaultdict
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 from natsort import natsorted
@@ -16,13 +16,15 @@ from wardround.cases.rows import Row
 from wardround.cases.sources import CaseFiles, Selection, Source, remote
 from wardround.errors import ImageError, InputError
 from wardround.imaging.entries import file_entry, reading, source_name
-from wardround.imaging.formats import looks_like_image, sniff
+from wardround.imaging.formats import PICTURE_FORMATS, looks_like_image, sniff
+from wardround.imaging.series_rules import NO_PICKS, Picks, SeriesRule, with_picks
 from wardround.protocol.study import Study
 
 HEAT_MAP_SUFFIX = ".heat-map.png"
 # Named like an image, so the user expects a row for it, though wardround cannot read it.
-_OTHER_IMAGE = re.compile(r"\.(heic|heif|webp|avif|gif|jp2|nrrd|mha|mhd|mgz|img)$", re.IGNORECASE)
+_OTHER_IMAGE = re.compile(r"\.(heic|heif|avif|gif|jp2|jxl|mgz|img)$", re.IGNORECASE)
 _MAX_NAMED = 3
+_PARTIAL = SeriesRule(partial=True)
 
 
 @dataclass
@@ -43,13 +45,14 @@ class _Contents:
     closed: list[str] = field(default_factory=list)
 
 
-def cases_from_sheet(study: Study, sheet: Path) -> Found:
+def cases_from_sheet(study: Study, sheet: Path, picks: Picks = NO_PICKS) -> Found:
     """A bad row is a case with a refusal."""
     listing, found = open_sheet(sheet, study), Found()
+    rules = with_picks(listing.settings.series, study.inputs, picks)
     for row in listing.typed_rows():
         if isinstance(row, Row):
             try:
-                found.cases.append(listing.case(row))
+                found.cases.append(replace(listing.case(row), rules=rules))
             except InputError as error:
                 found.cases.append(CaseFiles(f"{sheet}, row {row.number}", refusal=error))
         elif row.left_out:
@@ -62,7 +65,7 @@ def cases_from_sheet(study: Study, sheet: Path) -> Found:
     return found
 
 
-def cases_from_arguments(study: Study, arguments: Sequence[str], masks: Sequence[Path]) -> Found:
+def cases_from_arguments(study: Study, arguments: Sequence[str], masks: Sequence[Path], picks: Picks) -> Found:
     """The first path of each input makes the first case, and so on. A folder may hold many cases of one input."""
     given: dict[str, list[Source]] = {name: [] for name in study.inputs}
     for argument in arguments:
@@ -78,17 +81,18 @@ def cases_from_arguments(study: Study, arguments: Sequence[str], masks: Sequence
         cause = f"The study {study.name} needs one mask for each case, and got {len(masks)} for {count}."
         remedy = "Give --mask once for each case, in the same order, or list the cases in a --sheet."
         raise InputError("mask_missing", cause, remedy)
-    found = Found()
+    found, rules = Found(), with_picks({}, study.inputs, picks)
     for index, sources in enumerate(zip(*given.values(), strict=True)):
         first = sources[0]
         # pathlib's is_dir raises on a closed parent.
         if len(sources) == 1 and not study.mask and isinstance(first, Path) and os.path.isdir(first):  # noqa: PTH112
-            inside = cases_in_folder(study, first)
+            inside = cases_in_folder(study, first, picks)
             found.cases += inside.cases
             found.notes += inside.notes
         else:
             named = dict(zip(given, sources, strict=True))
-            found.cases.append(CaseFiles(" + ".join(map(str, sources)), named, masks[index] if masks else None))
+            mask = masks[index] if masks else None
+            found.cases.append(CaseFiles(" + ".join(map(str, sources)), named, mask, rules))
     return found
 
 
@@ -106,22 +110,26 @@ def _how_to_name(study: Study) -> str:
     return f"Give each case as {' '.join(f'{name}=PATH' for name in study.inputs)}, or list the cases in a --sheet."
 
 
-def cases_in_folder(study: Study, folder: Path) -> Found:
+def cases_in_folder(study: Study, folder: Path, picks: Picks = NO_PICKS) -> Found:
     """A folder with one DICOM series is one case, whatever previews and strays an export has put beside it."""
+    if len(study.inputs) > 1 or study.mask:
+        cause = f"A case of the study {study.name} has several files, which a folder does not pair up."
+        raise InputError("input_missing", cause, "List the cases in a sheet.")
+    rules = with_picks({}, study.inputs, picks)
     contents, name = _survey(folder), study.inputs[0]
-    series = dicom_cases(contents.dicom, study.kind)
+    series = dicom_cases(contents.dicom, study.kind, name in rules and rules[name] != _PARTIAL)
     others = [*contents.volumes_and_zips, *(contents.photographs if study.kind == "image" else ())]
     stacks = _with_lost_slices([files for files in series if len(files) > 1], [*contents.broken, *contents.strays])
     claimed = {file for stack in stacks for file in stack.files}
     broken = [file for file in contents.broken if file not in claimed]
     files = [*(files[0] for files in series if len(files) == 1), *contents.volumes_and_zips, *contents.photographs]
     if (len(series) == 1 and not (others or broken or contents.closed)) or not (series or files or broken):
-        return Found([CaseFiles(str(folder), {name: folder})])
+        return Found([CaseFiles(str(folder), {name: folder}, rules=rules)])
     files += broken
     unused = {file.path for file in contents.dicom}.difference(*series)
     left_out = natsorted({*contents.strays, *unused} - claimed, key=str)
-    cases = [CaseFiles(str(file), {name: file}) for file in files]
-    cases += [CaseFiles(title, {name: stack}) for title, stack in _titled(stacks)]
+    cases = [CaseFiles(str(file), {name: file}, rules=rules) for file in files]
+    cases += [CaseFiles(title, {name: stack}, rules=rules) for title, stack in _titled(stacks)]
     cases += [_closed(folder / directory) for directory in contents.closed]
     return Found(natsorted(cases, key=lambda case: case.name), [_left_out(folder, left_out)] if left_out else [])
 
@@ -147,11 +155,13 @@ def _sort_into(contents: _Contents, path: Path) -> None:
     with reading(name):
         entry = file_entry(path)
     format_ = sniff(entry)
-    if format_ == "dicom":
+    if name.lower().endswith(".seg.nrrd"):
+        contents.strays.append(path)
+    elif format_ == "dicom":
         contents.dicom.append(read_dicom_file(path, entry))
-    elif format_ == "photograph":
+    elif format_ in PICTURE_FORMATS:
         contents.photographs.append(path)
-    elif format_ == "nifti" or looks_like_image(path):
+    elif format_ or looks_like_image(path):
         contents.volumes_and_zips.append(path)
     elif stem(name) != name or _OTHER_IMAGE.search(name):
         contents.broken.append(path)

@@ -1,5 +1,6 @@
 """`domain.toml`: how one folder differs from the defaults."""
 
+import re
 import tomllib
 from functools import cached_property
 from pathlib import Path
@@ -8,6 +9,7 @@ from typing import Any, Literal
 from pydantic import Field, ValidationError, field_validator
 
 from wardround.cases.folder import visible
+from wardround.cases.rows import as_whole_number
 from wardround.cases.tables import decode, read_bytes
 from wardround.errors import InputError
 from wardround.imaging.series_rules import SeriesRule
@@ -20,6 +22,7 @@ SETTINGS_FILE = "domain.toml"
 SETTINGS_FORMAT = 1
 MAX_SETTINGS_MIB = 1
 RECORD_KEYWORDS = {"study_uid": "StudyInstanceUID", "accession": "AccessionNumber"}
+PLACEHOLDER = re.compile(r"\{([^{}]+)\}")
 _REMEDY = "Correct the file; docs/data.md lists every setting."
 
 
@@ -28,12 +31,13 @@ class DomainSettings(Frozen):
     sheet: Text | Literal[False] | None = None
     worksheet: Text | None = None
     columns: dict[str, Text | Literal[False]] = Field(default_factory=dict)
+    paths: dict[str, Text] = Field(default_factory=dict)
     labels: dict[str, Text] = Field(default_factory=dict)
     ignore: frozenset[str] = frozenset()
     series: dict[str, SeriesRule] = Field(default_factory=dict)
     linked_folders: tuple[Text, ...] = ()
 
-    @field_validator("columns", "labels", "series")
+    @field_validator("columns", "paths", "labels", "series")
     @classmethod
     def _keys_in_any_case(cls, table: dict[str, Any]) -> dict[str, Any]:
         folded: dict[str, Any] = {}
@@ -42,6 +46,14 @@ class DomainSettings(Frozen):
                 raise ValueError(f'"{name}" is given twice, with different values')
         return folded
 
+    @field_validator("paths")
+    @classmethod
+    def _each_names_a_column(cls, patterns: dict[str, str]) -> dict[str, str]:
+        for pattern in patterns.values():
+            if not PLACEHOLDER.search(pattern):
+                raise ValueError(f'"{pattern}" needs a column in braces, such as {{patient}}')
+        return patterns
+
     @cached_property
     def _ignored(self) -> set[str]:
         return set(map(label_key, self.ignore))
@@ -49,6 +61,8 @@ class DomainSettings(Frozen):
     def study_name(self, label: str) -> str | None:
         """What the study calls one of the site's labels. None when the site ignores it."""
         key = label_key(label)
+        if key not in self._ignored and key not in self.labels:
+            key = as_whole_number(key)
         return None if key in self._ignored else self.labels.get(key, label)
 
 
@@ -69,7 +83,8 @@ def read_settings(folder: Path, study: Study) -> DomainSettings:
     except (ValueError, RecursionError) as error:
         raise InputError("settings_invalid", f"{path} is not TOML: {error}.", _REMEDY) from None
     roles = [*study.inputs, "label", "patient", "split", "mask", *RECORD_KEYWORDS]
-    for section, known in {"columns": roles, "series": list(study.inputs)}.items():
+    files = [*study.inputs, "mask"]
+    for section, known in {"columns": roles, "paths": files, "series": files}.items():
         unknown = getattr(settings, section).keys() - known
         if unknown:
             cause = f'{path} has "{min(unknown)}" under [{section}], which takes {", ".join(known)}.'

@@ -10,8 +10,9 @@ from itertools import islice
 from pathlib import Path
 
 from wardround.cases.folder import Folder
-from wardround.cases.rows import SPLIT_NAMES, Problem, Row, name_key
-from wardround.cases.settings import RECORD_KEYWORDS, SETTINGS_FILE, DomainSettings
+from wardround.cases.patterns import filled
+from wardround.cases.rows import NO_VALUE, SPLIT_NAMES, Problem, Row, name_key
+from wardround.cases.settings import PLACEHOLDER, RECORD_KEYWORDS, SETTINGS_FILE, DomainSettings
 from wardround.cases.tables import Table, read_tables
 from wardround.errors import InputError
 from wardround.protocol.labels import label_key
@@ -33,6 +34,7 @@ _INVISIBLE = dict.fromkeys(map(ord, "\ufeff\u200b\u200e\u200f\u202a\u202c\u2060\
 _QUOTED = re.compile(r"=?\"(.*)\"|'(.*)'|“(.*)”")  # Explorer's "Copy as path", and Excel's ="007"
 _FORMULA_ERROR = re.compile(r"#(N/A|NV|REF!|VALUE!|NAME\?|DIV/0!|NUM!|NULL!|SPILL!)")
 _SUMMARY = re.compile(r"((grand |sub)?totals?|summe?|count|gesamt)([ :][^./\\]*)?", re.I)
+_SCIENTIFIC = re.compile(r"[1-9](?:[.,](\d+))?[eE]\+(\d\d)")
 _RULE = re.compile(r"[-=_:+|` ]*")
 
 
@@ -51,6 +53,8 @@ class Sheet:
         self.path = path
         self._settings, self._labelled = settings, labelled
         self._files = [*study.inputs, *(["mask"] if study.mask else [])]
+        self.patterns = {role: settings.paths[role] for role in self._files if role in settings.paths}
+        self._keys = [label_key(key) for pattern in self.patterns.values() for key in PLACEHOLDER.findall(pattern)]
         self._inputs = study.inputs
         self._names = self._names_by_role()
         self._header = self._settled(self._find_header())
@@ -83,11 +87,16 @@ class Sheet:
         roles = [*self._inputs, "label", "patient", "split", *self._files[len(self._inputs) :], *RECORD_KEYWORDS]
         if any(map(chosen.get, RECORD_KEYWORDS)) and chosen.keys().isdisjoint(self._inputs) and self._labelled:
             roles = [role for role in roles if chosen.get(role) or role not in (*self._inputs, *RECORD_KEYWORDS)]
+        if self.patterns.keys() & set(self._inputs):
+            roles = [role for role in roles if role not in RECORD_KEYWORDS]
+        roles = [*(role for role in roles if role not in self.patterns), *self._keys]
         taken = {name_key(name) for name in chosen.values() if name}
         names = {}
         for role in roles:
             usual = _USUAL_NAMES["path"] if (role,) == self._inputs else _USUAL_NAMES.get(role, [])
             groups = [set(group.split()) - taken for group in (name_key(role), *usual)]
+            if role in self._keys:
+                groups.append({name_key(role)})
             choice = chosen.get(role)
             if choice:
                 # The settings were written for the label sheet, and another sheet need not follow them.
@@ -143,16 +152,16 @@ class Sheet:
         return best
 
     def _lacking(self, header: Header) -> list[str]:
-        needed = [*self._files, *(["label"] if self._labelled else [])]
-        if header.columns.keys() & RECORD_KEYWORDS.keys():
-            needed = needed[len(self._inputs) :]
+        is_by_record = header.columns.keys() & RECORD_KEYWORDS.keys()
+        files = self._files[len(self._inputs) :] if is_by_record else self._files
+        needed = [role for role in files if role not in self.patterns] + self._keys + ["label"] * self._labelled
         return [role for role in needed if role not in header.columns]
 
     def _settled(self, header: Header) -> Header:
         """Keep one way to find the images, and refuse a column that is in doubt."""
-        ways = [set(self._inputs), *({role} for role in RECORD_KEYWORDS)]
+        ways = [set(self._inputs) - self.patterns.keys(), *({role} for role in RECORD_KEYWORDS)]
         way = next(roles for roles in ways if header.columns.keys() >= roles)
-        unused = set().union(*ways, () if self._labelled else ("label", "patient", "split")) - way
+        unused = set().union(*ways, () if self._labelled else ("label", "patient", "split")) - way - set(self._keys)
         for role, found in self._matches(header.names).items():
             if len(found) > 1 and role not in unused:
                 rivals = " and ".join(f'"{header.names[at].strip()}" (column {at + 1})' for at in found[:3])
@@ -187,13 +196,15 @@ class Sheet:
         fault = self._fault(cells, text)
         if fault:
             return Problem("bad_row", number, first[:200] or None, *fault, left_out=1)
-        records = ((keyword, text[role]) for role, keyword in RECORD_KEYWORDS.items() if role in text)
+        paths = [filled(self.patterns[role], text) if role in self.patterns else text.get(role) for role in self._files]
+        is_by_record = not any(role in text or role in self.patterns for role in self._inputs)
+        records = ((keyword, text[role]) for role, keyword in RECORD_KEYWORDS.items() if is_by_record and role in text)
         return Row(
             number=number,
             label=text.get("label", ""),
             patient=text.get("patient", ""),
             split=SPLIT_NAMES.get(name_key(text.get("split", ""))),
-            paths=tuple(text[role] for role in self._files if role in text),
+            paths=tuple(filter(None, paths)),
             record=next(records, None),
         )
 
@@ -218,15 +229,27 @@ class Sheet:
         for role, value in text.items():
             if _FORMULA_ERROR.fullmatch(value):
                 return f"The {role} is a formula's error, {value}.", "Correct the formula."
-            if not value and role not in ("label", "patient", "split"):
+            if role not in ("label", "split") and _has_lost_digits(value):
+                return (
+                    f"The {role} {value} is in scientific notation: it has lost digits in a spreadsheet.",
+                    "Get the ids again from their source, into a column that is formatted as text.",
+                )
+            if not value and (role in self._keys or role not in ("label", "patient", "split")):
                 return f"The {role} is empty.", "Fill it in, or delete the row."
-        if text.get("split") and name_key(text["split"]) not in SPLIT_NAMES:
+        split = label_key(text.get("split", ""))
+        if split and split not in NO_VALUE and name_key(split) not in SPLIT_NAMES:
             return f'The split is "{text["split"][:60]}".', "Write train, val or test, or leave it empty."
         return None
 
 
 def _likeness(header: Header) -> tuple[int, int]:
     return len(header.columns), sum(map(bool, header.names))
+
+
+def _has_lost_digits(cell: str) -> bool:
+    """Excel shows a number of twelve digits or more as 1.23451E+15, and saves that. R's 1e+05 is whole."""
+    number = _SCIENTIFIC.fullmatch(cell)
+    return number is not None and int(number[2]) >= max(11, len(number[1] or "") + 1)
 
 
 def _clean(cell: str) -> str:

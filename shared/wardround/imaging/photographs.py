@@ -1,4 +1,4 @@
-"""JPEG, PNG, TIFF and BMP, as a viewer shows them."""
+"""JPEG, PNG, TIFF, BMP and WebP, as a viewer shows them."""
 
 import warnings
 from typing import IO
@@ -10,9 +10,8 @@ from wardround.errors import ImageError
 from wardround.imaging.entries import Entry, damaged, reading
 from wardround.imaging.in_flight import ROOM
 from wardround.imaging.limits import MAX_PIXELS, require_size
-from wardround.imaging.scans import Picture, fill_missing, to_bytes
+from wardround.imaging.scans import Picture, fill_missing, sensor_white, to_bytes
 
-_SENSOR_BITS = (8, 10, 12, 14, 16)
 _WHITE_IS_ZERO = 0
 
 # Pillow warns of odd metadata, which is harmless, and of sizes that our own, lower limit then refuses.
@@ -25,7 +24,7 @@ def read_photograph(entry: Entry) -> Picture:
         require_size(entry.name, stored.size, MAX_PIXELS)
         _require_one_page(stored, entry.name)
         ROOM.reserve(entry.name, stored.width * stored.height)
-        notes = []
+        notes = _rescale_deep_colour(stored, file)
         if stored.getexif().get(ExifTags.Base.Orientation, 1) in range(2, 9):
             notes.append("Turned upright by its EXIF orientation.")
         ImageOps.exif_transpose(stored, in_place=True)
@@ -35,7 +34,7 @@ def read_photograph(entry: Entry) -> Picture:
 
 def _open(file: IO[bytes], name: str) -> Image.Image:
     try:
-        return Image.open(file, formats=["JPEG", "PNG", "BMP", "TIFF"])
+        return Image.open(file, formats=["JPEG", "PNG", "BMP", "TIFF", "WEBP"])
     except UnidentifiedImageError:
         raise damaged(name, "its header cannot be read") from None
     except Image.DecompressionBombError:
@@ -59,6 +58,26 @@ def _require_one_page(image: Image.Image, name: str) -> None:
     image.seek(0)
 
 
+def _rescale_deep_colour(image: Image.Image, file: IO[bytes]) -> list[str]:
+    """Pillow keeps the top 8 of a colour's 16 bits. Where fewer are in use, this puts the right 8 in their place."""
+    is_deep = image.mode in ("RGB", "RGBA") and any(";16" in str(tile.args) for tile in getattr(image, "tile", ()))
+    if not is_deep or image.format not in ("PNG", "TIFF") or np.asarray(image)[..., :3].max() >= 1 << 6:
+        return []
+    import imagecodecs  # Slow to import, and few pictures need it.
+
+    file.seek(0)
+    deep = (imagecodecs.png_decode if image.format == "PNG" else imagecodecs.tiff_decode)(file.read())
+    if deep.shape[:2] != (image.height, image.width):
+        return ["Only its darkest levels are in use, and they could not be spread."]
+    colours = deep[..., [0, 0, 0] if deep.shape[2] < 3 else [0, 1, 2]]
+    white = sensor_white(colours.max())
+    bands = [Image.fromarray(to_bytes(colours[..., band], 0, white)) for band in range(3)]
+    if image.mode == "RGBA":
+        bands.append(Image.fromarray(to_bytes(deep[..., -1], 0, sensor_white(deep[..., -1].max()))))
+    image.paste(Image.merge(image.mode, bands))
+    return [f"Scaled to 8 bits, with 0 as black and {white} as white."]
+
+
 def _from_8_bits(image: Image.Image) -> tuple[Image.Image, tuple[str, ...]]:
     mode = "L" if image.mode in ("1", "L", "LA") else "RGB"
     if not image.has_transparency_data:
@@ -75,8 +94,7 @@ def _from_deep_grey(image: Image.Image) -> tuple[Image.Image, tuple[str, ...]]:
     notes = fill_missing(values)
     black, white = float(values.min()), float(values.max())
     if image.mode != "F" and black >= 0 and white < 2**16:
-        # Sensors of 10 to 14 bits are saved in 16, and would be nearly black on that scale.
-        black, white = 0, next(2**bits - 1 for bits in _SENSOR_BITS if white < 2**bits)
+        black, white = 0, sensor_white(white)
     if getattr(image, "tag_v2", {}).get(ExifTags.Base.PhotometricInterpretation) == _WHITE_IS_ZERO:
         black, white = white, black
     note = f"Scaled to 8 bits, with {black:g} as black and {white:g} as white."

@@ -9,6 +9,7 @@ import numpy as np
 
 from wardround.errors import ImageError
 from wardround.imaging.in_flight import ROOM
+from wardround.imaging.masks import read_mask
 from wardround.imaging.reader import read_picture, read_volume, require_content, require_modality
 from wardround.imaging.regions import Layout, masked_region, whole_region
 from wardround.imaging.scans import Picture, Volume
@@ -92,14 +93,15 @@ def read_case(
             f"{' and '.join(scan.name for scan in scans)} have different patient ids.",
             "Give all the inputs of a case from one patient.",
         )
-    notes = tuple(f"{scan.name}: {note}" for scan in scans for note in scan.notes)
-    return CaseScans(scans, read_volume(mask) if mask else None, notes, next(iter(patients), None))
+    drawn = read_mask(mask, scans, (series or {}).get("mask")) if mask else None
+    notes = tuple(f"{scan.name}: {note}" for scan in (*scans, drawn) if scan for note in scan.notes)
+    return CaseScans(scans, drawn, notes, next(iter(patients), None))
 
 
 def _read_input(study: Study, path: Path, rule: SeriesRule | None) -> Picture | Volume:
     if study.kind == "image":
         return read_picture(study, path, rule)
-    volume = read_volume(path, rule)
+    volume = read_volume(path, rule, study.is_windowed)
     require_modality(study, volume)
     require_content(volume)
     return volume
@@ -113,7 +115,7 @@ def _require_inputs(study: Study, sources: Mapping[str, Path], mask: Path | None
             "Give one image for each input.",
         )
     if study.mask and mask is None:
-        raise ImageError("mask_missing", "The study needs a mask with each case.", "Give the mask as NIfTI.")
+        raise ImageError("mask_missing", "The study needs a mask with each case.", "Give it as NIfTI, NRRD or DICOM.")
     if mask is not None and not study.mask:
         raise ImageError("mask_unused", "The study takes no mask.", "Leave the mask out.")
 

@@ -1,20 +1,25 @@
 """From a file, folder or zip to a picture or a volume, and whether it suits a study."""
 
+import re
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from dataclasses import replace
 from pathlib import Path
 
 from PIL import Image
 
 from wardround.errors import ImageError
-from wardround.imaging.entries import open_entries, source_name
-from wardround.imaging.formats import find_images
+from wardround.imaging.entries import Entry, file_entry, open_entries, reading, source_name
+from wardround.imaging.formats import PICTURE_FORMATS, Format, find_images
 from wardround.imaging.photographs import read_photograph
 from wardround.imaging.scans import Kind, Picture, Scan, Volume
 from wardround.imaging.series_rules import SeriesRule
+from wardround.imaging.volume_files import VolumeFile
 from wardround.protocol.study import Study
 
 # "Other" and "secondary capture" say nothing of what was imaged, so they contradict no study.
 _UNSPECIFIC_MODALITIES = {None, "OT", "SC"}
+_MAX_B_VALUE_BYTES = 1 << 20
 _MODALITY_FAMILIES = ({"photo", "XC", "DMS", "ES", "GM", "OP", "SM", "CFM"}, {"CR", "DX", "RG"})
 
 
@@ -23,26 +28,54 @@ def read_scan(
     kind: Kind | None = None,
     rule: SeriesRule | None = None,
     window_hu: tuple[float, float] | None = None,
+    is_windowed: bool = False,
 ) -> Picture | Volume:
-    """Read a source as it is. `kind` and `rule` choose among DICOM series; `window_hu` is for a 2D DICOM."""
+    """Read a source as it is. `kind` and `rule` choose among series and volumes.
+
+    `window_hu` is for a 2D DICOM. A volume `is_windowed` if its own range will not decide what is black.
+    """
     name = source_name(path)
     with open_entries(path) as entries:
         format_, images = find_images(name, entries)
         scan: Picture | Volume
-        # The libraries behind these two take a while to import, and a photograph needs neither.
-        if format_ == "dicom":
+        if format_ in PICTURE_FORMATS:
+            scan = read_photograph(images[0])
+        elif format_ == "dicom":
+            # Each format's library takes a while to import, and a photograph needs none.
             from wardround.imaging.dicom.reader import read_dicom
 
-            scan = read_dicom(name, images, kind, rule, window_hu)
-        elif format_ == "nifti":
-            from wardround.imaging.nifti import read_nifti
-
-            scan = read_nifti(images[0])
+            scan = read_dicom(name, images, kind, rule, window_hu, is_windowed)
         else:
-            scan = read_photograph(images[0])
-    if strays := len(entries) - len(images):
-        return replace(scan, notes=(*scan.notes, f"Left out {strays} stray file(s)."))
-    return scan
+            with open_volume_file(format_, images[0]) as file:
+                scan = file.pick(rule, _b_values(path, images[0], entries))
+    strays = len(entries) - len(images)
+    return replace(scan, notes=(*scan.notes, f"Left out {strays} stray file(s).")) if strays else scan
+
+
+@contextmanager
+def open_volume_file(format_: Format, entry: Entry) -> Iterator[VolumeFile]:
+    from wardround.imaging.nifti import open_nifti
+    from wardround.imaging.nrrd_and_mha import open_metaimage, open_nrrd
+
+    parse = {"nifti": open_nifti, "nrrd": open_nrrd, "metaimage": open_metaimage}[format_]
+    with reading(entry.name), entry.open() as file:
+        yield parse(entry.name, file)
+
+
+def b_value_file(name: str) -> str:
+    """Where dcm2niix and BIDS put the b-values of the NIfTI file `name`."""
+    return re.sub(r"(\.nii(\.gz)?)?$", ".bval", name, count=1, flags=re.IGNORECASE)
+
+
+def _b_values(path: Path, volume: Entry, entries: list[Entry]) -> list[float]:
+    """None are known without a readable file of them."""
+    beside = Path(b_value_file(str(path)))
+    found = [entry for entry in entries if entry.name == b_value_file(volume.name)]
+    with suppress(OSError, ValueError):
+        for entry in found or ([file_entry(beside)] if beside.is_file() else []):
+            with entry.open() as file:
+                return [float(word) for word in file.read(_MAX_B_VALUE_BYTES).split()]
+    return []
 
 
 def read_picture(study: Study, path: Path, rule: SeriesRule | None = None) -> Picture:
@@ -56,10 +89,10 @@ def read_picture(study: Study, path: Path, rule: SeriesRule | None = None) -> Pi
     return resized
 
 
-def read_volume(path: Path, rule: SeriesRule | None = None) -> Volume:
-    scan = read_scan(path, "volume", rule)
+def read_volume(path: Path, rule: SeriesRule | None = None, is_windowed: bool = False) -> Volume:
+    scan = read_scan(path, "volume", rule, is_windowed=is_windowed)
     if not isinstance(scan, Volume):
-        raise _wrong_kind(scan, "a single 2D image", "3D volumes (a whole DICOM series, or NIfTI)")
+        raise _wrong_kind(scan, "a single 2D image", "3D volumes (a whole DICOM series, NIfTI, NRRD or MHA)")
     return scan
 
 
@@ -79,7 +112,7 @@ def require_content(scan: Picture | Volume) -> None:
     if isinstance(scan, Picture):
         is_constant = scan.image.getcolors(maxcolors=1) is not None
     elif min(scan.voxels.shape) == 1:
-        raise _wrong_kind(scan, "a single 2D slice", "NIfTI only as 3D volumes")
+        raise _wrong_kind(scan, "a single 2D slice", "such files only as 3D volumes")
     else:
         is_constant = scan.voxels.min() == scan.voxels.max()
     if is_constant:

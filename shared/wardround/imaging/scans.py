@@ -8,6 +8,10 @@ from PIL import Image
 
 Kind = Literal["image", "volume"]
 
+# DICOM and ITK point left, back and up.
+LPS_TO_RAS = np.diag([-1.0, -1.0, 1.0, 1.0])
+_SENSOR_BITS = (8, 10, 12, 14, 16)
+
 
 @dataclass(frozen=True, kw_only=True)
 class Scan:
@@ -16,6 +20,7 @@ class Scan:
     notes: tuple[str, ...] = ()
     modality: str | None = None
     patient_id: str | None = None
+    frame_of_reference: str | None = None
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -50,6 +55,11 @@ def to_bytes(values: np.ndarray, black: float, white: float) -> np.ndarray:
     scaled = np.subtract(values, black, dtype=np.float32)
     scaled *= 255 / (white - black) if white != black else 0
     return np.rint(scaled.clip(0, 255, out=scaled), out=scaled).astype(np.uint8)
+
+
+def sensor_white(brightest: float) -> int:
+    """White at the least usual depth that holds `brightest`. 12 bits on the scale of 16 are nearly black."""
+    return next(2**bits - 1 for bits in _SENSOR_BITS if brightest < 2**bits)
 
 
 def fill_missing(values: np.ndarray) -> tuple[str, ...]:

@@ -15,6 +15,7 @@ from wardround.cases.pacs import Pacs
 from wardround.cases.search import cases_from_sheet, cases_in_folder
 from wardround.cases.sources import CaseFiles
 from wardround.errors import InputError, WardroundError
+from wardround.imaging.series_rules import Picks
 from wardround.prediction.classifiers import Classifier
 from wardround.prediction.outputs import Outputs, writing
 from wardround.prediction.result import NOT_TRIED, Result
@@ -26,9 +27,9 @@ _POLL_S = 0.1
 log = logging.getLogger(__name__)
 
 
-def predict_many(classifier: Classifier, path: Path, jobs: int | None) -> list[Result]:
+def predict_many(classifier: Classifier, path: Path, picks: Picks, jobs: int | None) -> list[Result]:
     """A result for each case of a folder or a sheet. What was passed over is logged as a warning."""
-    found = (cases_in_folder if path.is_dir() else cases_from_sheet)(classifier.study, path)
+    found = (cases_in_folder if path.is_dir() else cases_from_sheet)(classifier.study, path, picks)
     for note in found.notes:
         log.warning("%s", note)
     return list(Batch(classifier, None, Outputs(), jobs).results(found.cases))

@@ -8,7 +8,7 @@ from pydicom import Dataset, config
 from pydicom.valuerep import DA, TM, validate_value
 
 from wardround.imaging.dicom.instances import Instance, read_instance, values
-from wardround.imaging.dicom.selection import choose_series
+from wardround.imaging.dicom.selection import choose_frames
 from wardround.imaging.entries import open_entries, reading, source_name
 from wardround.imaging.formats import find_images
 from wardround.imaging.scans import Kind
@@ -41,8 +41,8 @@ def _read_input(path: Path, kind: Kind, rule: SeriesRule | None) -> list[Dataset
         format_, images = find_images(name, entries)
         if format_ != "dicom":
             return []
-        series, _ = choose_series(name, [read_instance(entry, _KEYWORDS) for entry in images], kind, rule)
-        return [_identity(instance) for instance in series.instances]
+        frames, _ = choose_frames(name, [read_instance(entry, _KEYWORDS) for entry in images], kind, rule)
+        return [_identity(instance) for instance in dict.fromkeys(frame.instance for frame in frames)]
 
 
 def _identity(instance: Instance) -> Dataset:

@@ -13,7 +13,7 @@ from tenacity import retry, retry_if_exception_type, stop_after_attempt, stop_af
 
 from wardround.errors import InputError, MismatchError, Unreachable
 from wardround.files import StrPath, atomic_folder
-from wardround.interface import Inputs, sources_of
+from wardround.interface import Inputs, Picks, rules_of, sources_of
 from wardround.protocol.base import describe
 from wardround.protocol.domains import Confirmation, DomainOffer
 from wardround.protocol.enrolment import Enrolled, Enrolment
@@ -215,22 +215,33 @@ class Client:
 
     # Predictions
 
-    def predict(self, study: str, inputs: Inputs, *, mask: StrPath | None = None, heat_map: bool = False) -> Prediction:
+    def predict(
+        self,
+        study: str,
+        inputs: Inputs,
+        *,
+        mask: StrPath | None = None,
+        heat_map: bool = False,
+        pick: Picks | None = None,
+    ) -> Prediction:
         """One case, given as to `Model.predict`. Its pixels and geometry are sent, and no name or header."""
         from wardround.imaging.upload import for_upload
 
         if study not in self._settings:
             self._settings[study] = _outlasting_a_drop(self.study)(study).settings
         settings = self._settings[study]
-        upload = for_upload(settings, sources_of(settings, inputs), None if mask is None else Path(mask))
+        sources, rules = sources_of(settings, inputs), rules_of(settings, pick)
+        upload = for_upload(settings, sources, None if mask is None else Path(mask), rules)
         return self.predict_upload(study, upload, heat_map=heat_map)
 
-    def predict_many(self, study: str, cases: StrPath, *, jobs: int | None = None) -> list["Result"]:
+    def predict_many(
+        self, study: str, cases: StrPath, *, jobs: int | None = None, pick: Picks | None = None
+    ) -> list["Result"]:
         """A result for each case of a folder or a sheet, as from `Model.predict_many`."""
         from wardround.prediction.batch import predict_many
         from wardround.prediction.classifiers import Online
 
-        return predict_many(Online(self, study), Path(cases).expanduser(), jobs)
+        return predict_many(Online(self, study), Path(cases).expanduser(), pick or {}, jobs)
 
     @_outlasting_a_drop
     def predict_upload(self, study: str, upload: "Upload", *, heat_map: bool = False) -> Prediction:

@@ -4,16 +4,17 @@ import io
 import warnings
 import zlib
 from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from functools import cached_property
 from typing import IO, Any, BinaryIO, cast
 
 from pydicom import uid
-from pydicom.datadict import DicomDictionary, keyword_dict
+from pydicom.datadict import DicomDictionary, dictionary_VR, keyword_dict
 from pydicom.dataset import Dataset, FileDataset
+from pydicom.errors import BytesLengthException
 from pydicom.filereader import read_dataset, read_partial
 from pydicom.multival import MultiValue
-from pydicom.tag import Tag
 
 from wardround.errors import ImageError
 from wardround.imaging.entries import Entry, damaged, printable, reading
@@ -21,23 +22,30 @@ from wardround.imaging.limits import MAX_HEADER_BYTES, MAX_PIXELS, MAX_VOXELS, r
 
 _PIXEL_TAGS = {keyword_dict[name] for name in ("PixelData", "FloatPixelData", "DoubleFloatPixelData")}
 _FIRST_PIXEL_TAG = min(_PIXEL_TAGS)
-_KEYWORDS = (
-    "ImageType",
-    "SOPClassUID",
-    "Modality",
-    "SeriesDescription",
-    "PatientID",
-    "ProtocolName",
-    "SeriesInstanceUID",
-    "SeriesNumber",
-    "ImagePositionPatient",
-    "ImageOrientationPatient",
-    "PresentationLUTShape",
-    "SharedFunctionalGroupsSequence",
-    "PerFrameFunctionalGroupsSequence",
-)
+_KEYWORDS = """
+    ImageType SOPClassUID Modality SeriesDescription PatientID ProtocolName SeriesInstanceUID SeriesNumber
+    ImagePositionPatient ImageOrientationPatient FrameOfReferenceUID SliceThickness SpacingBetweenSlices
+    PresentationLUTShape SharedFunctionalGroupsSequence PerFrameFunctionalGroupsSequence
+    InstanceNumber AcquisitionNumber ImagesInAcquisition NumberOfSeriesRelatedInstances NumberOfSlices
+    EchoTime DiffusionBValue DiffusionDirectionality SequenceName ComplexImageComponent AcquisitionDate AcquisitionTime
+    TemporalPositionIdentifier TriggerTime NominalPercentageOfCardiacPhase
+    DetectorInformationSequence SliceVector TimeSlotVector
+"""
+# What vendors keep to themselves: each attribute's tag, and the creator that must own its block.
+_PRIVATE = {
+    "b-value": {0x0019100C: "SIEMENS MR HEADER", 0x00431039: "GEMS_PARM_01", 0x20011003: "PHILIPS IMAGING DD 001"},
+    "tiles": {0x0019100A: "SIEMENS MR HEADER", 0x00651050: "IMAGE PRIVATE HEADER"},
+    "slices": {0x20011018: "PHILIPS IMAGING DD 001"},
+}
+_CREATORS = {tag: tag & 0xFFFF0000 | 0x10 for tags in _PRIVATE.values() for tag in tags}
 # With group 0028, which describes the pixels. Skipping the rest keeps a long series quick and small.
-_WANTED_TAGS = [Tag(name) for name in _KEYWORDS] + [Tag(tag) for tag in DicomDictionary if tag >> 16 == 0x28]
+_WANTED_TAGS = [
+    *(keyword_dict[name] for name in _KEYWORDS.split()),
+    *(tag for tag in DicomDictionary if tag >> 16 == 0x28),
+    *_CREATORS,
+    *_CREATORS.values(),
+]
+_MOSAIC_WORDS = {"MOSAIC", "VFRAME"}  # Siemens' word, and United Imaging's.
 _SYNTAX_BY_ENCODING = {
     (True, True): uid.ImplicitVRLittleEndian,
     (False, True): uid.ExplicitVRLittleEndian,
@@ -47,6 +55,9 @@ _DERIVED_MODALITIES = {"SEG", "RTDOSE"}
 # pydicom takes two or three reads an element. An enhanced file has about a hundred elements a frame.
 _MAX_READS = 80_000
 _MAX_READS_WITH_FRAMES = 600_000
+_MAX_ITEMS = 100_000
+_MAX_READS_PER_ITEM = 15
+_ITEM_TAG = b"\xfe\xff\x00\xe0"
 _FRAMES_TAG = keyword_dict["PerFrameFunctionalGroupsSequence"]
 # The bodies of a DICOMDIR, a report and a structure set: they can be very long, and no pixels follow.
 _BODY_TAGS = {keyword_dict[name] for name in ("DirectoryRecordSequence", "ContentSequence", "StructureSetROISequence")}
@@ -98,11 +109,43 @@ class Instance:
         # With nothing after the meta header, the class itself may be cut short.
         return not sop_class or not self.header or "Image Storage" in sop_class.name
 
-    def frame_attributes(self, index: int, macro: str) -> Dataset:
+    @cached_property
+    def is_spect_volume(self) -> bool:
+        """SPECT gives the place of its first slice with the detector, and one step for the rest."""
+        is_reconstructed = not self.image_type.isdisjoint({"RECON TOMO", "RECON GATED TOMO"})
+        return is_reconstructed and bool(self.header.get("DetectorInformationSequence"))
+
+    @cached_property
+    def has_positions(self) -> bool:
+        """A classic file has one position however many frames it holds: those frames are times, not places."""
+        attributes = self.frame_attributes(0, "PlanePositionSequence")
+        is_placed = len(numbers(attributes, "ImagePositionPatient")) == 3
+        return is_placed and (self.frame_count == 1 or attributes is not self.header)
+
+    @property
+    def is_mosaic(self) -> bool:
+        """Frames with positions of their own are none, whatever a converter has left in their image type."""
+        if self.has_positions and self.frame_attributes(0, "PlanePositionSequence") is not self.header:
+            return False
+        is_original = "DERIVED" not in self.image_type
+        return bool(self.image_type & _MOSAIC_WORDS) or (is_original and (self.private_number("tiles") or 0) > 1)
+
+    def private_number(self, what: str) -> float | None:
+        for tag, creator in _PRIVATE[what].items():
+            if tag in self.header and _CREATORS[tag] in self.header:
+                # An anonymiser may have blanked it, or left it as bytes.
+                with suppress(ValueError, TypeError, IndexError, BytesLengthException):
+                    if str(self.header[_CREATORS[tag]].value).strip().upper() == creator:
+                        return float(_as_list(self.header[tag].value)[0])
+        return None
+
+    def frame_attributes(self, index: int, macro: str | None) -> Dataset:
         """Where a frame's attributes of one kind are: with the frame, shared by all, or as in a classic file."""
+        if macro in ("PlanePositionSequence", "PlaneOrientationSequence") and self.is_spect_volume:
+            return cast(Dataset, self.header.DetectorInformationSequence[0])
         own, shared = self._groups
-        groups = (*own[index : index + 1], *shared)
-        return next((group[macro].value[0] for group in groups if group.get(macro)), self.header)
+        groups = (*own[index : index + 1], *shared) if macro else ()
+        return next((group[macro].value[0] for group in groups if macro and group.get(macro)), self.header)
 
     @cached_property
     def _groups(self) -> list[list[Dataset]]:
@@ -111,9 +154,40 @@ class Instance:
 
 def values(attributes: Dataset, keyword: str) -> list[Any]:
     """An attribute as a list, whether it has no value, one or several."""
-    value = attributes.get(keyword)
+    return _as_list(attributes.get(keyword))
+
+
+def numbers(attributes: Dataset, keyword: str) -> list[float]:
+    """An attribute's numbers. Exports from some countries write them with a decimal comma, which pydicom refuses."""
+    element = attributes.get_item(keyword_dict[keyword])
+    if element is None:
+        return []
+    if not isinstance(element.value, bytes) or dictionary_VR(element.tag) not in ("DS", "IS"):
+        return [float(value) for value in values(attributes, keyword)]
+    texts = element.value.strip(b" \0").split(b"\\")
+    try:
+        return [float(text.replace(b",", b".")) for text in texts if text.strip()]
+    except ValueError:
+        raise ValueError(
+            f'its {keyword} is "{element.value[:60].decode("latin-1").strip()}", which is no number'
+        ) from None
+
+
+def _as_list(value: Any) -> list[Any]:
     found = value if isinstance(value, MultiValue | list) else [value]
     return [item for item in found if item is not None and item != ""]
+
+
+def read_whole(entry: Entry) -> Dataset:
+    """A file with no pixels, such as a structure set."""
+    with entry.open() as file:
+        bounded = _BoundedFile(file, entry.name, MAX_HEADER_BYTES)
+        # pydicom makes an object of every item, and reads a sequence of them in one go.
+        if entry.size > MAX_HEADER_BYTES or file.read(MAX_HEADER_BYTES).count(_ITEM_TAG) > _MAX_ITEMS:
+            raise bounded.refusal()
+        file.seek(0)
+        bounded.max_reads = _MAX_READS_PER_ITEM * _MAX_ITEMS
+        return read_partial(cast(BinaryIO, bounded), force=True)
 
 
 def read_instance(entry: Entry, more_keywords: Sequence[str] = ()) -> Instance:
@@ -181,7 +255,7 @@ class _BoundedFile:
             return self._read_deflated()
         self._reads += 1
         if self._position + size > self._max_bytes or self._reads > self.max_reads:
-            raise self._refusal()
+            raise self.refusal()
         content = self._file.read(size)
         self._position += len(content)
         return content
@@ -189,7 +263,7 @@ class _BoundedFile:
     def seek(self, offset: int, whence: int = io.SEEK_SET) -> int:
         target = offset + (self._position if whence == io.SEEK_CUR else 0)
         if target > self._max_bytes:
-            raise self._refusal()
+            raise self.refusal()
         self._position = self._file.seek(target)
         return self._position
 
@@ -200,10 +274,10 @@ class _BoundedFile:
         """pydicom asks for all the rest only to inflate it, which it does without a bound."""
         content = self._file.read(MAX_HEADER_BYTES)
         if len(zlib.decompressobj(-zlib.MAX_WBITS).decompress(content, MAX_HEADER_BYTES)) == MAX_HEADER_BYTES:
-            raise self._refusal()
+            raise self.refusal()
         return content
 
-    def _refusal(self) -> ImageError:
+    def refusal(self) -> ImageError:
         return ImageError(
             "image_too_large",
             f"{self._name} claims a header of over {MAX_HEADER_BYTES >> 20} MiB, or of too many elements.",

@@ -16,7 +16,7 @@ def is_available(syntax: str) -> bool:
     return syntax in SYNTAXES
 
 
-def decode_frame(codestream: bytes, runner: DecodeRunner) -> bytes:
+def decode_frame(codestream: bytes, runner: DecodeRunner) -> bytearray:
     if runner.transfer_syntax in uid.JPEGLSTransferSyntaxes:
         frame = imagecodecs.jpegls_decode(codestream)
     else:
@@ -25,7 +25,7 @@ def decode_frame(codestream: bytes, runner: DecodeRunner) -> bytes:
         frame = imagecodecs.jpeg8_decode(codestream, colorspace=space, outcolorspace=space)
     runner.set_option("planar_configuration", 0)
     runner.set_option("bits_allocated", 8 * frame.itemsize)
-    return frame.tobytes()
+    return bytearray(frame.tobytes())  # pydicom restores the sign in place.
 
 
 def register() -> None:
