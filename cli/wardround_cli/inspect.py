@@ -22,7 +22,7 @@ Pick = Annotated[
 ]
 
 
-def picks_of(options: list[str] | None) -> dict[str, object]:
+def picks_of(options: list[str] | None) -> dict[str, str]:
     if not all("=" in option for option in options or ()):
         raise typer.BadParameter("Write NAME=VALUE, such as phase=2.", param_hint="--pick")
     return dict(option.split("=", 1) for option in options or ())

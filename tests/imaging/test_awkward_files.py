@@ -80,7 +80,9 @@ def test_signed_values_of_12_bits_keep_their_sign(tmp_path, syntax):
 
 
 def test_a_signed_jpeg_ls_codestream_of_12_bits_is_decoded(tmp_path):
-    image = dicom_image(np.zeros((1, 1), np.int16), uid.JPEGLSLossless, BitsStored=12, HighBit=11)
+    image = dicom_image(
+        np.zeros((1, 1), np.uint16), uid.JPEGLSLossless, PixelRepresentation=1, BitsStored=12, HighBit=11
+    )
     # imagecodecs encodes only 8 or 16 bits, so this is ITU T.87's code for one pixel of -3.
     header = "ffd8 fff7000b0c0001000101011100 ffda0008010100000000"
     image.PixelData = encapsulate([bytes.fromhex(f"{header} 44 ffd9")])

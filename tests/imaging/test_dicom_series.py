@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 from PIL import Image
 from pydantic import ValidationError
-from pydicom import uid
+from pydicom import dcmread, uid
 from pydicom.fileset import FileSet
 
 from tests.imaging import writers
@@ -202,3 +202,17 @@ def test_sources_are_recognised_by_content(tmp_path):
     (sheet := tmp_path / "papers" / "sheet.png").write_text("BMI,label\n" + "31,benign\n" * 50)
     packed = writers.write_zip(tmp_path / "papers.zip", report.parent)
     assert not any(map(looks_like_image, [report, sheet, packed, report.parent, tmp_path / "absent"]))
+
+
+@pytest.mark.parametrize("syntax", [uid.ImplicitVRLittleEndian, uid.ExplicitVRLittleEndian])
+@pytest.mark.parametrize("dtype", [np.int16, np.uint16])
+@pytest.mark.parametrize("bits", [9, 12, 16])
+def test_plain_pixels_are_those_that_pydicom_gives(tmp_path, syntax, dtype, bits):
+    noise = np.random.default_rng(0).integers(0, 1 << 16, (3, 17, 22), np.uint16).view(dtype)
+    images = classic_series(*phantom(), syntax)[:3]
+    for image, frame in zip(images, noise, strict=True):
+        image.set_pixel_data(frame, "MONOCHROME2", 16)
+        image.update({"BitsStored": bits, "HighBit": bits - 1, "RescaleSlope": 1, "RescaleIntercept": 0})
+        image.file_meta.TransferSyntaxUID = syntax
+    found = read_volume(write_series(tmp_path, images)).voxels.T
+    assert np.array_equal(found, [dcmread(path).pixel_array for path in sorted(tmp_path.iterdir())])

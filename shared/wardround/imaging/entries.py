@@ -29,7 +29,8 @@ class Entry:
 
 def printable(text: object) -> str:
     """A file name or header value, with nothing in it that a terminal or a log would act on."""
-    return "".join(letter if letter.isprintable() else "?" for letter in str(text))
+    text = str(text)
+    return text if text.isprintable() else "".join(letter if letter.isprintable() else "?" for letter in text)
 
 
 def source_name(path: Path) -> str:

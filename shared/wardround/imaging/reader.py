@@ -6,6 +6,7 @@ from contextlib import contextmanager, suppress
 from dataclasses import replace
 from pathlib import Path
 
+import numpy as np
 from PIL import Image
 
 from wardround.errors import ImageError
@@ -114,7 +115,8 @@ def require_content(scan: Picture | Volume) -> None:
     elif min(scan.voxels.shape) == 1:
         raise _wrong_kind(scan, "a single 2D slice", "such files only as 3D volumes")
     else:
-        is_constant = scan.voxels.min() == scan.voxels.max()
+        # The middle slice nearly always settles it.
+        is_constant = not np.ptp(scan.voxels[:, :, scan.voxels.shape[2] // 2]) and not np.ptp(scan.voxels)
     if is_constant:
         raise ImageError("image_constant", f"{scan.name} is blank: every pixel has the same value.", "Export it again.")
 

@@ -128,7 +128,7 @@ def _clock(places: Places) -> str | None:
 
 def _nth(name: str, places: Places, measure: Measure, number: int) -> Places:
     """At each place the frames with its `number`th least measure: a heart's trigger times differ between slices."""
-    found = [_distinct(place, measure) or [None] for place in places]
+    found: list[Sequence[float | None]] = [_distinct(place, measure) or (None,) for place in places]
     if len(set(map(len, found))) > 1:
         raise _incomplete(name)
     if number > len(found[0]):

@@ -99,14 +99,14 @@ class Frame:
         return frozenset([*own, *self.words("ComplexImageComponent"), *self.words("DiffusionDirectionality")])
 
     def _geometry(self, keyword: str, length: int) -> np.ndarray:
-        found = np.array(self.numbers(keyword))
-        if len(found) != length or not np.isfinite(found).all():
+        found = self.numbers(keyword)
+        if len(found) != length or not all(map(math.isfinite, found)):
             raise ImageError(
                 "geometry_missing",
                 f"{self.instance.entry.name} has no usable {keyword}, so its place in a volume is unknown.",
                 "Export the original series, and have the anonymiser keep its geometry.",
             )
-        return found
+        return np.array(found)
 
 
 def frames_of(instance: Instance) -> list[Frame]:

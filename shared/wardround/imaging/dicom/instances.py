@@ -1,12 +1,13 @@
 """One DICOM file: its header now, and its pixel data only once it has been chosen."""
 
 import io
+import re
 import warnings
 import zlib
 from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cache, cached_property
 from typing import IO, Any, BinaryIO, cast
 
 from pydicom import uid
@@ -15,6 +16,7 @@ from pydicom.dataset import Dataset, FileDataset
 from pydicom.errors import BytesLengthException
 from pydicom.filereader import read_dataset, read_partial
 from pydicom.multival import MultiValue
+from pydicom.tag import BaseTag, Tag
 
 from wardround.errors import ImageError
 from wardround.imaging.entries import Entry, damaged, printable, reading
@@ -45,6 +47,8 @@ _WANTED_TAGS = [
     *_CREATORS,
     *_CREATORS.values(),
 ]
+_TEXT_VRS = ("CS", "LO", "SH", "UI")
+_PLAIN_TEXT = re.compile(rb"[ -\[\]-~]*\0?")  # ASCII, and one value.
 _MOSAIC_WORDS = {"MOSAIC", "VFRAME"}  # Siemens' word, and United Imaging's.
 _SYNTAX_BY_ENCODING = {
     (True, True): uid.ImplicitVRLittleEndian,
@@ -73,20 +77,31 @@ class Instance:
     pixels_at: int | None
 
     def text(self, keyword: str) -> str:
+        content = _unparsed(self.header, keyword, _TEXT_VRS)
+        if content is not None and _PLAIN_TEXT.fullmatch(content):
+            return content.decode().strip(" \0")[:200]
         return printable(self.header.get(keyword) or "").strip()[:200]
+
+    def integer(self, keyword: str) -> int | None:
+        content = _unparsed(self.header, keyword, ("US",))
+        if content is not None and len(content) == 2:
+            return int.from_bytes(content, "little" if self.header.original_encoding[1] else "big")
+        value = self.header.get(keyword)
+        return None if value is None else int(value)
 
     @cached_property
     def frame_count(self) -> int:
-        return max(1, int(self.header.get("NumberOfFrames") or 1))
+        return max(1, int(next(iter(values(self.header, "NumberOfFrames")), 1)))
 
     @cached_property
     def shape(self) -> tuple[int, int]:
         """The rows and columns of a frame, if the header gives a size that can be read."""
-        name, header = self.entry.name, self.header
+        name = self.entry.name
         if self.pixels_at is None:
             raise damaged(name, "it ends before its pixels")
-        shape = header.get("Rows") or 0, header.get("Columns") or 0
-        if 0 in shape or header.get("SamplesPerPixel") not in (1, 3) or not 0 < header.BitsAllocated <= 64:
+        shape = self.integer("Rows") or 0, self.integer("Columns") or 0
+        bits = self.integer("BitsAllocated") or 0
+        if 0 in shape or self.integer("SamplesPerPixel") not in (1, 3) or not 0 < bits <= 64:
             raise damaged(name, "its header does not describe its pixels")
         require_size(name, shape, MAX_PIXELS)
         require_size(name, (*shape, self.frame_count), MAX_VOXELS)
@@ -132,7 +147,7 @@ class Instance:
 
     def private_number(self, what: str) -> float | None:
         for tag, creator in _PRIVATE[what].items():
-            if tag in self.header and _CREATORS[tag] in self.header:
+            if self.header.keys() >= {tag, _CREATORS[tag]}:
                 # An anonymiser may have blanked it, or left it as bytes.
                 with suppress(ValueError, TypeError, IndexError, BytesLengthException):
                     if str(self.header[_CREATORS[tag]].value).strip().upper() == creator:
@@ -149,28 +164,39 @@ class Instance:
 
     @cached_property
     def _groups(self) -> list[list[Dataset]]:
-        return [self.header.get(f"{kind}FunctionalGroupsSequence") or [] for kind in ("PerFrame", "Shared")]
+        keywords = (f"{kind}FunctionalGroupsSequence" for kind in ("PerFrame", "Shared"))
+        return [self.header.get(keyword) or [] if _tag(keyword) in self.header else [] for keyword in keywords]
 
 
 def values(attributes: Dataset, keyword: str) -> list[Any]:
     """An attribute as a list, whether it has no value, one or several."""
-    return _as_list(attributes.get(keyword))
+    return _as_list(attributes.get(keyword)) if _tag(keyword) in attributes.keys() else []  # noqa: SIM118 (quicker)
 
 
 def numbers(attributes: Dataset, keyword: str) -> list[float]:
     """An attribute's numbers. Exports from some countries write them with a decimal comma, which pydicom refuses."""
-    element = attributes.get_item(keyword_dict[keyword])
-    if element is None:
-        return []
-    if not isinstance(element.value, bytes) or dictionary_VR(element.tag) not in ("DS", "IS"):
+    content = _unparsed(attributes, keyword, ("DS", "IS"))
+    if content is None:
         return [float(value) for value in values(attributes, keyword)]
-    texts = element.value.strip(b" \0").split(b"\\")
+    texts = content.strip(b" \0").split(b"\\")
     try:
         return [float(text.replace(b",", b".")) for text in texts if text.strip()]
     except ValueError:
-        raise ValueError(
-            f'its {keyword} is "{element.value[:60].decode("latin-1").strip()}", which is no number'
-        ) from None
+        raise ValueError(f'its {keyword} is "{content[:60].decode("latin-1").strip()}", which is no number') from None
+
+
+def _unparsed(attributes: Dataset, keyword: str, vrs: tuple[str, ...]) -> bytes | None:
+    """The bytes of an attribute of one of these types. Parsing each through pydicom would double a series' time."""
+    tag = _tag(keyword)
+    element = attributes.get_item(tag)
+    if element is None or not element.is_raw or dictionary_VR(tag) not in vrs or element.VR not in (None, "UN", *vrs):
+        return None
+    return cast(bytes | None, element.value)
+
+
+@cache
+def _tag(keyword: str) -> BaseTag:
+    return Tag(keyword)
 
 
 def _as_list(value: Any) -> list[Any]:

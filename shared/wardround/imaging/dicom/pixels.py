@@ -1,10 +1,11 @@
 """Decodes frames, and turns stored values into the scanner's units."""
 
+import math
 import struct
 from collections.abc import Iterator, Sequence
 from itertools import groupby
 from operator import attrgetter
-from typing import Any
+from typing import IO, Any
 
 import numpy as np
 import openjpeg
@@ -33,6 +34,11 @@ _DECODERS = {
     uid.HTJ2KLosslessRPCL: "pylibjpeg",
     uid.HTJ2K: "pylibjpeg",
 }
+# How the element with plain pixels starts, up to its length.
+_PLAIN_HEADS = {
+    uid.ImplicitVRLittleEndian: b"\xe0\x7f\x10\x00",
+    uid.ExplicitVRLittleEndian: b"\xe0\x7f\x10\x00OW\x00\x00",
+}
 _JPEG_FRAME_MARKERS = {0xC0, 0xC1, 0xC2, 0xC3, 0xF7}
 _END_OF_IMAGE = b"\xff\xd9"
 
@@ -55,6 +61,12 @@ def _decoded(instance: Instance, indices: list[int]) -> Iterator[np.ndarray]:
             f"{instance.entry.name} is compressed as {printable(syntax.name)}, which cannot be decoded here.",
             "Export it uncompressed, or with lossless compression.",
         )
+    head = _plain_head(instance)
+    with instance.entry.open() as file:
+        file.seek(instance.pixels_at or 0)
+        if head and file.read(len(head)) == head:
+            yield from _plain_frames(instance, file, indices)
+            return
     dataset = read_pixel_data(instance)
     if dataset.BitsAllocated == 1 and not syntax.is_compressed:
         yield from (_bit_frame(dataset.PixelData, instance.shape, index) for index in indices)
@@ -68,6 +80,28 @@ def _decoded(instance: Instance, indices: list[int]) -> Iterator[np.ndarray]:
     some = indices if len(indices) < instance.frame_count else None
     for frame, _ in get_decoder(syntax).iter_array(dataset, indices=some, **options):
         yield _with_sign(frame, dataset.BitsStored) if syntax in jpeg_plugin.SYNTAXES else frame
+
+
+def _plain_head(instance: Instance) -> bytes | None:
+    """What precedes the pixels if they are plain grey values of 16 bits, as in nearly every CT and MR file."""
+    start = _PLAIN_HEADS.get(instance.header.file_meta.TransferSyntaxUID)
+    samples, bits, sign = map(instance.integer, ("SamplesPerPixel", "BitsAllocated", "PixelRepresentation"))
+    if start and (samples, bits) == (1, 16) and sign in (0, 1) and instance.integer("BitsStored") in range(1, 17):
+        return start + struct.pack("<I", 2 * instance.frame_count * math.prod(instance.shape))
+    return None
+
+
+def _plain_frames(instance: Instance, file: IO[bytes], indices: list[int]) -> Iterator[np.ndarray]:
+    """The pixels that pydicom gives, several times sooner. `file` stands at the first."""
+    start, size = file.tell(), 2 * math.prod(instance.shape)
+    dtype = "<i2" if instance.integer("PixelRepresentation") else "<u2"
+    unused = 16 - (instance.integer("BitsStored") or 16)
+    if start + instance.frame_count * size > instance.entry.size:
+        raise damaged(instance.entry.name, "it ends within its pixels")
+    for index in indices:
+        file.seek(start + index * size)
+        frame = np.frombuffer(file.read(size), dtype).reshape(instance.shape)
+        yield frame << unused >> unused if unused else frame
 
 
 def _bit_frame(content: bytes, shape: tuple[int, int], index: int) -> np.ndarray:
@@ -89,7 +123,7 @@ def _with_sign(frame: np.ndarray, bits_stored: int) -> np.ndarray:
 def rescale(frame: Frame, stored: np.ndarray) -> np.ndarray:
     """Stored values in the scanner's units, by this frame's own table, or slope and intercept."""
     attributes = frame.instance.frame_attributes(frame.index, "PixelValueTransformationSequence")
-    if attributes.get("ModalityLUTSequence"):
+    if "ModalityLUTSequence" in attributes and attributes.ModalityLUTSequence:
         return apply_modality_lut(stored, attributes)
     slope = next(iter(numbers(attributes, "RescaleSlope")), 0) or 1
     intercept = next(iter(numbers(attributes, "RescaleIntercept")), 0.0)
@@ -107,7 +141,7 @@ def padding(instance: Instance, stored: np.ndarray) -> np.ndarray | None:
 
 
 def is_grey(instance: Instance) -> bool:
-    return instance.header.SamplesPerPixel == 1 and instance.text("PhotometricInterpretation") != "PALETTE COLOR"
+    return instance.integer("SamplesPerPixel") == 1 and instance.text("PhotometricInterpretation") != "PALETTE COLOR"
 
 
 def is_inverted(instance: Instance) -> bool:
