@@ -22,7 +22,8 @@ def repeating(what: str, action: Callable[[], object], every_s: float) -> Iterat
                 action()
                 last_failure = None
             except Exception as error:
-                if (failure := (type(error), getattr(error, "code", None))) != last_failure:
+                failure = (type(error), getattr(error, "code", None))
+                if failure != last_failure:
                     log.error("Cannot %s: %s", what, error)
                 last_failure = failure
             over.wait(every_s)

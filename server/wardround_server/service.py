@@ -113,13 +113,15 @@ class Service(ABC):
 
     def predictor(self, study: str) -> "Predictor":
         """Of the version that is published now. Another process may replace and purge it while it loads."""
-        while folder := self._published_folder(study):
+        while True:
+            folder = self._published_folder(study)
+            if folder is None:
+                raise no_published_model(study)
             try:
                 return self.predictors.get(folder)
             except Unavailable:
                 if self._published_folder(study) == folder:
                     raise
-        raise no_published_model(study)
 
     def revoke_token(self, actor: str, token_id: int) -> None:
         with self.database.writing() as session:
@@ -226,7 +228,8 @@ class Coordinator(Service):
 
     def _published_folders(self) -> list[Path]:
         with self.database.reading() as session:
-            return [folder for study in studies.every(session) if (folder := self._folder_of(study))]
+            folders = map(self._folder_of, studies.every(session))
+            return [folder for folder in folders if folder]
 
     def _folder_of(self, study: StudyRow) -> Path | None:
         version = study.published_version
@@ -243,7 +246,8 @@ class OneModel(Service):
         self._folder = folder
 
     def manifest(self, study: str, version: int) -> Manifest:
-        if version != (served := self.study(study)[0].published_version):
+        served = self.study(study)[0].published_version
+        if version != served:
             cause = f"This service has only version {served} of {study}."
             raise NotFound("version_not_found", cause, "Ask the study's coordinator for other versions.")
         return self._manifest

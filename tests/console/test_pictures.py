@@ -15,9 +15,8 @@ from tests.server.harness import STUDY, bearer
 from wardround.protocol import wire
 from wardround.protocol.results import Manifest
 from wardround.protocol.study import Study
-from wardround_server.console.figures import Results, Share
+from wardround_server.console.figures import MIN_CASES, Results, Share, withheld_cells, withheld_classes
 from wardround_server.console.pages import templates
-from wardround_server.console.withholding import MIN_CASES, withheld_cells, withheld_classes
 from wardround_server.rounds.contributions import FEDERATION_FILE, read_federation
 
 

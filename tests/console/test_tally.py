@@ -13,7 +13,7 @@ from tests.operations.databases import database_url
 from tests.server.harness import STUDY, InProcessLink, coordinator, problem, write_picture
 from wardround.protocol.results import Prediction
 from wardround.protocol.views import DailyCounts
-from wardround_server.console.timeline import Timeline
+from wardround_server.console.clinician import Timeline
 from wardround_server.prediction.tally import Tally
 from wardround_server.state import StateFolder
 from wardround_server.store import answers

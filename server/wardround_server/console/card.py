@@ -2,20 +2,28 @@
 
 import base64
 import hashlib
+import logging
+from dataclasses import dataclass
 from typing import Any, cast
 
 from fastapi import Response
 from fastapi.responses import HTMLResponse
 from markupsafe import Markup
 
+from wardround.errors import WardroundError
 from wardround.protocol.study import MIN_PATIENTS_PER_CLASS
 from wardround_server.api import models, studies
 from wardround_server.api.access import NameInPath, NumberInPath, TheService, allow_like, guarded_router
 from wardround_server.console.figures import Results
 from wardround_server.console.pages import HEADERS, STATIC, Viewer, page_router, templates
-from wardround_server.console.ranks import read_ranks
+from wardround_server.rounds.stored import read_contributions
 from wardround_server.service import Coordinator, OneModel, Service
+from wardround_server.store import studies as stored_studies
+from wardround_server.store import versions
 
+_PARTS = ("Query, key and value", "Projection")
+
+log = logging.getLogger(__name__)
 pages = page_router()
 downloads = guarded_router("models")
 
@@ -48,3 +56,35 @@ def _contents(service: Service, study: str, version: int) -> dict[str, Any]:
         manifest = view = models.show_version(study, version, cast(Coordinator, service))
         traces = view.traces
     return {"model": manifest, "results": Results(manifest), "traces": traces, "min_patients": MIN_PATIENTS_PER_CLASS}
+
+
+@dataclass(frozen=True)
+class Ranks:
+    """The rank that one domain's adapter chose in each layer. `by_part` gives each part's rank in each block."""
+
+    domain: str
+    by_part: dict[str, list[int]]
+    max_rank: int
+    merged: bool
+
+
+def read_ranks(coordinator: Coordinator, study: str, version: int) -> list[Ranks] | str:
+    """Or the reason why there are none. The rest of the card is worth showing all the same."""
+    with coordinator.database.reading() as session:
+        folder = versions.folder_of(coordinator.state.models, stored_studies.get(session, study), version)
+    try:
+        contributions = read_contributions(folder)
+    except (OSError, WardroundError) as error:
+        log.error("Cannot read the contributions in %s: %s", folder, error)
+        return "The version's contributions are missing or damaged. Ask the operator to restore them from a backup."
+    ranks = [
+        Ranks(
+            domain=each.domain.id,
+            by_part=dict(zip(_PARTS, each.factors.mask.sum(axis=-1).T.astype(int).tolist(), strict=True)),
+            max_rank=each.factors.mask.shape[-1],
+            merged=each.merged,
+        )
+        for each in contributions
+        if each.factors
+    ]
+    return ranks or "No domain of this version sent an adapter with ranks."

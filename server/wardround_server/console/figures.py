@@ -10,8 +10,9 @@ import numpy as np
 from wardround.learning.accuracy import balanced_accuracy
 from wardround.protocol.results import DomainResult, Manifest
 from wardround.protocol.views import Change, Score, Tombstone
-from wardround_server.console.withholding import MIN_CASES, withheld_cells, withheld_classes
 
+# Fewer cases than this could point to a patient.
+MIN_CASES = 5
 WITHHELD = "withheld"
 NO_CASES = "no test cases"
 _Z = NormalDist().inv_cdf(0.975)
@@ -49,7 +50,8 @@ class Results:
         self.manifest = manifest
         self.domains = {result.domain.id: _accuracy(result) for result in manifest.domains}
         shown = [result for result in manifest.domains if isinstance(self.domains[result.domain.id], Share)]
-        self.gains = {each.domain.id: gain for each in shown if (gain := _gain(each))}
+        gains = {each.domain.id: _gain(each) for each in shown}
+        self.gains = {domain: gain for domain, gain in gains.items() if gain}
         self.leaves_domains_out = WITHHELD in self.domains.values()
         self.labels, self._confusion = _pool(manifest, shown)
         self._withheld = withheld_classes(self._confusion.sum(axis=1))
@@ -75,9 +77,9 @@ class Results:
         """For each true class, the share of its cases that got each label, or None where that is withheld."""
         rows = zip(self.labels, self._confusion.tolist(), withheld_cells(self._confusion), strict=True)
         return {
-            label: [None if hide else Share(count, cases) for count, hide in zip(counts, hidden, strict=True)]
+            label: [None if hide else Share(count, sum(counts)) for count, hide in zip(counts, hidden, strict=True)]
             for label, counts, hidden in rows
-            if (cases := sum(counts))
+            if any(counts)
         }
 
 
@@ -146,3 +148,32 @@ def _pool(manifest: Manifest, results: Iterable[DomainResult]) -> tuple[list[str
     tested = np.flatnonzero(confusion.sum(axis=0) + confusion.sum(axis=1)).tolist()
     ids = sorted({support.label_id for support in manifest.trust.support}.union(tested))
     return [labels[place].name for place in ids], confusion[np.ix_(ids, ids)]
+
+
+def withheld_classes(cases: np.ndarray) -> np.ndarray:
+    """[classes] to a mask. The total would give a lone thin class away, so the next smallest go with it, until
+    at least two classes and `MIN_CASES` cases are withheld.
+    """
+    withheld = _is_thin(cases)
+    for place in np.argsort(cases, kind="stable"):
+        if withheld.any() and cases[place] and (withheld.sum() < 2 or cases[withheld].sum() < MIN_CASES):
+            withheld[place] = True
+    return withheld
+
+
+def withheld_cells(confusion: np.ndarray) -> np.ndarray:
+    """[true, predicted] to a mask. A class's recall tells how many of its cases went wrong, so a lone thin cell
+    takes the smallest other mistake of its row with it, even if that is zero.
+    """
+    is_mistake = ~np.eye(len(confusion), dtype=bool)
+    withheld = _is_thin(confusion) & is_mistake
+    for true in np.flatnonzero(withheld.sum(axis=1) == 1):
+        others = np.flatnonzero(is_mistake[true] & ~withheld[true])
+        if len(others):
+            withheld[true, others[confusion[true, others].argmin()]] = True
+    withheld[withheld_classes(confusion.sum(axis=1))] = True
+    return withheld
+
+
+def _is_thin(counts: np.ndarray) -> np.ndarray:
+    return (counts > 0) & (counts < MIN_CASES)

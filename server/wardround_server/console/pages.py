@@ -15,7 +15,7 @@ from wardround_server.api import predictions, rounds, sites, studies
 from wardround_server.api.access import GuardedRoute, may_call
 from wardround_server.api.cookies import clear_cookie
 from wardround_server.api.problems import EXPECTED, Problem, answer_failure
-from wardround_server.console.withholding import MIN_CASES
+from wardround_server.console.figures import MIN_CASES
 from wardround_server.service import Coordinator
 from wardround_server.store.tables import TokenRow
 
@@ -113,5 +113,6 @@ def _failure_page(request: Request, problem: Problem) -> Response:
         return viewer.page("problem.html", problem.status, problem=problem)
     if problem.code == "token_missing":
         return viewer.page("sign_in.html", HTTPStatus.OK if request.url.path == "/" else problem.status, problem=None)
-    clear_cookie(request, response := viewer.page("sign_in.html", problem.status, problem=problem))
+    response = viewer.page("sign_in.html", problem.status, problem=problem)
+    clear_cookie(request, response)
     return response

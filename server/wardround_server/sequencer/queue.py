@@ -25,7 +25,7 @@ from wardround.protocol.results import Manifest
 from wardround_server.flower.link import Link
 from wardround_server.refusals import Unavailable
 from wardround_server.sequencer.attempt import SEE_LOG, Attempt, CalledOff, Outcome, Setback
-from wardround_server.store import audit, domains, endings, leftovers, plans, rounds, sites, studies, versions
+from wardround_server.store import audit, domains, leftovers, plans, publication, rounds, sites, studies, versions
 from wardround_server.store.database import Database
 from wardround_server.store.tables import RoundRow, now
 
@@ -135,12 +135,12 @@ class RoundQueue:
         if round_.kind == "withdrawal" and not studies.get(session, round_.study).leaving:
             rounds.end(session, round_, "succeeded", None, "No version holds its domains any more.")
         elif round_.stalls >= MAX_STALLS:
-            endings.with_error(session, round_, _interrupted_too_often(round_))
+            publication.end_with_error(session, round_, _interrupted_too_often(round_))
         else:
             try:
                 return self._begin(session, round_)
             except WardroundError as refusal:
-                endings.with_error(session, round_, refusal)
+                publication.end_with_error(session, round_, refusal)
         return None
 
     def _begin(self, session: Session, round_: RoundRow) -> Attempt:
@@ -178,7 +178,7 @@ class RoundQueue:
         if round_.cancelled_by and isinstance(outcome, Manifest | CalledOff):
             rounds.end_cancelled(session, round_, outcome.untold if isinstance(outcome, CalledOff) else [])
         elif isinstance(outcome, Manifest):
-            endings.with_version(session, round_, attempt.plan, outcome)
+            publication.end_with_version(session, round_, attempt.plan, outcome)
         elif self._stopping.is_set():
             # An orderly stop is no fault of the round, whatever error it caused on the way.
             round_.attempts -= 1
@@ -188,7 +188,7 @@ class RoundQueue:
             round_.progress = []
             round_.stalls = max(round_.stalls - 1, 0)
         elif isinstance(outcome, WardroundError):
-            endings.with_error(session, round_, outcome)
+            publication.end_with_error(session, round_, outcome)
 
 
 def _delete(action: Callable[[], None]) -> None:

@@ -11,7 +11,8 @@ from wardround_server.store.tables import AnswersRow
 
 def add(session: Session, study: str, day: date, version: int, predictions: int, unfamiliar: int) -> None:
     """Writers take turns, so no other process's counts are lost."""
-    if row := session.get(AnswersRow, (study, day, version)):
+    row = session.get(AnswersRow, (study, day, version))
+    if row:
         row.predictions += predictions
         row.unfamiliar += unfamiliar
     else:

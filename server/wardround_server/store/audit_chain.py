@@ -23,7 +23,8 @@ def verify(entries: Iterable[Mapping[str, Any]], noted_head: str | None = None) 
     for count, entry in enumerate(entries, start=1):
         if entry["id"] != count:
             raise _broken(f"Entry {count} of the audit log is missing")
-        if entry["hash"] != (head := chain_hash(head, entry)):
+        head = chain_hash(head, entry)
+        if entry["hash"] != head:
             raise _broken(f"Entry {count} of the audit log was changed or moved")
         if head == noted_head:
             noted_head = None

@@ -34,11 +34,13 @@ class Plan(Frozen):
 
 def make(session: Session, study: StudyRow, round_: RoundRow) -> Plan:
     """Refuses a round whose domains can no longer take part."""
-    state, parent = studies.state_of(study), study.base_version
+    state = studies.state_of(study)
+    parent = study.base_version
     if round_.kind == "rebuild":
         return Plan(study=state, parent=parent, history=_history_to_repeat(session, study))
     arrivals = domains.ready(session, study.name, round_.domains) if round_.kind == "arrival" else ()
-    held, arriving = versions.held(session, study), {domain.id: domain.digest for domain in arrivals}
+    held = versions.held(session, study)
+    arriving = {domain.id: domain.digest for domain in arrivals}
     gone = {*study.leaving, *(name for name in held.keys() & arriving if held[name] != arriving[name])}
     traces = [] if parent is None else versions.find(session, study, parent).traces
     from_nothing = bool(gone and state.settings.drdn)
@@ -73,7 +75,8 @@ def _history(session: Session, study: StudyRow, without: set[str]) -> History:
 
 
 def _history_to_repeat(session: Session, study: StudyRow) -> History:
-    if not (history := _history(session, study, without=set(study.leaving))):
+    history = _history(session, study, without=set(study.leaving))
+    if not history:
         cause = f"The study {study.name} has no model to rebuild."
         raise Conflict("no_published_model", cause, "Start a round with `wardround round start`.")
     held = versions.held(session, study)

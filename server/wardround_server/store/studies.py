@@ -21,7 +21,8 @@ def every(session: Session) -> Sequence[StudyRow]:
 
 
 def get(session: Session, name: str) -> StudyRow:
-    if study := session.get(StudyRow, name):
+    study = session.get(StudyRow, name)
+    if study:
         return study
     raise unknown(name)
 
@@ -80,7 +81,8 @@ def _append(study: StudyRow, name: str) -> LabelRow:
     if len(study.labels) == MAX_LABELS:
         cause = f"The study {study.name} cannot have more than {MAX_LABELS} labels."
         raise Conflict("too_many_labels", cause, "Make finer names aliases of a label that it has.")
-    study.labels.append(row := LabelRow(id=len(study.labels), name=name, aliases=[]))
+    row = LabelRow(id=len(study.labels), name=name, aliases=[])
+    study.labels.append(row)
     return row
 
 

@@ -65,7 +65,8 @@ def every(session: Session) -> Sequence[TokenRow]:
 
 
 def get(session: Session, token_id: int) -> TokenRow:
-    if token := session.get(TokenRow, token_id):
+    token = session.get(TokenRow, token_id)
+    if token:
         return token
     raise NotFound("token_not_found", f"There is no token {token_id}.", "`wardround token list` shows the ids.")
 
