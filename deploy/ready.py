@@ -4,7 +4,8 @@ import ssl
 
 import httpx
 
-from wardround_server.state import StateFolder, read_line
+from wardround.files import read_line
+from wardround_server.state import StateFolder
 
 state = StateFolder.find()
 trust = ssl.create_default_context(cafile=state.ca_file)

@@ -12,8 +12,9 @@ from queue import SimpleQueue
 
 import httpx
 
+from wardround.files import read_line
 from wardround.processes import LOOPBACK
-from wardround_server.state import StateFolder, read_line
+from wardround_server.state import StateFolder
 
 _STEP = re.compile(rb'"step":"(\w+)"')
 _NOT_PASSED_ON = {"host", "connection", "content-length", "transfer-encoding", "content-encoding"}

@@ -14,6 +14,7 @@ from wardround.learning.whitening import build_basis, build_head, pool_means
 
 from benchmarks.timing.bench import Bench, Figures, in_turn
 from benchmarks.tiny import write_backbone, write_pictures
+from wardround.files import read_line
 from wardround.learning.merge import merge_b
 from wardround.model.vit.adapter import DynamicRank, active_factors, expand_factors
 from wardround.protocol.domains import DomainOffer, DomainRef
@@ -26,7 +27,7 @@ from wardround_cli.simulation.federation import Simulation, Version
 from wardround_server.api.app import create_app
 from wardround_server.flower.link import Link
 from wardround_server.service import Coordinator
-from wardround_server.state import StateFolder, read_line
+from wardround_server.state import StateFolder
 from wardround_server.store import studies, versions
 from wardround_server.store.tables import DomainRow, RoundRow, SiteRow, now
 

@@ -21,6 +21,7 @@ import torch
 from benchmarks.timing.bench import Bench, Figures, in_turn, seconds
 from benchmarks.timing.peer_server import ENGINES
 from benchmarks.tiny import write_pictures
+from wardround.files import read_line
 from wardround.model.predictor import Predictor
 from wardround.model.vit import int8
 from wardround.processes import LOOPBACK, free_port
@@ -29,7 +30,7 @@ from wardround.protocol.study import Study
 from wardround_cli.simulation.data_folder import DataFolder
 from wardround_cli.simulation.federation import Simulation
 from wardround_server.rounds.run import run_round
-from wardround_server.state import StateFolder, read_line
+from wardround_server.state import StateFolder
 
 CLIENTS = 16
 SITES = 20

@@ -8,6 +8,7 @@ from contextlib import AbstractContextManager, contextmanager
 from pathlib import Path
 from typing import TYPE_CHECKING
 
+import certifi
 from filelock import FileLock
 
 from wardround.errors import InputError, WardroundError
@@ -18,7 +19,6 @@ from wardround.protocol.tasks import StudyState
 from wardround.protocol.versions import Versions
 from wardround.rest.client import Client, body_of
 from wardround.rest.connection import Connection, trusting
-from wardround_client.authorities import trusted_pem
 from wardround_client.consent import proposal as consent
 from wardround_client.consent.sent_messages import departure
 from wardround_client.state import Membership, NodeKey, Offered, SiteState
@@ -145,7 +145,9 @@ def withdraw(site: SiteState, offers: Sequence[Offered], report: Report = log.in
 
 
 def trust_in(coordinator: Address) -> ssl.SSLContext:
-    return trusting(pem=trusted_pem(coordinator).decode("ascii", "ignore"))
+    """TLS settings that accept the authorities which the invitation named, and none of this machine's."""
+    public = certifi.contents() if coordinator.public_authorities else ""
+    return trusting(pem=f"{coordinator.ca_pem}\n{public}".encode("ascii", "ignore").decode())
 
 
 def _delete_copies(site: SiteState, folders: set[Path], report: Report) -> None:

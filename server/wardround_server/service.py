@@ -14,6 +14,7 @@ from sqlalchemy import select
 from sqlalchemy.orm import Session
 
 from wardround.errors import InputError
+from wardround.files import read_line
 from wardround.protocol.results import Manifest
 from wardround.protocol.views import StudyView
 from wardround_server.chores import repeating
@@ -23,7 +24,7 @@ from wardround_server.prediction.tally import Tally
 from wardround_server.prediction.upload_space import UploadSpace
 from wardround_server.refusals import Conflict, NotFound, Unauthenticated, Unavailable
 from wardround_server.sequencer.queue import RoundQueue
-from wardround_server.state import StateFolder, keep_line, read_line
+from wardround_server.state import StateFolder, keep_line
 from wardround_server.store import audit, sites, studies, tokens, versions
 from wardround_server.store.database import Database
 from wardround_server.store.tables import SiteRow, StudyRow, TokenRow

@@ -15,12 +15,13 @@ from typing import Any
 import uvicorn
 
 from wardround.errors import InputError
+from wardround.files import read_line
 from wardround_server.api.app import create_app
 from wardround_server.chores import repeating
 from wardround_server.flower.gateway import fleet_router
 from wardround_server.flower.link import Link
 from wardround_server.service import Coordinator, OneModel, Service
-from wardround_server.state import StateFolder, keep_line, read_line
+from wardround_server.state import StateFolder, keep_line
 from wardround_server.tls.address import Origin, listen, local_origin
 from wardround_server.tls.contexts import Tls
 from wardround_server.tls.own_certificate import OwnCertificate

@@ -18,6 +18,7 @@ from PIL import Image
 
 from tests.operations.databases import database_environment, database_url
 from wardround.errors import Cancelled
+from wardround.files import read_line
 from wardround.protocol.enrolment import Invitation
 from wardround.protocol.replies import Failure, Progress
 from wardround.protocol.tasks import StudyState
@@ -26,7 +27,7 @@ from wardround_client.state import NodeKey
 from wardround_server.api.app import create_app
 from wardround_server.flower.link import LinkLost
 from wardround_server.service import Coordinator
-from wardround_server.state import StateFolder, read_line
+from wardround_server.state import StateFolder
 from wardround_server.store.tables import Row
 from wardround_server.tls.certificates import ensure_certificate
 

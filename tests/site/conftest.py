@@ -10,9 +10,6 @@ def no_outside_settings(monkeypatch):
     for name in list(os.environ):
         if name.lower().endswith("_proxy") or name.startswith("WARDROUND_"):
             monkeypatch.delenv(name)
-    # A site with a proxy's authority sets this, and it has to be put back.
-    monkeypatch.setenv("SSL_CERT_FILE", os.devnull)
-    monkeypatch.delenv("SSL_CERT_FILE")
 
 
 @pytest.fixture

@@ -10,11 +10,13 @@ import trustme
 from huggingface_hub.utils._http import default_client_factory
 
 import wardround
+from tests.flower.fleet import eventually
 from tests.site.hospital import NAME, serving_context
 from tests.site.proxy import Proxy
 from tests.site.test_doctor import assert_fault, by_name, plain_machine  # noqa: F401
 from wardround.model.vit.backbone import find_backbone
 from wardround.rest.proxies import proxy_for
+from wardround_client.running import running
 
 COMMON_EXEMPTIONS = "localhost,[::1],fd00::/8,10.0.0.0/8,*.hospital.invalid,<local>"
 KINDS = [{}, {"inspects": True}, {"secure": True, "inspects": True}, {"socks": True}]
@@ -68,9 +70,11 @@ def test_no_proxy_takes_names_addresses_and_networks(monkeypatch, exemptions, ex
     assert proxy_for(f"https://{proxied}") is None
 
 
-def test_a_site_joins_behind_each_kind_of_proxy(newcomer, coordinator, proxy):
+def test_a_site_joins_and_runs_behind_each_kind_of_proxy(newcomer, coordinator, proxy):
     newcomer.run("join", by_name(coordinator))
     assert "passes calls on" in newcomer.run("doctor").text
+    with running(newcomer.state):
+        eventually(lambda: any(path.startswith("/v1/fleet/") for _, path, _ in coordinator.received))
 
 
 def test_the_coordinators_commands_use_the_proxy_too(coordinator, proxy, tmp_path):

@@ -6,9 +6,10 @@ from typing import Annotated
 
 import typer
 
+from wardround.files import read_line
 from wardround_cli.coordinator.serve import State
 from wardround_cli.terminal import say
-from wardround_server.state import StateFolder, read_line
+from wardround_server.state import StateFolder
 
 
 def backup(file: Annotated[Path, typer.Argument(help="A new file, such as backup.zip.")], state: State = None) -> None:
