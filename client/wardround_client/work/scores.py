@@ -9,16 +9,14 @@ from torch import Tensor
 
 from wardround.files import write_atomically
 from wardround.learning.blurring import noisy_count, whole_table
-from wardround.learning.estimate import Estimate
 from wardround.learning.exposure import NoisySum, SecretNoise, noisy_sum
 from wardround.learning.familiarity import is_unfamiliar
-from wardround.learning.judging import USUAL_SHARPNESS
-from wardround.learning.releases import summarise
+from wardround.learning.own_model import alone
 from wardround.learning.statistics import Sample
 from wardround.model.prototypes import Head
 from wardround.protocol.methods import method_of
 from wardround.protocol.replies import Scores
-from wardround.protocol.tasks import Familiar, Score, Statistics
+from wardround.protocol.tasks import Familiar, Score
 from wardround_client.work.embeddings import Embeddings
 from wardround_client.work.releases import Releases
 
@@ -42,8 +40,8 @@ def scores(releases: Releases, request: Score) -> Scores:
     if right.deviation > math.sqrt(len(tested.labels)):
         return Scores(answers=None)
     if right_alone is not None:
-        alone = _count(releases, right_alone, tested, b"alone")
-        right_alone = None if alone.deviation > _LEAST_DEVIATION else int(alone.total)
+        counted = _count(releases, right_alone, tested, f"alone {right_alone}".encode())
+        right_alone = None if counted.deviation > _LEAST_DEVIATION else int(counted.total)
     blurred, is_blurred = _blurred(releases, F.one_hot(answers, labels + 1), tested, int(right.total))
     return Scores(
         answers=blurred.numpy(),
@@ -62,12 +60,6 @@ def count_answers(labels: Tensor, answers: Tensor, label_count: int) -> Tensor:
     """[true label, answer]"""
     cells = labels * (label_count + 1) + answers
     return cells.bincount(minlength=label_count * (label_count + 1)).view(label_count, -1)
-
-
-def alone(own: Sample, label_count: int, prior_weight: float) -> Head:
-    """The classifier that a domain could make by itself. Nothing of it is sent, so it has no noise."""
-    summary = summarise(own, label_count, "trusting", math.inf, SecretNoise(b""))
-    return Estimate([Statistics(summary=summary)]).head(prior_weight).sharpened(USUAL_SHARPNESS)
 
 
 def _right_alone(embeddings: Embeddings) -> int:

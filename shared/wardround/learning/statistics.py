@@ -22,6 +22,14 @@ class Sample:
     def where(self, chosen: Tensor) -> Self:
         return type(self)(self.embeddings[chosen], self.labels[chosen], self.patients[chosen])
 
+    def joined(self, other: Self) -> Self:
+        """The two must number their patients alike."""
+        return type(self)(
+            torch.cat([self.embeddings, other.embeddings]),
+            torch.cat([self.labels, other.labels]),
+            torch.cat([self.patients, other.patients]),
+        )
+
     def by_patient(self) -> Self:
         """One row for each patient in each of their classes: the mean of those cases."""
         pairs, rows = torch.stack([self.patients, self.labels], dim=1).unique(dim=0, return_inverse=True)
