@@ -1,6 +1,6 @@
 """Faults after which a study should not end as an undisturbed one, each with what must hold instead.
 
-They share one study, in which north and south have each taught a domain.
+They share one study, in which north and south have each taught a domain under the default policy.
 """
 
 import json
@@ -52,7 +52,7 @@ class Drills:
         self._ended(consortium.ask(lambda client: client.withdraw(_STUDY, "south")).round)
         consortium.services["north"].stop()
         write_pictures(self._data / "rotated", LABELS[1:] + LABELS[:1], seed=200)
-        consortium.offer(_STUDY, "south", self._data / "rotated")
+        consortium.offer(_STUDY, "south", self._data / "rotated", "standard")
         before = consortium.ask(lambda client: client.study(_STUDY)).published_version
         ended = self._ended(self._start("south/rotated"))
         after = consortium.ask(lambda client: client.study(_STUDY)).published_version
@@ -102,7 +102,7 @@ class Drills:
         self._consortium.command("study", "create", write_study(self._data / f"{study}.toml", study, LABELS, **recipe))
 
     def _teach(self, site: str) -> None:
-        self._consortium.offer(_STUDY, site, self._data / site)
+        self._consortium.offer(_STUDY, site, self._data / site, "standard")
         self._published(self._ended(self._start(f"{site}/{site}")))
 
     def _hang_cache(self, site: str) -> Path:

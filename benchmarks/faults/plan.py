@@ -9,20 +9,20 @@ LABELS = ("smooth", "grainy", "rough")
 
 # A phase's question and its answer, as they are named on the wire. The other two phases are seen on disk.
 MESSAGES = {
-    "embed": ("embed", "means"),
-    "solve": ("solve", "directions"),
-    "project": ("project", "scatter"),
-    "calibrate": ("calibrate", "losses"),
-    "merge": ("factors",),
+    "summarise": ("summarise", "summary"),
     "compare": ("compare", "comparison"),
-    "gauge": ("gauge", "histograms"),
+    "merge": ("factors",),
+    "summarise again": ("summarise", "summary"),
+    "compare again": ("compare", "comparison"),
+    "calibrate": ("calibrate", "curve"),
+    "cover": ("cover", "curve"),
     "score": ("score", "scores"),
 }
-PHASES = ("embed", "solve", "project", "calibrate", "train", "merge", "compare", "gauge", "score", "store")
+PHASES = (*list(MESSAGES)[:2], "train", *list(MESSAGES)[2:], "store")
 KILLS = ("kill worker", "kill SuperLink", "kill coordinator")
 # How many of each, and in which phases. In this order there is always a free place for the next.
 _OTHERS = {
-    "full disk at site": (2, PHASES[:5]),
+    "full disk at site": (2, PHASES[:3]),
     "repeated messages": (8, tuple(MESSAGES)),
     "late message": (2, tuple(MESSAGES)),
     "full disk at coordinator": (2, PHASES[:-1]),
@@ -58,12 +58,20 @@ SHORT = Plan(
     rounds=(
         (Fault("kill worker", "train"), Fault("repeated messages", "merge", "factors")),
         (
-            Fault("kill SuperLink", "embed", "means"),
-            Fault("dropped connection", "project", "project"),
+            Fault("kill SuperLink", "summarise", "summary"),
+            Fault("dropped connection", "calibrate", "calibrate"),
             Fault("kill coordinator", "store"),
         ),
     ),
 )
+
+
+def phase_at(step: str, before: str) -> str:
+    """The phase that a message belongs to, given the phase of the one `before`."""
+    has_trained = PHASES.index(before) > PHASES.index("train")
+    if step in ("summarise", "compare"):
+        return f"{step} again" if has_trained else step
+    return "merge" if step == "factors" else step if step in PHASES else before
 
 
 def full_plan(seed: int, count: int, on_postgres: bool = False) -> Plan:

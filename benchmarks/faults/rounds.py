@@ -12,7 +12,7 @@ import safetensors.numpy
 
 from benchmarks.faults.consortium import Consortium, NotSurvived, Service
 from benchmarks.faults.network import Message
-from benchmarks.faults.plan import Fault
+from benchmarks.faults.plan import PHASES, Fault, phase_at
 from wardround.protocol.views import RoundView
 
 # Long enough for the sites to count as offline.
@@ -60,6 +60,7 @@ class Round:
             message = None
             with suppress(Empty):
                 message, moved_at = self._consortium.network.messages.get(timeout=look_s), time.monotonic()
+                self._phase = phase_at(message.step, self._phase)
             if is_due(message and message.step):
                 return message
             if message:
@@ -79,6 +80,7 @@ class Round:
             message.passes.set()
 
     def _start(self) -> None:
+        self._phase = PHASES[0]
         self._consortium.wait_for_sites()
         self.view = self._consortium.ask(
             lambda client: client.start_round(self._study, [f"{self._site}/{self._domain}"])
@@ -95,7 +97,7 @@ class Round:
         if fault.phase == "store":
             # The version's files are in place, and the database is about to learn of them.
             return any(self._consortium.state.models.glob(f"*/{self.view.number}"))
-        return step == fault.message
+        return (self._phase, step) == (fault.phase, fault.message)
 
     def _strike(self, fault: Fault, message: Message) -> None:
         services, network = self._consortium.services, self._consortium.network
@@ -110,8 +112,10 @@ class Round:
                 self._consortium.cut_database_connections()
             case "kill SuperLink":
                 coordinator.kill_child()
+                self._phase = PHASES[0]
             case "kill coordinator":
                 coordinator.kill()
+                self._phase = PHASES[0]
             case "network cut":
                 network.cut(CUT_S)
                 self._excused_until = time.monotonic() + CUT_S

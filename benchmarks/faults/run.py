@@ -18,7 +18,7 @@ from benchmarks.tiny import write_backbone, write_pictures, write_study
 from wardround.model.version import WEIGHTS_FILE
 from wardround.protocol import wire
 from wardround.protocol.views import RoundView
-from wardround_server.rounds.contributions import read_federation
+from wardround_server.rounds.stored import read_contributions
 
 _STUDY = "noise"
 
@@ -102,7 +102,8 @@ def _domain(index: int) -> str:
 def _simulate(consortium: Consortium) -> Path:
     """The folder of the versions that the same rounds make with no network and no fault."""
     root = consortium.root
-    summary = json.loads(consortium.command("simulate", root / "data", "--state", root / "undisturbed", "--json"))
+    options = "--state", root / "undisturbed", "--policy", "trusting", "--json"
+    summary = json.loads(consortium.command("simulate", root / "data", *options))
     return Path(summary["model"]).parent
 
 
@@ -110,7 +111,7 @@ def _fingerprint(version: Path) -> dict[str, object]:
     """Each domain's B counts too, since the weights do not hold it when the gate keeps the earlier adapter."""
     trained = [
         (each.domain.name, each.cases, hashlib.sha256(wire.encode(each.factors)).hexdigest())
-        for each in read_federation(version).contributions
+        for each in read_contributions(version)
     ]
     return {"weights": hashlib.sha256((version / WEIGHTS_FILE).read_bytes()).hexdigest(), "domains": trained}
 

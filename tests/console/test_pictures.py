@@ -12,12 +12,11 @@ from scipy.stats import binomtest
 
 from tests.console.harness import MARKUP, PAGES
 from tests.server.harness import STUDY, bearer
-from wardround.protocol import wire
 from wardround.protocol.results import Manifest
 from wardround.protocol.study import Study
 from wardround_server.console.figures import MIN_CASES, Results, Share, withheld_cells, withheld_classes
 from wardround_server.console.pages import templates
-from wardround_server.rounds.contributions import FEDERATION_FILE, read_federation
+from wardround_server.rounds.stored import CONTRIBUTIONS_FILE, read_contributions, write_contributions
 
 
 def table(html, name):
@@ -28,7 +27,9 @@ def table(html, name):
 def with_results(hub, *changes):
     """Version 2, as if its domains had reported this."""
     manifest = {name: value for name, value in hub.version(2).items() if name in Manifest.model_fields}
-    domains = [domain | change for domain, change in zip(manifest["domains"], changes, strict=True)]
+    domains = [
+        domain | {"unfamiliar": None} | change for domain, change in zip(manifest["domains"], changes, strict=True)
+    ]
     return Manifest.model_validate(manifest | {"domains": domains})
 
 
@@ -76,6 +77,14 @@ def test_the_card_pools_the_sites_and_sets_each_against_itself_alone(hub):
         ["north/main", "85.0% 17 of 20", "75.0% 15 of 20", "\N{MINUS SIGN}10.0"],
         ["south/main", "50.0% 20 of 40", "80.0% 32 of 40", "+30.0"],
     ]
+
+
+def test_an_unfamiliar_case_counts_as_wrong_and_noise_is_named(hub):
+    north = {"confusion": [[9, 0, 0], [0, 5, 0], [0, 0, 0]], "unfamiliar": [0, 6, 0], "blurred": True}
+    manifest = with_results(hub, north, {"confusion": None})
+    assert Results(manifest).domains["north/main"] == Share(14, 20)
+    html = card(manifest)
+    assert [row[-1] for row in table(html, "Confusion matrix")] == ["Unfamiliar", "0", "6"] and "added noise" in html
 
 
 def test_a_thin_site_is_in_no_figure_and_a_thin_class_hides_the_balanced_accuracy(hub):
@@ -126,11 +135,11 @@ def test_ranks_are_for_coordinators_and_a_version_may_have_none(hub):
     assert "Adapter ranks" not in hub.get(f"{PAGES}/versions/2", headers=bearer(hub.token("clinician"))).text
     assert "Adapter ranks" not in hub.get(f"{STUDY}/models/2/card").text
 
-    path = hub.service.study("colours")[1] / FEDERATION_FILE
-    content, federation = path.read_bytes(), read_federation(path.parent)
-    bare = tuple(each.model_copy(update={"factors": None}) for each in federation.contributions)
+    path = hub.service.study("colours")[1] / CONTRIBUTIONS_FILE
+    content = path.read_bytes()
+    bare = {each.domain: each.model_copy(update={"factors": None}) for each in read_contributions(path.parent)}
     try:
-        path.write_bytes(wire.encode(federation.model_copy(update={"contributions": bare})))
+        write_contributions(path.parent, bare)
         assert "No domain of this version sent an adapter" in hub.get(f"{PAGES}/versions/2").text
         path.write_bytes(content[:100])
         assert "missing or damaged" in hub.get(f"{PAGES}/versions/2").text

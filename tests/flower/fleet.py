@@ -16,9 +16,9 @@ from fastapi import FastAPI
 from wardround.errors import Cancelled
 from wardround.protocol.domains import DomainRef
 from wardround.protocol.enrolment import Enrolled, Invitation
-from wardround.protocol.replies import Means, Progress
+from wardround.protocol.replies import Progress, Summary
 from wardround.protocol.study import Study
-from wardround.protocol.tasks import Adapter, Embed, StudyState, Task
+from wardround.protocol.tasks import Adapter, StudyState, Summarise, Task
 from wardround_client.flower.client_app import client_app
 from wardround_client.flower.node import Node
 from wardround_client.state import NodeKey, SiteState
@@ -45,12 +45,13 @@ def task(site="north", domain="scans", numbers=(1, 2, 3), round=1, study="hearts
         study=StudyState(settings=Study(name=study, kind="image"), labels=(), backbone_sha256="0" * 64),
         round=round,
         domain=DomainRef(site=site, name=domain, digest="0" * 64),
-        request=Embed(weights=Adapter(a=array, b=array[:1])),
+        request=Summarise(weights=Adapter(a=array, b=array[:1])),
     )
 
 
 def doubled(task, on_progress=None):
-    return Means(counts=np.ones(1), means=2 * task.request.weights.a, left_out=0)
+    by_label = dict.fromkeys(("patients", "cases", "deviations", "axes"), np.ones(1))
+    return Summary(policy="trusting", means=2 * task.request.weights.a, within=1, **by_label)
 
 
 def unguarded(task, answer):

@@ -27,7 +27,7 @@ def test_a_failure_is_not_remembered():
 def test_a_reply_that_was_lost_can_be_polled_until_the_next_start():
     performed = []
     jobs = Jobs(lambda task, _: performed.append(task) or doubled(task), wait_s=PATIENCE_S)
-    assert [jobs.start(b"1", task()).step, jobs.poll(b"1").step, len(performed)] == ["means", "means", 1]
+    assert [jobs.start(b"1", task()).step, jobs.poll(b"1").step, len(performed)] == ["summary", "summary", 1]
     jobs.start(b"2", task(domain="other"))
     assert jobs.poll(b"1") == Status(step="unknown")
 
@@ -38,7 +38,7 @@ def test_a_repeated_start_joins_the_first():
     for _ in range(2):
         eventually(lambda: jobs.start(b"1", task()).step == "progress")
     work.released.set()
-    eventually(lambda: jobs.poll(b"1").step == "means")
+    eventually(lambda: jobs.poll(b"1").step == "summary")
     assert work.starts == 1
 
 
@@ -66,7 +66,7 @@ def test_another_studys_start_loses_no_reply():
     jobs = Jobs(doubled, wait_s=PATIENCE_S)
     jobs.start(b"1", task())
     jobs.start(b"2", task(study="skin"))
-    assert jobs.poll(b"1").step == "means"
+    assert jobs.poll(b"1").step == "summary"
 
 
 def test_a_cancel_ends_one_studys_work_which_can_be_started_again_at_once():

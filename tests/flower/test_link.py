@@ -25,6 +25,7 @@ from tests.flower.fleet import PATIENCE_S, SlowWork, descendants, doubled, event
 from wardround.errors import Cancelled
 from wardround.protocol import exchange, wire
 from wardround.protocol.replies import Failure, Progress
+from wardround.protocol.versions import PROTOCOL_VERSION
 from wardround_client.work.jobs import Jobs
 from wardround_server.flower import gateway, presence
 from wardround_server.flower import sites as flower_sites
@@ -263,8 +264,8 @@ def test_a_cut_that_loses_a_message_or_half_a_reply_costs_no_work(fleet, monkeyp
 def test_bad_replies_become_failures_and_a_removed_site_learns_why(fleet, caplog):
     good = wire.encode(doubled(task()))
     replies = [
-        {"0": {"protocol": 1, "bytes": good[:-1]}},
-        {"0": {"protocol": 1, "bytes": wire.encode(task())}},
+        {"0": {"protocol": PROTOCOL_VERSION, "bytes": good[:-1]}},
+        {"0": {"protocol": PROTOCOL_VERSION, "bytes": wire.encode(task())}},
         {"other": {"bytes": good}},
         {"0": {"protocol": 99, "bytes": good}},
     ]

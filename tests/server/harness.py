@@ -23,6 +23,7 @@ from wardround.protocol.enrolment import Invitation
 from wardround.protocol.replies import Failure, Progress
 from wardround.protocol.tasks import StudyState
 from wardround.protocol.versions import Versions
+from wardround_client.consent.policy import Policy
 from wardround_client.state import NodeKey
 from wardround_server.api.app import create_app
 from wardround_server.flower.link import LinkLost
@@ -114,7 +115,7 @@ class InProcessLink:
         if site in self.offline or site not in nodes:
             return Failure(code="site_offline")
         worker = Worker(self.site_states / site, lambda study, name: self.folders.get((study, site, name)))
-        return worker.perform(task, partial(watcher.report, task.domain))
+        return worker.perform(task, partial(watcher.report, task.domain), Policy(level="trusting"))
 
 
 class Running(TestClient):

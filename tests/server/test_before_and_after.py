@@ -44,7 +44,8 @@ def scores(client, version):
     return {
         f"{result['domain']['site']}/main": {
             "right": sum(row[label] for label, row in enumerate(result["confusion"])),
-            "cases": sum(map(sum, result["confusion"])),
+            "cases": sum(map(sum, result["confusion"])) + sum(result["unfamiliar"]),
+            "deviation": result["deviation"],
         }
         for result in client.version(version)["domains"]
     }

@@ -1,5 +1,6 @@
 """A coordinator that is restored from a backup in which north has taught version 1."""
 
+import threading
 from contextlib import contextmanager
 from datetime import UTC, datetime, timedelta
 from types import SimpleNamespace
@@ -7,7 +8,12 @@ from types import SimpleNamespace
 import pytest
 
 from tests.operations.databases import database_url
-from tests.server.harness import STUDY, bearer, coordinator, problem
+from tests.server.harness import STUDY, bearer, coordinator, problem, wait_for
+from wardround.protocol.enrolment import Enrolled, Invitation
+from wardround.rest.client import Client
+from wardround_client import running
+from wardround_client.state import NodeKey, Offered, SiteState
+from wardround_client.work.jobs import Jobs
 from wardround_server.state import StateFolder
 from wardround_server.store import backup
 
@@ -43,6 +49,36 @@ def test_a_round_waits_for_the_sites_word_and_then_goes_on_without_what_it_withd
         version = client.version(client.ended(number)["version"])
         assert [result["domain"]["site"] for result in version["domains"]] == ["south"]
         assert client.kept() == [number] and confirm(client, history.tokens["north"]) == []
+
+
+def test_a_running_site_repeats_its_withdrawal_to_each_coordinator_that_it_meets(
+    restored, taught, history, tmp_path, monkeypatch
+):
+    site, token, hubs = SiteState(tmp_path / "site"), history.tokens["north"], [taught]
+    invitation = Invitation(url="https://hub", site="north", secret="", ca_pem="")
+    site.prepare_to_join(invitation)
+    site.join(invitation, NodeKey(), Enrolled(site="north", token=token))
+    site.record(offered := Offered(study="colours", name="main", folder=tmp_path / "scans", pixels="none"))
+
+    def request(method, path, headers=None, **options):
+        return hubs[-1].request(method, path, headers=(headers or {}) | bearer(token), **options).json()
+
+    connection = SimpleNamespace(url="https://hub", request=request, close=lambda: None)
+    monkeypatch.setattr("wardround_client.coordinator._client", lambda _: Client(connection))
+    node, stopping = SimpleNamespace(connected_since=None), threading.Event()
+    threading.Thread(target=running._keep_in_step, args=[site, node, Jobs(None), stopping], daemon=True).start()
+    try:
+        site.withdraw(offered)
+        wait_for(lambda: taught.states()["north/main"] == "withdrawn" and not site.untold_withdrawals(), "the news")
+        with restored() as client:
+            hubs.append(client)
+            node.connected_since = 1
+            wait_for(lambda: client.states()["north/main"] == "withdrawn", "the news to be repeated")
+            assert client.kept() == [] and client.audited("site.confirm")[-1]["subject"] == "north"
+    finally:
+        stopping.set()
+    with site.ledger() as ledger:
+        assert [sent.step for sent in ledger.departures()] == ["withdrawal", "confirmation"]
 
 
 def test_nothing_is_built_on_a_silent_site_until_a_coordinator_vouches_for_it(restored, history, monkeypatch):

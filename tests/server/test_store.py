@@ -1,20 +1,26 @@
+import shutil
 import tempfile
 from contextlib import suppress
+from pathlib import Path
 
 import pytest
+from alembic import command
 from alembic.autogenerate import compare_metadata
+from alembic.config import Config
 from alembic.migration import MigrationContext
 from hypothesis import given
 from hypothesis import strategies as st
-from sqlalchemy import text
+from sqlalchemy import MetaData, create_engine, text
 from sqlalchemy.exc import IntegrityError
 
 from tests.operations.databases import database_url
 from wardround.errors import MismatchError, WardroundError
 from wardround.protocol.labels import NewLabel
 from wardround.protocol.study import Study
+from wardround.protocol.views import RoundView
 from wardround_server.refusals import Conflict
-from wardround_server.store import audit, studies
+from wardround_server.state import sqlite_url
+from wardround_server.store import audit, rounds, sites, studies, versions
 from wardround_server.store.database import Database
 from wardround_server.store.tables import LabelRow, Row
 
@@ -27,6 +33,31 @@ def url(tmp_path):
 def test_the_migrations_make_the_tables_that_the_code_declares(url):
     with Database(url).engine.connect() as connection:
         assert compare_metadata(MigrationContext.configure(connection), Row.metadata) == []
+
+
+def test_the_rows_of_the_first_release_are_migrated_whole(url, tmp_path):
+    shutil.unpack_archive(Path(__file__).parents[1] / "released" / "0.1.0" / "coordinator.zip", tmp_path / "stored")
+    with create_engine(sqlite_url(tmp_path / "stored" / "coordinator.db")).connect() as stored:
+        (tables := MetaData()).reflect(stored)
+        assert stored.scalar(text("SELECT version_num FROM alembic_version")) == "0001"
+        tables.remove(tables.tables["alembic_version"])
+        rows = {table: stored.execute(table.select()).mappings().all() for table in tables.sorted_tables}
+    with create_engine(url).begin() as connection:
+        config = Config(attributes={"connection": connection})
+        config.set_main_option("script_location", "wardround_server.store:migrations")
+        command.upgrade(config, "0001")
+        for table in filter(rows.get, rows):
+            connection.execute(table.insert(), [dict(row) for row in rows[table]])
+        before = [connection.execute(table.select().order_by(*table.primary_key)).all() for table in rows]
+    with Database(url).writing() as session:
+        assert [session.execute(table.select().order_by(*table.primary_key)).all() for table in rows] == before
+        study = studies.get(session, "grain")
+        assert [
+            RoundView.model_validate(each, from_attributes=True).changes for each in rounds.page(session, study, 0, 9)
+        ] == [[], []]
+        assert [version.scores for version in versions.kept(session, study)] == [{}, {}]
+        assert not sites.unconfirmed(session)
+        assert study.first_free_number == 1
 
 
 def test_a_database_from_a_newer_release_is_refused(url):

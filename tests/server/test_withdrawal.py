@@ -7,7 +7,7 @@ from tests.server.harness import STUDY, bearer, coordinator, every_row, problem,
 from wardround.errors import RoundError
 from wardround.files import atomic_folder
 from wardround_server import computing
-from wardround_server.rounds.contributions import read_federation
+from wardround_server.rounds.stored import read_contributions
 from wardround_server.store import leftovers
 
 
@@ -39,8 +39,8 @@ def held_withdrawal(client, site):
 
 def test_a_site_withdraws_and_no_byte_of_its_release_stays(both, history, red_picture):
     folder = both.service.study("colours")[1]
-    north = read_federation(folder).contributions[0]
-    released = [north.means.means[0].tobytes(), north.factors.u_columns.tobytes()]
+    north = read_contributions(folder)[0]
+    released = [north.summary.means[0].tobytes(), north.summary.axes.tobytes()]
 
     def files_holding_it():
         files = both.service.state.models.rglob("*.*")
@@ -186,7 +186,7 @@ def test_a_rebuild_equals_a_federation_that_the_site_never_joined(both, history,
 
     def easts_b(client, version):
         [folder] = client.service.state.models.glob(f"*/{version['version']}")
-        return read_federation(folder).contributions[-1].factors.u_columns.tobytes()
+        return read_contributions(folder)[-1].factors.u_columns.tobytes()
 
     teach_east(both)
     dropped = both.version(both.ended(both.withdraw("south")["number"])["version"])

@@ -179,5 +179,6 @@ def _print_changes(round_: "RoundView") -> None:
 
 
 def _row(change: "Change") -> list[object]:
-    difference = change.note if change.points is None else f"{change.points:+.1f} points"
+    noise = f", with noise of {change.noise_points:.1f}" if change.noise_points else ""
+    difference = change.note if change.points is None else f"{change.points:+.1f} points{noise}"
     return [change.domain, change.before or "-", change.after or "-", difference]

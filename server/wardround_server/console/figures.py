@@ -54,6 +54,8 @@ class Results:
         self.gains = {domain: gain for domain, gain in gains.items() if gain}
         self.leaves_domains_out = WITHHELD in self.domains.values()
         self.labels, self._confusion = _pool(manifest, shown)
+        self.answers = [*self.labels, "Unfamiliar"][: self._confusion.shape[1]]
+        self.is_blurred = any(result.blurred for result in shown)
         self._withheld = withheld_classes(self._confusion.sum(axis=1))
         nothing = WITHHELD if self.leaves_domains_out else NO_CASES
         self.accuracy: Figure = Share.of(self._confusion) if shown else nothing
@@ -100,6 +102,7 @@ class ChangeRow:
     before: Figure
     after: Figure
     difference: float | str
+    noise: float = 0
 
 
 def change_rows(changes: Sequence[Change]) -> list[ChangeRow]:
@@ -112,7 +115,7 @@ def _change_row(change: Change) -> ChangeRow:
     after = figure_of(change.after)
     if change.points is None or after == WITHHELD:
         return ChangeRow(change.domain, figure_of(change.before), after, change.note or WITHHELD)
-    return ChangeRow(change.domain, figure_of(change.before), after, change.points / 100)
+    return ChangeRow(change.domain, figure_of(change.before), after, change.points / 100, change.noise_points / 100)
 
 
 def figure_of(score: Score | None) -> Figure:
@@ -127,9 +130,9 @@ def in_order(groups: Iterable[Iterable[str]]) -> list[str]:
 
 
 def _accuracy(result: DomainResult) -> Figure:
-    if result.confusion is None:
+    if result.answers is None:
         return "private" if result.epsilon else "did not report"
-    share = Share.of(np.array(result.confusion))
+    share = Share.of(result.answers)
     if share.cases < MIN_CASES:
         return WITHHELD if share.cases else NO_CASES
     return share
@@ -137,17 +140,24 @@ def _accuracy(result: DomainResult) -> Figure:
 
 def _gain(result: DomainResult) -> tuple[Share, Share] | None:
     """Alone, and with the study's model."""
-    together = Share.of(np.array(result.confusion))
-    return None if result.right_alone is None else (Share(result.right_alone, together.cases), together)
+    if result.answers is None or result.right_alone is None:
+        return None
+    together = Share.of(result.answers)
+    return (Share(result.right_alone, together.cases), together)
 
 
 def _pool(manifest: Manifest, results: Iterable[DomainResult]) -> tuple[list[str], np.ndarray]:
-    """The labels that the model has or that a test case has, and the summed [true, predicted] among them."""
+    """The labels that the model has or that a test case has, and the summed [true, answered] among them.
+
+    If any case was called unfamiliar, a last column counts those.
+    """
     labels = manifest.study.labels
-    confusion = sum((np.array(each.confusion) for each in results), np.zeros((len(labels), len(labels)), int))
-    tested = np.flatnonzero(confusion.sum(axis=0) + confusion.sum(axis=1)).tolist()
+    tables = [each.answers for each in results if each.answers is not None]
+    answers = sum(tables, np.zeros((len(labels), len(labels) + 1), int))
+    tested = np.flatnonzero(answers[:, :-1].sum(axis=0) + answers.sum(axis=1)).tolist()
     ids = sorted({support.label_id for support in manifest.trust.support}.union(tested))
-    return [labels[place].name for place in ids], confusion[np.ix_(ids, ids)]
+    columns = [*ids, len(labels)] if answers[:, -1].any() else ids
+    return [labels[place].name for place in ids], answers[np.ix_(ids, columns)]
 
 
 def withheld_classes(cases: np.ndarray) -> np.ndarray:
@@ -165,7 +175,7 @@ def withheld_cells(confusion: np.ndarray) -> np.ndarray:
     """[true, predicted] to a mask. A class's recall tells how many of its cases went wrong, so a lone thin cell
     takes the smallest other mistake of its row with it, even if that is zero.
     """
-    is_mistake = ~np.eye(len(confusion), dtype=bool)
+    is_mistake = ~np.eye(len(confusion), confusion.shape[1], dtype=bool)
     withheld = _is_thin(confusion) & is_mistake
     for true in np.flatnonzero(withheld.sum(axis=1) == 1):
         others = np.flatnonzero(is_mistake[true] & ~withheld[true])

@@ -1,5 +1,6 @@
 """What the coordinator's REST API answers. Its routes write these, and `wardround.Client` reads them."""
 
+import math
 from collections.abc import Iterable
 from datetime import date, datetime
 from typing import Any, Literal, Self
@@ -87,26 +88,30 @@ class Score(Frozen):
 
     right: int
     cases: int
+    deviation: float = Field(default=0, description="Of the noise that a protected site has added to `right`")
 
     @classmethod
     def of(cls, result: DomainResult) -> Self | None:
         """None for a domain that scored no case."""
         confusion = result.confusion or ()
         cases = sum(map(sum, confusion)) + sum(result.unfamiliar or ())
-        return cls(right=sum(row[label] for label, row in enumerate(confusion)), cases=cases) if cases else None
+        right = sum(row[label] for label, row in enumerate(confusion))
+        return cls(right=right, cases=cases, deviation=result.deviation) if cases else None
 
     @classmethod
     def pooled(cls, scores: Iterable[Self]) -> Self | None:
         scores = list(scores)
         right = sum(score.right for score in scores)
-        return cls(right=right, cases=sum(score.cases for score in scores)) if scores else None
+        cases = sum(score.cases for score in scores)
+        deviation = math.hypot(*(score.deviation for score in scores))
+        return cls(right=right, cases=cases, deviation=deviation) if scores else None
 
     @property
     def share(self) -> float:
         return self.right / self.cases
 
     def __str__(self) -> str:
-        return f"{100 * self.share:.1f}% of {self.cases}"
+        return f"{'about ' if self.deviation else ''}{100 * self.share:.1f}% of {self.cases}"
 
 
 class Change(Frozen):
@@ -117,6 +122,12 @@ class Change(Frozen):
     after: Score | None
     points: float | None = Field(description="The change of accuracy. Null unless both scored the same cases.")
     note: str | None = Field(description="Why there is nothing to compare")
+
+    @property
+    def noise_points(self) -> float:
+        """The deviation of `points` that comes from sites' noise."""
+        scores = [score for score in (self.before, self.after) if score]
+        return math.hypot(*(100 * score.deviation / score.cases for score in scores))
 
     @classmethod
     def pooled(cls, changes: Iterable[Self]) -> Self | None:
