@@ -8,5 +8,6 @@ from wardround.model.predictor import Predictor
 from wardround.model.vit.backbone import pin_backbone
 from wardround_server.rounds.rebuild import rebuild
 from wardround_server.rounds.run import run_round
+from wardround_server.rounds.stored import read_contributions
 
-__all__ = ["Predictor", "pin_backbone", "rebuild", "run_round"]
+__all__ = ["Predictor", "pin_backbone", "read_contributions", "rebuild", "run_round"]

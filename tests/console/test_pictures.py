@@ -130,7 +130,7 @@ def test_the_grid_has_every_site_at_every_version(hub):
 
 def test_ranks_are_for_coordinators_and_a_version_may_have_none(hub):
     ranks = table(hub.get(f"{PAGES}/versions/2").text, "Adapter ranks of south/main")
-    assert [row[0] for row in ranks[1:]] == ["Query", "Key", "Value", "Projection"]
+    assert [row[0] for row in ranks[1:]] == ["Query, key and value", "Projection"]
     assert np.mean([list(map(int, row[1:])) for row in ranks[1:]]) == hub.version(2)["domains"][1]["mean_rank"]
     assert "Adapter ranks" not in hub.get(f"{PAGES}/versions/2", headers=bearer(hub.token("clinician"))).text
     assert "Adapter ranks" not in hub.get(f"{STUDY}/models/2/card").text

@@ -16,7 +16,6 @@ from wardround_server.api import models, studies
 from wardround_server.api.access import NameInPath, NumberInPath, TheService, allow_like, guarded_router
 from wardround_server.console.figures import Results
 from wardround_server.console.pages import HEADERS, STATIC, Viewer, page_router, templates
-from wardround_server.rounds.stored import read_contributions
 from wardround_server.service import Coordinator, OneModel, Service
 from wardround_server.store import studies as stored_studies
 from wardround_server.store import versions
@@ -70,6 +69,8 @@ class Ranks:
 
 def read_ranks(coordinator: Coordinator, study: str, version: int) -> list[Ranks] | str:
     """Or the reason why there are none. The rest of the card is worth showing all the same."""
+    from wardround_server.computing import read_contributions
+
     with coordinator.database.reading() as session:
         folder = versions.folder_of(coordinator.state.models, stored_studies.get(session, study), version)
     try:
