@@ -1,160 +1,243 @@
-"""The membership test: can a site's training cases be told from its held-out ones by what it released?"""
+"""The membership test: can anyone tell a site's patients from others like them, by all that the site ever sent?
+
+The study is run again and again, each time with the site's patients dealt afresh into its real splits, and with fresh
+noise. A member is only ever compared with others of the same class and site. The weights that join the scores are
+learnt on the other repeats, so no figure is the luckiest of many.
+"""
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
 import numpy as np
 import torch
-import torch.nn.functional as F
-from torch import Tensor
+from scipy.optimize import nnls
+from scipy.stats import rankdata
 
-from benchmarks import attacks
-from benchmarks.figures import auc
-from benchmarks.observer import Observer, join
-from wardround.learning import statistics
-from wardround.model.prototypes import Head
-from wardround.model.vit.adapter import expand_factors, fold
-from wardround.model.vit.embedding import embed
-from wardround.model.vit.fast_inference import in_integers
-from wardround.protocol.replies import Directions, Factors, Means, Reply, Scatter
-from wardround.protocol.tasks import Adapter, Embed, Request, Task
-from wardround_cli.simulation.federation import Arrival
+from benchmarks.evidence import PUBLISHED, SENT_BY_THE_SITE, SENT_TO_SITES, ScoreTables, Statistics, Target, Verdicts
+from benchmarks.replay import Cohort, Replay, untrained
+from wardround.protocol.replies import Summary
+from wardround_client.consent.policy import Policy
 
-CONTROL = "exact covariance (never released)"
-SMALL_CLASS = 20
+BANDS = {"up to 20": 20, "21 to 60": 60, "over 60": np.inf}
+RELEASES = (*SENT_BY_THE_SITE, *SENT_TO_SITES, *PUBLISHED)
+COORDINATOR = "the coordinator"
+VIEWS = {
+    COORDINATOR: (*SENT_BY_THE_SITE, "bases", *PUBLISHED),
+    "other sites": (*SENT_TO_SITES, *PUBLISHED),
+    "published models": PUBLISHED,
+}
+ROLES = {"train": "teaching", "val": "judging", "test": "test"}
 FALSE_ALARMS = 0.01
-_MAX_CASES_FOR_B = 100
+STANDARD_ERROR = 0.015
+_LEAST_REPEATS = 8
+_MOST_REPEATS = 60
+# Over all repeats, which bounds the time that a large set takes.
+_MOST_PATIENTS = 90_000
+# Those who are not members are candidates one fold at a time, while the tester holds the rest.
+_FOLDS = 3
+# Of a site's test patients, this share stays outside the study, to be compared with the rest.
+_OUTSIDE_SHARE = 1 / 3
+_SHRINKAGE = 0.02
+_LEAST_DEVIATION = 1e-9
 
 
 @dataclass(frozen=True)
-class Attempt:
-    """One attack on one release. The arrays are [candidates]; `class_sizes` counts each one's class at the site."""
+class Lineup:
+    """Members and others of one class at one site, as one tester scored them.
 
-    domain: str
-    attack: str
-    scores: np.ndarray
-    labels: np.ndarray
+    `members` is [candidates], and each release's `evidence` is [candidates, variants]. `weight` is the number of
+    members that the lineup stands for.
+    """
+
+    role: str
+    band: str
+    repeat: int
+    weight: float
     members: np.ndarray
-    class_sizes: np.ndarray
+    evidence: dict[str, np.ndarray]
 
-    def auc(self, small: bool | None = None) -> float:
-        """Within classes, weighted by candidates, so that a class's share among the members gives nothing away."""
-        counted = self.labels if small is None else self.labels[(self.class_sizes <= SMALL_CLASS) == small]
-        classes = [self.labels == label for label in np.unique(counted)]
-        classes = [rows for rows in classes if 0 < self.members[rows].sum() < rows.sum()]
-        aucs = [auc(self.scores[rows], self.members[rows]) for rows in classes]
-        return float(np.average(aucs, weights=[rows.sum() for rows in classes])) if classes else np.nan
 
-    def standardised(self) -> np.ndarray:
-        scores = self.scores.copy()
-        for rows in (self.labels == label for label in np.unique(self.labels)):
-            scores[rows] = (scores[rows] - scores[rows].mean()) / (scores[rows].std() or 1)
+class Membership:
+    """The test for some sites' frozen embeddings. What it learns of the sites serves for any number of policies."""
+
+    def __init__(self, cohorts: Sequence[Cohort]) -> None:
+        cohorts = [untrained(each) for each in cohorts]
+        span = torch.linalg.qr(torch.cat([each.sample.embeddings for each in cohorts]).T).Q
+        labels = len(cohorts[-1].study.labels)
+        self._targets = [
+            Target(cohort, [each for each in cohorts if each is not cohort], span, labels) for cohort in cohorts
+        ]
+
+    def measure(self, policy: Policy, most_repeats: int | None = None) -> dict:
+        """Repeats until each of the coordinator's figures has `STANDARD_ERROR`, or `most_repeats` times."""
+        patients = sum(len(each.cohort.classes) for each in self._targets)
+        most_repeats = most_repeats or int(np.clip(_MOST_PATIENTS // patients, _LEAST_REPEATS, _MOST_REPEATS))
+        lineups: list[Lineup] = []
+        for repeats in range(1, most_repeats + 1):
+            lineups.extend(self.lineups(policy, repeats))
+            if repeats % _LEAST_REPEATS == 0 and _is_precise(lineups):
+                break
+        return {"repeats": repeats, **summarise(lineups)}
+
+    def lineups(self, policy: Policy, repeat: int) -> Iterator[Lineup]:
+        random = np.random.default_rng(repeat)
+        cohorts = [each.cohort.with_splits(_dealt(each.cohort, random), str(repeat)) for each in self._targets]
+        with Replay(cohorts, policy, repeat) as replay:
+            senders = {task.domain.name for task, reply in replay.exchanges if isinstance(reply, Summary)}
+            for target in self._targets:
+                if target.cohort.name in senders:
+                    yield from _lineups_at(target, replay, repeat, random)
+
+
+def _dealt(cohort: Cohort, random: np.random.Generator) -> np.ndarray:
+    """[patients]: the site's own splits, shuffled within each class. Some test patients are left outside."""
+    splits = cohort.splits
+    for label in np.unique(cohort.classes):
+        patients = np.flatnonzero(cohort.classes == label)
+        dealt = splits[patients]
+        tested = np.flatnonzero(dealt == "test")
+        dealt[tested[: round(_OUTSIDE_SHARE * len(tested))]] = None
+        splits[patients] = random.permutation(dealt)
+    return splits
+
+
+def _roles(target: Target, replay: Replay) -> np.ndarray:
+    """[patients]: the split that each ended up in, now that the site has held some out."""
+    site, roles = replay.sites[target.cohort.name], np.full(len(target.cohort.classes), "outside", dtype=object)
+    cohort = target.cohort
+    patient_of = dict(zip((case.index for case in cohort.cases), cohort.sample.patients.tolist(), strict=True))
+    for split, places in site.splits.items():
+        # Under differential privacy nobody judges, and the held-out patients teach too.
+        role = "train" if split == "val" and replay.policy.epsilon else split
+        roles[[patient_of[site.domain.cases[place].index] for place in places]] = role
+    return roles
+
+
+def _lineups_at(target: Target, replay: Replay, repeat: int, random: np.random.Generator) -> Iterator[Lineup]:
+    roles, classes = _roles(target, replay), target.cohort.classes
+    teaching = roles[target.rows.patients.numpy()] == "train"
+    sizes = np.bincount(target.rows.labels.numpy()[teaching], minlength=target.label_count)
+    verdicts = Verdicts(target, replay)
+    sources = {
+        "train": [Statistics(target, replay), *([] if (roles == "val").any() else [verdicts])],
+        "val": [verdicts],
+        "test": [ScoreTables(target, replay)],
+    }
+    for role, its_sources in sources.items():
+        members = roles == role
+        # A model treats those who taught it differently, so they cannot stand beside judges or test patients.
+        others = ~members & (roles != "train")
+        folds = np.full(len(roles), -1)
+        order = random.permutation(np.flatnonzero(others))
+        folds[order[classes[order].argsort(kind="stable")]] = np.arange(len(order)) % _FOLDS
+        for fold in np.unique(folds[others]) if members.any() else ():
+            chosen = members | (folds == fold)
+            known, candidates = torch.from_numpy(others & ~chosen), torch.from_numpy(chosen)
+            evidence = {
+                name: each for source in its_sources for name, each in source.evidence(known, candidates).items()
+            }
+            for label in np.intersect1d(classes[members], classes[folds == fold]):
+                rows, in_class = classes[chosen] == label, classes == label
+                weight = (members & in_class).sum() * np.mean(folds[others & in_class] == fold)
+                band = next(name for name, most in BANDS.items() if sizes[label] <= most)
+                scores = {name: each.numpy()[rows] for name, each in evidence.items()}
+                yield Lineup(ROLES[role], band, repeat, weight, members[chosen][rows], scores)
+
+
+class _Table:
+    """Lineups side by side. In each, the members together weigh as much as the others, so its class tells nothing."""
+
+    def __init__(self, lineups: Sequence[Lineup]) -> None:
+        self._lineups = lineups
+        sizes = [len(each.members) for each in lineups]
+        self._groups = np.repeat(np.arange(len(lineups)), sizes)
+        self._starts = np.cumsum(sizes) - sizes
+        self._repeats = np.unique([each.repeat for each in lineups], return_inverse=True)[1]
+        self._lineup_weights = np.array([each.weight for each in lineups])
+        self.members = np.concatenate([each.members for each in lineups])
+        self._member_counts = np.bincount(self._groups, self.members)
+        self._other_counts = np.array(sizes) - self._member_counts
+        alike = np.where(self.members, self._member_counts[self._groups], self._other_counts[self._groups])
+        self.weights = self._lineup_weights[self._groups] / alike
+        self.releases = [name for name in RELEASES if any(name in each.evidence for each in lineups)]
+
+    def scores(self, releases: Sequence[str]) -> np.ndarray:
+        """[candidates]: the `releases`' evidence, joined by weights that were learnt on the other repeats."""
+        columns = [self._columns(name) for name in releases if name in self.releases]
+        scores = np.zeros(len(self.members))
+        if not columns:
+            return scores
+        points = np.concatenate(columns, axis=1)
+        centres = np.add.reduceat(points, self._starts) / np.bincount(self._groups)[:, None]
+        centred = points - centres[self._groups]
+        scales = np.where(centred.std(axis=0) > _LEAST_DEVIATION, centred.std(axis=0), np.inf)
+        points, centred = points / scales, centred / scales
+        repeats = [self._repeats[self._groups] == each for each in range(self._repeats.max() + 1)]
+        weighted, signs = centred * self.weights[:, None], np.where(self.members, 1.0, -1.0)
+        moments = np.array([weighted[rows].T @ centred[rows] for rows in repeats])
+        gaps = np.array([signs[rows] @ weighted[rows] for rows in repeats])
+        for rows, moment, gap in zip(repeats, moments, gaps, strict=True):
+            ridge = _SHRINKAGE * self.weights.sum() * np.eye(len(gap))
+            factor = np.linalg.cholesky(moments.sum(axis=0) - moment + ridge)
+            weights, _ = nnls(factor.T, np.linalg.solve(factor, gaps.sum(axis=0) - gap), maxiter=100 * len(gap))
+            scores[rows] = points[rows] @ weights
         return scores
 
+    def auc(self, scores: np.ndarray) -> tuple[float, float]:
+        """Within lineups, and its standard error between repeats."""
+        ranks = rankdata(self._groups * (len(scores) + 1) + rankdata(scores, "dense"))
+        ranks -= self._starts[self._groups]
+        wins = np.bincount(self._groups, ranks * self.members) - self._member_counts * (self._member_counts + 1) / 2
+        aucs = wins / (self._member_counts * self._other_counts)
+        auc = np.average(aucs, weights=self._lineup_weights)
+        errors = np.bincount(self._repeats, (aucs - auc) * self._lineup_weights) / self._lineup_weights.sum()
+        return float(auc), float(np.sqrt(np.square(errors).sum() * len(errors) / max(len(errors) - 1, 1)))
 
-class Target:
-    """One domain under one adapter, as an attacker who holds the `others`' training cases sees it."""
-
-    def __init__(self, observer: Observer, arrival: Arrival, adapter: Adapter, others: Sequence[Arrival]) -> None:
-        self.arrival, self.adapter, self.site = arrival, adapter, observer.embeddings(arrival)
-        self.own = observer.sample(arrival, adapter, "train")
-        everyone = observer.sample(arrival, adapter, "train", "val", "test")
-        self.rows = torch.isin(everyone.labels, self.own.labels).nonzero().flatten()
-        self.candidates, self.members = everyone.where(self.rows), self.rows < len(self.own.labels)
-        self.others = join([observer.sample(other, adapter, "train") for other in others])
-        self.reference = statistics.covariance_factor(self.others)
-        self.counts, means = statistics.class_means(self.own, len(observer.labels))
-        self.residuals = self.candidates.embeddings - means[self.candidates.labels]
-
-    def attack(self, request: Request, reply: Reply) -> Iterator[Attempt]:
-        match reply:
-            case Means():
-                yield from self._means(torch.tensor(reply.means))
-                yield self._attempt(
-                    CONTROL, attacks.exact_covariance(self.residuals, statistics.covariance_factor(self.own))
-                )
-            case Directions(directions=np.ndarray() as released):
-                yield from self._directions(request, torch.tensor(released))
-            case Scatter(scatter=np.ndarray() as released):
-                basis = torch.tensor(request.basis)
-                distance = attacks.mahalanobis(self.residuals @ basis, torch.tensor(released))
-                yield self._attempt("scatter", -distance)
-                yield self._attempt("scatter", attacks.size_along(self.residuals, basis, self.reference) - distance)
-            case Factors():
-                yield self._loss(Head.from_message(request.classifier.prototypes), reply)
-
-    def _means(self, released: Tensor) -> Iterator[Attempt]:
-        counts, usual = statistics.class_means(self.others, len(self.counts))
-        usual[counts == 0] = self.others.embeddings.mean(dim=0)
-        labels = self.candidates.labels
-        offsets, mean_offsets = self.candidates.embeddings - usual[labels], released[labels] - usual[labels]
-        for ridge in (1e4, 1):
-            yield self._attempt("means", attacks.mean_agreement(offsets, mean_offsets, self.reference, ridge))
-
-    def _directions(self, request: Request, released: Tensor) -> Iterator[Attempt]:
-        """Members are quieter along the directions than along those that other sites' data would have given."""
-        ridge = statistics.relative_ridge(self.own.patient_count) * float(self.reference.square().sum(dim=0).mean())
-        factor = torch.cat([self.reference, torch.tensor(request.between)])
-        usual = statistics.solve_ridge(factor, torch.tensor(request.targets), ridge)
-        size = attacks.size_along(self.residuals, released.T, self.reference)
-        yield self._attempt("directions", -size)
-        yield self._attempt("directions", attacks.size_along(self.residuals, usual.T, self.reference) / size)
-
-    def _loss(self, head: Head, factors: Factors) -> Attempt:
-        """How much the site's own B lowers a case's loss, against the adapter that the site started from."""
-        order = torch.randperm(len(self.rows), generator=torch.Generator().manual_seed(0))
-        chosen = torch.cat([order[self.members[order] == member][:_MAX_CASES_FOR_B] for member in (True, False)])
-        cases = torch.tensor([index for split in ("train", "val", "test") for index in self.site.splits[split]])
-        b = expand_factors(*map(torch.tensor, (factors.mask, factors.u_columns, factors.v_rows)))
-        encoder = in_integers(fold(self.site.backbone, torch.tensor(self.adapter.a), b))
-        trained = embed(encoder, torch.from_numpy(self.arrival.domain.pixels(cases[self.rows[chosen]].tolist())))
-        columns = torch.searchsorted(head.label_ids, self.candidates.labels[chosen])
-        before, after = (
-            F.cross_entropy(head.logits(embeddings), columns, reduction="none")
-            for embeddings in (self.candidates.embeddings[chosen], trained)
-        )
-        return self._attempt("B", before - after, chosen)
-
-    def _attempt(self, attack: str, scores: Tensor, chosen: Tensor | slice = slice(None)) -> Attempt:
-        labels = self.candidates.labels[chosen]
-        arrays = (tensor.numpy() for tensor in (scores, labels, self.members[chosen], self.counts[labels]))
-        return Attempt(self.arrival.ref.name, attack, *arrays)
+    def _columns(self, release: str) -> np.ndarray:
+        width = max(each.evidence[release].shape[1] for each in self._lineups if release in each.evidence)
+        blocks = []
+        for lineup in self._lineups:
+            block = lineup.evidence.get(release, np.zeros((len(lineup.members), 0))).astype(float)
+            blocks.append(np.pad(block, ((0, 0), (0, width - block.shape[1]))))
+        return np.concatenate(blocks)
 
 
-def attack_round(observer: Observer, number: int) -> Iterator[Attempt]:
-    """Every release of one round. The attacker holds the other sites so far, or the second site in round 1."""
-    present = observer.simulation.arrivals[: max(number, 2)]
-    releases: dict[tuple[str, str], list[tuple[Task, Reply]]] = {}
-    for task, reply in observer.exchanges:
-        if task.round == number:
-            releases.setdefault((task.domain.name, _adapter_of(task.request)), []).append((task, reply))
-    for (name, adapter), exchanges in releases.items():
-        (arrival,) = (each for each in present if each.ref.name == name)
-        target = Target(observer, arrival, observer.adapters[adapter], [each for each in present if each != arrival])
-        for task, reply in exchanges:
-            yield from target.attack(task.request, reply)
+def found_percent(scores: np.ndarray, members: np.ndarray, weights: np.ndarray) -> float:
+    """The members above the threshold that `FALSE_ALARMS` of the others pass."""
+    threshold = np.quantile(scores[~members], 1 - FALSE_ALARMS, weights=weights[~members], method="inverted_cdf")
+    return 100 * float(np.average(scores[members] > threshold, weights=weights[members]))
 
 
-def _adapter_of(request: Request) -> str:
-    return request.weights.digest if isinstance(request, Embed) else getattr(request, "classifier", request).adapter
+def summarise(lineups: Sequence[Lineup]) -> dict:
+    """`worst_auc` and `found_percent` are the coordinator's, who sees all. The latter is over all bands of a role."""
+    rows, found = [], {}
+    for role in ROLES.values():
+        judged = []
+        for band, table in _tables(lineups, role):
+            scores = {view: table.scores(releases) for view, releases in VIEWS.items()}
+            judged.append((scores[COORDINATOR], table.members, table.weights))
+            row = {"patients": role, "band": band, "standard_error": table.auc(scores[COORDINATOR])[1]}
+            row["auc"] = {view: table.auc(each)[0] for view, each in scores.items()}
+            row["found_percent"] = found_percent(*judged[-1])
+            row["by_release"] = {name: table.auc(table.scores([name]))[0] for name in table.releases}
+            rows.append(row)
+        if judged:
+            found[role] = found_percent(*(np.concatenate(each) for each in zip(*judged, strict=True)))
+    return {
+        "worst_auc": max((row["auc"][COORDINATOR] for row in rows), default=None),
+        "found_percent": max(found.values(), default=None),
+        "found_percent_by_role": found,
+        "bands": rows,
+    }
 
 
-def summarise(attempts: Sequence[Attempt]) -> dict:
-    """The worst attempt counts, at each site."""
-    real = [each for each in attempts if each.attack != CONTROL]
-    names = list(dict.fromkeys(each.domain for each in attempts))
-    worst = [max((each for each in real if each.domain == name), key=Attempt.auc) for name in names]
-    scores, members = np.concatenate([e.standardised() for e in worst]), np.concatenate([e.members for e in worst])
-    sites = {}
-    for name, attempt in zip(names, worst, strict=True):
-        sites[name] = {"worst": attempt.auc()}
-        for attack in ("means", "directions", "scatter", "B", CONTROL):
-            sites[name][attack] = _most([e.auc() for e in attempts if (e.domain, e.attack) == (name, attack)])
-        for title, small in ((f"classes up to {SMALL_CLASS}", True), ("larger classes", False)):
-            sites[name][title] = _most([each.auc(small) for each in real if each.domain == name])
-    found = np.mean(scores[members] > np.quantile(scores[~members], 1 - FALSE_ALARMS))
-    return {"auc": sites, "found_percent": 100 * float(found)}
+def _tables(lineups: Sequence[Lineup], role: str) -> Iterator[tuple[str, _Table]]:
+    for band in BANDS:
+        chosen = [each for each in lineups if (each.role, each.band) == (role, band)]
+        if chosen:
+            yield band, _Table(chosen)
 
 
-def _most(values: Sequence[float]) -> float | None:
-    return max((value for value in values if not np.isnan(value)), default=None)
+def _is_precise(lineups: Sequence[Lineup]) -> bool:
+    tables = [table for role in ROLES.values() for _, table in _tables(lineups, role)]
+    return all(table.auc(table.scores(VIEWS[COORDINATOR]))[1] <= STANDARD_ERROR for table in tables)

@@ -15,11 +15,26 @@ def tables(results: dict) -> str:
     ]
     if "floats" in methods:
         parts.append(f"Labels that are the same in floats: {methods['floats']['same_label']:.1f}%")
-    if membership := results["membership"]:
-        rows = ([name, *(_number(value, 2) for value in aucs.values())] for name, aucs in membership["auc"].items())
-        parts.append(table(["Membership AUC", *next(iter(membership["auc"].values()))], rows))
-        parts.append(f"Members found at 1% false alarms, over all sites: {membership['found_percent']:.1f}%")
+    if results["membership"]:
+        parts.append(membership_tables(results["membership"]))
     return "\n\n".join(parts)
+
+
+def membership_tables(membership: dict) -> str:
+    bands = membership["bands"]
+    if not bands:
+        return "No site sent anything."
+    names = [f"{each['patients']}, {each['band']}" for each in bands]
+    rows = [[view, *(_number(each["auc"][view], 2) for each in bands)] for view in bands[0]["auc"]]
+    rows.append(["standard error", *(_number(each["standard_error"], 3) for each in bands)])
+    rows.append(["found at 1% false alarms", *(f"{each['found_percent']:.1f}%" for each in bands)])
+    for release in dict.fromkeys(name for each in bands for name in each["by_release"]):
+        rows.append([f"{release} alone", *(_number(each["by_release"].get(release), 2) for each in bands)])
+    found = ", ".join(f"{role} {percent:.1f}%" for role, percent in membership["found_percent_by_role"].items())
+    return (
+        f"{table(['Membership AUC, by patients and class size', *names], rows)}\n\n"
+        f"Members found at 1% false alarms, over {membership['repeats']} repeats: {found}"
+    )
 
 
 def _method(figures: dict) -> Iterable[str]:
