@@ -53,3 +53,9 @@ def pictures(size_px):
 
 def normalised(pixels, mean=MEAN, std=STD):
     return (pixels / 255 - torch.tensor(mean).view(3, 1, 1)) / torch.tensor(std).view(3, 1, 1)
+
+
+def random_a(shape, rank):
+    """An adapter's input side, with orthonormal rows."""
+    noise = torch.randn(shape.depth, 2, shape.width, rank, generator=torch.Generator().manual_seed(0))
+    return torch.linalg.qr(noise).Q.mT.contiguous()

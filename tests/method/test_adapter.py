@@ -7,30 +7,36 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
-from wardround.learning.merge import fuse, fusion_alpha, merge_b
-from wardround.model.vit.adapter import DynamicRank, active_factors, expand_factors, make_a
-from wardround.model.vit.encoder import Architecture
+from wardround.learning.merge import MAX_MERGED_RANK, fuse, fusion_alpha, merge_b
+from wardround.model.vit.adapter import LAYER_OF, DynamicRank, active_factors, expand_factors, update_norms
 
 LN3 = math.log(3)  # sigmoid(LN3) = 3/4, with a slope of 3/16
+NO_BOUND = torch.tensor(math.inf)
+
+
+def adapter_of(depth, width, max_rank, min_rank, weight_rms=0.023):
+    return DynamicRank(torch.full((depth, 4), weight_rms), width, max_rank, min_rank, torch.Generator().manual_seed(0))
 
 
 def adapter_with(scores, min_rank=1):
-    adapter = DynamicRank(depth=1, width=2, max_rank=len(scores), min_rank=min_rank)
+    adapter = adapter_of(depth=1, width=2, max_rank=len(scores), min_rank=min_rank)
     adapter.scores.data[:] = torch.tensor(scores)
     return adapter
 
 
-def test_a_has_orthonormal_rows_and_follows_its_seed():
-    shape = Architecture(16, 2, 2, 32, 8, 4, (0.5,) * 3, (0.5,) * 3)
-    a = make_a(shape, rank=4, seed=3)
-    torch.testing.assert_close(a @ a.mT, torch.eye(4).expand(2, 2, 4, 4))
-    assert torch.equal(a, make_a(shape, 4, seed=3))
-    assert not torch.equal(a, make_a(shape, 4, seed=4))
+def product(update):
+    a, b = update
+    return b @ a[:, LAYER_OF]
+
+
+def random_update(rank, seed, width=12):
+    generator = torch.Generator().manual_seed(seed)
+    return torch.randn(2, 2, rank, width, generator=generator), torch.randn(2, 4, width, rank, generator=generator)
 
 
 def test_b_starts_at_zero_with_every_rank_active():
-    adapter = DynamicRank(2, 8, max_rank=6, min_rank=2)
-    assert not adapter().any()
+    adapter = adapter_of(2, 8, max_rank=6, min_rank=2)
+    assert not product(adapter()).any()
     assert adapter.mask().all()
 
 
@@ -54,22 +60,36 @@ def test_b_keeps_the_active_directions_and_scales_them_up():
     adapter = adapter_with([1.0, -1.0])
     adapter.u.data[:] = torch.tensor([[1.0, 10], [2, 20]])
     adapter.v.data[:] = torch.tensor([[3.0, 4], [50, 60]])
-    # One of two ranks is active, so B = 2 * [1, 2]^T [3, 4].
-    assert adapter()[0, 3].tolist() == [[6, 8], [12, 16]]
+    # One rank is active, so B = 8 * [1, 2]^T [3, 4].
+    assert product(adapter())[0, 3].flatten().tolist() == pytest.approx([24, 32, 48, 64])
+
+
+def test_b_follows_the_size_of_the_weights_that_it_changes():
+    small, large = (adapter_of(1, 4, 2, 2, weight_rms) for weight_rms in (0.002, 0.1))
+    small.u.data[:] = large.u.data[:] = 1
+    torch.testing.assert_close(50 * product(small()), product(large()))
 
 
 @given(st.integers(0, 1000), st.integers(1, 6))
 def test_the_factors_that_travel_rebuild_b(seed, min_rank):
     torch.manual_seed(seed)
-    adapter = DynamicRank(2, 5, max_rank=6, min_rank=min_rank)
+    adapter = adapter_of(2, 5, max_rank=6, min_rank=min_rank)
     for weight in (adapter.u, adapter.v, adapter.scores):
         weight.data.normal_()
     adapter.u.data /= 100
-    mask, u_columns, v_rows = active_factors(adapter)
+    mask, u_columns, v_rows = active_factors(adapter, NO_BOUND)
     assert mask.sum(dim=-1).min() >= min_rank
-    assert u_columns.dtype == torch.float16
-    assert len(u_columns) == len(v_rows) == mask.sum()
-    torch.testing.assert_close(expand_factors(mask, u_columns, v_rows), adapter(), atol=5e-4, rtol=0.002)
+    assert (u_columns.dtype, len(v_rows)) == (torch.float16, mask.sum())
+    rebuilt = product(expand_factors(mask, u_columns, v_rows))
+    torch.testing.assert_close(rebuilt, product(adapter()), atol=1e-3, rtol=0.002)
+
+
+def test_a_site_shrinks_its_own_b_to_the_bound():
+    adapter = adapter_of(depth=1, width=16, max_rank=4, min_rank=4)
+    adapter.u.data[0, 0], adapter.u.data[0, 1] = 5.0, 0.01
+    small = float(torch.linalg.matrix_norm(product(adapter()).detach())[0, 1])
+    sent = expand_factors(*active_factors(adapter, torch.full((1, 4), 2.0)))
+    assert update_norms(*sent)[0].tolist() == pytest.approx([2, small, 0, 0], rel=2e-3)
 
 
 @pytest.mark.parametrize(("progress", "alpha"), [(0, 0.1), (1 / 3, 0.325), (0.5, 0.55), (1, 1)])
@@ -78,13 +98,21 @@ def test_alpha_rises_on_a_cosine(progress, alpha):
 
 
 def test_fusion_adds_what_is_left_of_the_merged_b():
-    assert fuse(torch.tensor(2.0), torch.tensor(8.0), alpha=0.25) == 8
-    assert fuse(torch.tensor(2.0), torch.tensor(8.0), alpha=1) == 2
+    own, merged = random_update(2, seed=0), random_update(3, seed=1)
+    torch.testing.assert_close(product(fuse(own, merged, alpha=0.25)), product(own) + 0.75 * product(merged))
 
 
-@pytest.mark.parametrize(
-    ("values", "cases", "merged"),
-    [([5], [7], 5), ([1, 5], [30, 10], 2 * math.sqrt(2)), ([1, 2, 3, 4, 10], [1] * 5, 4 * 2)],
-)
-def test_the_merge_is_a_weighted_mean_times_the_gain(values, cases, merged):
-    assert merge_b(map(torch.tensor, values), cases, max_gain=2).item() == pytest.approx(merged)
+@pytest.mark.parametrize(("cases", "gain"), [([7], 1), ([30, 10], math.sqrt(2)), ([1, 2, 3, 4, 10], 2)])
+def test_the_merge_is_a_weighted_mean_times_the_gain(cases, gain):
+    updates = [random_update(2, seed) for seed in range(len(cases))]
+    mean = sum(count * product(update) for count, update in zip(cases, updates, strict=True)) / sum(cases)
+    merged = merge_b(updates, cases, max_gain=2)
+    assert merged[0].shape[2] == 2 * len(cases)
+    torch.testing.assert_close(product(merged), gain * mean, atol=1e-4, rtol=0)
+
+
+def test_the_merge_of_very_many_keeps_its_strongest_part():
+    updates = [random_update(8, seed, width=100) for seed in range(10)]
+    merged = merge_b(updates, [1000] + [1] * 9, max_gain=1)
+    assert merged[0].shape[2] == MAX_MERGED_RANK
+    torch.testing.assert_close(product(merged), product(updates[0]), atol=0.3, rtol=0)

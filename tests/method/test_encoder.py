@@ -8,7 +8,8 @@ import torch
 import torch.nn.functional as F
 import transformers
 
-from wardround.model.vit.adapter import fold, make_a
+from tests.method.saved_models import random_a
+from wardround.model.vit.adapter import fold
 from wardround.model.vit.backbone import backbone_sha256, load_backbone
 from wardround.model.vit.embedding import embed
 from wardround.model.vit.pooling import join_views, pool
@@ -68,7 +69,7 @@ def test_a_timm_vit_equals_transformers(tiny_backbone, tmp_path, size_px):
 def test_a_folded_adapter_equals_its_branch_and_leaves_the_backbone_alone(tiny_backbone, layer):
     encoder, pixels = load(tiny_backbone), pictures(32)
     before = pool(encoder(pixels))
-    a, b = make_a(encoder.shape, 8, seed=0), torch.zeros(4, 4, 32, 8)
+    a, b = random_a(encoder.shape, 8), torch.zeros(4, 4, 32, 8)
     b[:, layer] = torch.randn(4, 32, 8, generator=torch.Generator().manual_seed(2))
     folded = pool(fold(encoder, a, b)(pixels))
     torch.testing.assert_close(folded, pool(encoder(pixels, a, b)), atol=1e-5, rtol=0)

@@ -1,9 +1,9 @@
 import pytest
 import torch
 
+from tests.method.saved_models import random_a
 from wardround.model.prototypes import Head
 from wardround.model.vit import int8
-from wardround.model.vit.adapter import make_a
 from wardround.model.vit.embedding import embed
 from wardround.model.vit.encoder import Architecture, Encoder
 from wardround.model.vit.network import CLOSE_CALL, Network
@@ -20,7 +20,7 @@ def network():
     encoder.blocks[0].fc2.bias[:2] = 8
     for block in encoder.blocks:
         block.norm1.weight.uniform_(0.5, 2), block.norm2.bias.normal_(0, 0.2)
-    return Network(encoder, make_a(encoder.shape, 4, seed=0), 0.05 * torch.randn(4, 4, 384, 4))
+    return Network(encoder, random_a(encoder.shape, 4), 0.05 * torch.randn(4, 4, 384, 4))
 
 
 @pytest.fixture(scope="module")
@@ -38,7 +38,7 @@ def test_an_mlp_that_does_not_divide_into_groups_still_embeds_rightly(pixels):
     torch.manual_seed(0)
     encoder = Encoder(Architecture(384, 4, 6, 520, 8, 4, (0.5,) * 3, (0.5,) * 3))
     encoder.stem.class_token.normal_(0, 0.1), encoder.stem.positions.normal_(0, 0.1)
-    network = Network(encoder, make_a(encoder.shape, 4, seed=0), torch.zeros(4, 4, 384, 4))
+    network = Network(encoder, random_a(encoder.shape, 4), torch.zeros(4, 4, 384, 4))
     torch.testing.assert_close(network.embed(pixels), embed(encoder, pixels), atol=1e-5, rtol=0)
 
 

@@ -1,4 +1,4 @@
-"""Statistics and whitening, against hand calculations and plain NumPy."""
+"""From the domains' releases to a classifier, against hand calculations and plain NumPy."""
 
 import math
 
@@ -7,140 +7,131 @@ import pytest
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
-from wardround.learning.whitening import Pooled, build_basis, build_head, pool_means
 
-from wardround.learning import calibration, metrics, statistics
+from tests.method.patients import FEATURES, LIMIT, draw, share_right, statistics_of, summary_of
 from wardround.learning.accuracy import accuracy, balanced_accuracy
-from wardround.learning.statistics import Sample
-
-
-def sample(embeddings, labels, patients=None):
-    patients = range(len(labels)) if patients is None else patients
-    return Sample(*map(torch.as_tensor, (np.float32(embeddings), labels, list(patients))))
-
-
-def random_sample(cases, features, seed=0):
-    random = np.random.default_rng(seed)
-    return sample(random.normal(size=(cases, features)) * np.linspace(1, 3, features), np.arange(cases) % 2)
-
-
-def covariance(of):
-    return np.mean([np.cov(of.embeddings[of.labels == label].numpy().T, bias=True) for label in (0, 1)], axis=0)
-
-
-def two_classes():
-    """Means at (3, 1) and (-1, 1), with three times as many cases in the first."""
-    means = torch.tensor([[3.0, 1], [0, 0], [-1, 1]])
-    return Pooled(torch.tensor([30, 0, 10]), means, between=torch.tensor([[0.0, 4]]), mean_variance=1)
-
-
-def head_of_two():
-    return build_head(two_classes(), torch.eye(2), torch.tensor([[4.0, 0], [0, 9]]), prior_weight=0.5)
+from wardround.learning.agreement import Agreement, Separation
+from wardround.learning.estimate import MAX_BASIS_WIDTH, Estimate
+from wardround.learning.familiarity import familiar_regions, is_unfamiliar
+from wardround.learning.statistics import Sample, folds_of
+from wardround.protocol.tasks import Statistics
 
 
 def test_a_patient_with_many_cases_counts_once_in_a_mean():
-    counts, means = statistics.class_means(sample([[0], [2], [4], [10], [7]], [0, 0, 0, 0, 2], [0, 0, 0, 1, 0]), 4)
-    assert counts.tolist() == [4, 0, 1, 0]
-    assert means.flatten().tolist() == pytest.approx([6, 0, 7, 0])
+    points = torch.tensor([[0.0], [2], [4], [10], [7], [9]])
+    summary = summary_of(Sample(points, torch.tensor([0, 0, 0, 0, 2, 2]), torch.tensor([0, 0, 0, 1, 0, 2])), 4)
+    assert (summary.cases.tolist(), summary.patients.tolist()) == ([4, 0, 2, 0], [2, 0, 2, 0])
+    assert summary.means.flatten().tolist() == pytest.approx([6, 0, 8, 0])
 
 
-@given(st.integers(1, 12), st.integers(0, 100))
-def test_the_ridge_solve_is_the_same_with_few_rows_and_many(rows, seed):
-    random = np.random.default_rng(seed)
-    factor, targets = random.normal(size=(rows, 6)), random.normal(size=(2, 6))
-    expected = targets @ np.linalg.inv(factor.T @ factor + 0.3 * np.eye(6))
-    solved = statistics.solve_ridge(torch.tensor(factor), torch.tensor(targets), 0.3)
-    np.testing.assert_allclose(solved, expected, atol=1e-5)
+def test_the_axes_are_the_leading_part_of_the_covariance():
+    sample = draw([300, 300], seed=0)
+    covariance = np.mean([np.cov(sample.embeddings[sample.labels == label].numpy().T) for label in (0, 1)], axis=0)
+    summary = summary_of(sample, 2)
+    assert np.square(summary.axes).sum(axis=1) == pytest.approx(np.linalg.eigvalsh(covariance)[::-1][:64], rel=1e-3)
+    assert summary.within == pytest.approx(covariance.trace(), rel=1e-3)
 
 
-@pytest.mark.parametrize(("patients", "ridge"), [(1000, 20), (500, 45)])
-def test_directions_solve_the_covariance_with_a_ridge_that_rises_as_a_site_shrinks(patients, ridge):
-    own, targets, between = random_sample(patients, 4), torch.eye(4)[:2], torch.tensor([[5.0, 5, 0, 0]])
-    system = covariance(own) + (between.T @ between).numpy() + ridge * covariance(own).trace() / 4 * np.eye(4)
-    np.testing.assert_allclose(statistics.directions(own, targets, between), np.linalg.inv(system)[:2], atol=1e-7)
+def test_folds_keep_a_patient_together_and_share_out_each_class():
+    labels, patients = torch.tensor([0] * 20 + [1] * 10), torch.arange(30) // 2
+    folds = folds_of(Sample(torch.zeros(30, 1), labels, patients), 5)
+    assert torch.equal(folds[::2], folds[1::2])
+    assert [folds[labels == label].bincount().tolist() for label in (0, 1)] == [[4] * 5, [2] * 5]
 
 
-def test_few_patients_send_no_directions_however_many_cases_they_have():
-    many = random_sample(1000, 4)
-    few = Sample(many.embeddings, many.labels, many.patients % 399)
-    assert statistics.directions(few, torch.eye(4), torch.zeros(0, 4)) is None
+def test_the_cosines_rank_as_the_whitened_distances_do():
+    estimate, new = Estimate(statistics_of([draw([80, 30, 50], seed=0)], 3)), draw([200] * 3, seed=1)
+    offsets = ((new.embeddings - estimate.centre) @ estimate.span.T)[:, None] - estimate.means
+    nearest = (offsets @ torch.linalg.inv(estimate.total) * offsets).sum(dim=2).argmin(dim=1)
+    head = estimate.head(prior_weight=0.5)
+    assert (head.cosines(new.embeddings).argmax(dim=1) == nearest).float().mean() > 0.98
+    assert head.log_prior.tolist() == pytest.approx([math.log(count / 160) / 2 for count in (80, 30, 50)])
 
 
-def test_a_scatter_leaves_only_in_a_basis_that_is_narrow_for_the_site():
-    own = random_sample(20, 8)
-    narrow, _ = statistics.scatter(own, torch.eye(8)[:, :4])
-    np.testing.assert_allclose(narrow, covariance(own)[:4, :4], atol=1e-5)
-    wide, mean_variance = statistics.scatter(own, torch.eye(8)[:, :5])
-    assert wide is None
-    assert mean_variance == pytest.approx(covariance(own).diagonal()[:5].mean())
+def test_whitening_beats_plain_class_means():
+    taught, new = draw([150] * 3, seed=0, apart=0.14), draw([500] * 3, seed=1, apart=0.14)
+    summary = summary_of(taught, 3)
+    plain = (torch.cdist(new.embeddings, torch.tensor(summary.means)).argmin(dim=1) == new.labels).float().mean()
+    assert share_right([Statistics(summary=summary)], new) > plain + 0.05
 
 
-def test_pooling_gives_weighted_means_and_the_scatter_between_sites():
-    counts = torch.tensor([[30, 0], [10, 40]])
-    means = torch.tensor([[[1.0, 0], [0, 0]], [[5, 0], [0, 2]]])
-    pooled = pool_means(counts, means, 30, torch.zeros(len(counts)))
-    assert pooled.counts.tolist() == [40, 40]
-    assert pooled.means.tolist() == [[2, 0], [0, 2]]
-    # (30 * 1^2 + 10 * 3^2) / 80 along the first axis.
-    torch.testing.assert_close(pooled.between.T @ pooled.between, torch.tensor([[1.5, 0], [0, 0]]))
-    assert pooled.mean_variance == pytest.approx((30 - (30 * 1 + 10 * 25 + 40 * 4) / 80) / 2)
+def test_a_noisy_release_weighs_little_beside_an_exact_one():
+    exact, new = statistics_of([draw([60, 60], seed=0)], 2), draw([500, 500], seed=2)
+    noisy = Statistics(summary=summary_of(draw([60, 60], seed=1), 2, limit=1e-4))
+    assert share_right([*exact, noisy], new) == pytest.approx(share_right(exact, new), abs=0.01)
 
 
-@given(st.integers(0, 100))
-def test_seven_classes_give_an_orthonormal_basis_of_18_that_holds_the_directions(seed):
-    torch.manual_seed(seed)
-    pooled = pool_means(torch.randint(5, 50, (3, 7)), torch.randn(3, 7, 40), 60, torch.zeros(3))
-    directions = pooled.targets @ torch.randn(40, 40)
-    basis = build_basis(pooled, directions)
-    torch.testing.assert_close(basis.T @ basis, torch.eye(18), atol=1e-5, rtol=0)
-    torch.testing.assert_close(directions @ basis @ basis.T, directions, atol=1e-3, rtol=0)
+def test_noise_does_not_pass_for_distance_between_classes():
+    alike = draw([30, 30], seed=0, apart=0)
+    summary = summary_of(alike, 2, LIMIT)
+    means = Estimate([Statistics(summary=summary)]).means
+    assert (means[0] - means[1]).norm() < 0.25 * np.linalg.norm(summary.means[0] - summary.means[1])
 
 
-def test_the_head_compares_by_cosine_after_whitening():
-    head = head_of_two().with_scale(3.0)
-    # Centred on (1, 1), and divided by 2 and by sqrt(9 + 16), (3, 11) is (1, 2). Lifted, its length is 3.
-    case = torch.tensor([[3.0, 11]])
-    assert head.label_ids.tolist() == [0, 2]
-    assert head.cosines(case)[0].tolist() == pytest.approx([1 / 3, -1 / 3])
-    assert head.logits(case)[0].tolist() == pytest.approx([1 + math.log(0.75) / 2, -1 + math.log(0.25) / 2])
-    assert head.classify(torch.tensor([[3.0, 11], [-5, 0]])).tolist() == [0, 2]
+def test_the_projection_adds_to_what_the_summary_gives():
+    gains = []
+    for seed in range(4):
+        sent = statistics_of([draw([100, 100, 12, 12], 10 * seed + site) for site in range(3)], 4, LIMIT, seed)
+        new = draw([300] * 4, seed=99)
+        gains.append(share_right(sent, new) - share_right([Statistics(summary=each.summary) for each in sent], new))
+    assert np.mean(gains) > 0.01
 
 
-def test_summed_losses_follow_the_grid():
-    sums = calibration.summed_losses(head_of_two(), sample([[3, 11], [3, 11]], [0, 2]))
-    odds = math.sqrt(3) * math.exp(2 * 4 / 3)
-    assert sums[calibration.SCALES == 4].item() == pytest.approx(math.log(1 + 1 / odds) + math.log(1 + odds))
+def test_a_class_with_four_patients_at_each_of_ten_sites_is_learnt_under_noise():
+    sent = statistics_of([draw([30, 30, 4], site, apart=1.5) for site in range(10)], 3, LIMIT)
+    assert share_right(sent, draw([0, 0, 300], seed=99, apart=1.5)) > 0.8
 
 
-def test_the_fitted_scale_is_the_one_that_made_the_labels():
-    torch.manual_seed(0)
-    head, cases = head_of_two().with_scale(4.0), 3 * torch.randn(4000, 2)
-    labels = head.label_ids[head.logits(cases).softmax(dim=1).multinomial(1).flatten()]
-    sums = [calibration.summed_losses(head, sample(cases[half], labels[half])) for half in torch.arange(4000).chunk(2)]
-    assert calibration.fit_scale(torch.stack(sums), expected=10)[0] == pytest.approx(4, rel=0.1)
+def test_many_domains_are_asked_along_a_narrow_basis_and_lose_nothing_by_it():
+    samples, new = [draw([25] * 8, site, apart=0.8) for site in range(12)], draw([100] * 8, seed=99, apart=0.8)
+    sent = statistics_of(samples, 8, LIMIT)
+    assert len(sent[-1].projection.basis) == MAX_BASIS_WIDTH
+    assert share_right(sent, new) >= share_right(sent[:6], new) > 0.8
 
 
-def test_with_no_held_out_case_the_expected_scale_stands():
-    assert calibration.fit_scale(torch.zeros(1, len(calibration.SCALES)), expected=8)[0] == 8
+def test_a_projection_keeps_nothing_of_a_release_that_is_gone():
+    first, second = statistics_of([draw([40, 40, 40], site) for site in range(2)], 3, LIMIT)
+    left = Estimate([second]).restricted(second.projection)
+    own = torch.tensor(second.summary.means[1:] - second.summary.means[0]).double()
+    assert (len(second.projection.basis), len(left.basis), len(first.projection.basis)) == (5, 2, 2)
+    assert torch.linalg.matrix_rank(torch.cat([own, torch.tensor(left.basis).double()]), rtol=1e-4) == 2
 
 
-def test_a_comparison_counts_patients_among_the_known_classes():
-    previous = head_of_two()
-    means = torch.tensor([[3.0, 1], [1, 30], [-1, 1]])
-    grown = build_head(Pooled(torch.tensor([10] * 3), means, torch.zeros(0, 2), 1), torch.eye(2), torch.eye(2), 0)
-    labels, patients = [0, 0, 0, 0], [0, 0, 1, 2]
-    before = sample([[9, 1], [9, 1], [-9, 1], [9, 1]], labels, patients)
-    after = sample([[-9, 1], [-9, 1], [9, 1], [9, 40]], labels, patients)
-    comparison = metrics.compare(previous, before, grown, after)
-    assert (comparison.patients, comparison.worse, comparison.better, comparison.taken_for_new) == (3, 1, 1, 1)
+@given(st.integers(0, 1000), st.integers(2, 5), st.sampled_from([math.inf, LIMIT]))
+def test_f_tells_true_labels_from_random_ones_with_noise_too(seed, classes, limit):
+    def separation(seed, looks=None):
+        return Separation.of(summary_of(draw([60] * classes, seed, 0.8, looks), classes, limit, seed))
+
+    others = [separation(seed + 1)]
+    assert not separation(seed).looks_random(others)
+    assert separation(seed, looks=[0] * classes).looks_random(others)
 
 
-@pytest.mark.parametrize(("worse", "better", "chance"), [(0, 0, 1), (5, 0, 1 / 32), (3, 1, 5 / 16), (0, 9, 1)])
-def test_the_sign_test(worse, better, chance):
-    assert metrics.sign_test(worse, better) == pytest.approx(chance)
+@pytest.mark.parametrize("limit", [math.inf, LIMIT])
+@pytest.mark.parametrize(
+    ("looks", "is_reversed"), [([0, 1, 2, 3], False), ([1, 0, 2, 3], True), ([1, 2, 3, 0], True), ([4, 5, 6, 7], False)]
+)
+def test_swapped_and_rotated_labels_show_in_the_means_and_other_looks_do_not(looks, is_reversed, limit):
+    earlier = Estimate(statistics_of([draw([80] * 4, seed=0, apart=1)], 4, limit))
+    agreement = Agreement.of(summary_of(draw([80] * 4, 1, 1, looks), 4, limit, seed=5), earlier)
+    assert (agreement.reversed_pair() is not None) == is_reversed
+    assert agreement.is_confirmed() or looks != [0, 1, 2, 3]
 
 
-def test_balanced_accuracy_skips_classes_with_no_case():
-    confusion = metrics.count_confusion(torch.tensor([0, 0, 0, 0, 2]), torch.tensor([0, 0, 0, 1, 0]), 3).numpy()
-    assert confusion.tolist() == [[3, 1, 0], [0, 0, 0], [1, 0, 0]]
-    assert (accuracy(confusion), balanced_accuracy(confusion)) == (60, 37.5)
+@pytest.mark.parametrize("limit", [math.inf, LIMIT])
+def test_a_small_domain_with_a_look_of_its_own_is_familiar_and_other_things_are_not(limit):
+    def elsewhere(sample):
+        return Sample(
+            sample.embeddings * torch.tensor([1, 1, 1, -1]).repeat(FEATURES // 4), sample.labels, sample.patients
+        )
+
+    large, small = draw([1500, 1500], seed=0), elsewhere(draw([15, 15], seed=1))
+    familiar, new = familiar_regions([summary_of(each, 2, limit) for each in (large, small)], 1), draw([300, 300], 2)
+    assert is_unfamiliar(new.embeddings, familiar).float().mean() < 0.02
+    assert is_unfamiliar(elsewhere(new).embeddings, familiar).float().mean() < 0.02
+    assert is_unfamiliar(-new.embeddings, familiar).all()
+
+
+def test_balanced_accuracy_skips_classes_with_no_case_and_an_unfamiliar_one_is_wrong():
+    answers = np.array([[3, 0, 0, 1], [0, 0, 0, 0], [1, 0, 0, 0]])
+    assert (accuracy(answers), balanced_accuracy(answers)) == (60, 37.5)

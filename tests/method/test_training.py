@@ -1,18 +1,23 @@
+from dataclasses import replace
+
 import pytest
 import safetensors.torch
 import torch
 import torch.nn.functional as F
-from wardround.learning.whitening import build_basis, build_head, pool_means
 
+from tests.method.patients import statistics_of
+from tests.method.saved_models import random_a
+from tests.method.test_gpu_rules import needing_no_compiler
 from wardround.learning.augmentation import choose_patches
-from wardround.learning.statistics import Sample, class_means
+from wardround.learning.estimate import Estimate
+from wardround.learning.statistics import Sample
 from wardround.learning.training import Inheritance, Training, TrainingSet
-from wardround.model.vit.adapter import make_a
+from wardround.model.vit.adapter import no_adapter
 from wardround.model.vit.backbone import backbone_sha256, load_backbone
 from wardround.model.vit.embedding import embed
 from wardround.model.vit.encoder import Architecture, Encoder
 from wardround.model.vit.fast_training import for_training
-from wardround.model.vit.pooling import PARTS, centre_weights, pool
+from wardround.model.vit.pooling import centre_weights, pool
 from wardround.protocol.recipe import Recipe
 from wardround.protocol.study import Study
 
@@ -24,17 +29,14 @@ def training(tiny_backbone):
     labels, generator = torch.arange(32) % 2, torch.Generator().manual_seed(0)
     pixels = torch.randint(200, (32, 1, 1, 3, 32, 32), generator=generator) + 20 * labels.view(-1, 1, 1, 1, 1, 1)
     embeddings = embed(encoder, pixels)
-    counts, means = class_means(Sample(embeddings, labels, torch.arange(32)), 2)
+    head = Estimate(statistics_of([Sample(embeddings, labels, torch.arange(32))], 2)).head(1).sharpened(0.01)
 
-    def start(shift=0.0):
-        pooled = pool_means(counts[None], means[None] + shift, PARTS, torch.zeros(1))
-        basis = build_basis(pooled, torch.zeros_like(means))
-        head = build_head(pooled, basis, 0.01 * torch.eye(basis.shape[1]), prior_weight=1)
-        inherited = Inheritance(make_a(encoder.shape, 8, seed=0), torch.zeros(4, 4, 32, 8), head)
+    def start(shift=0.0, **recipe):
+        inherited = Inheritance(*no_adapter(4, 32), replace(head, centre=head.centre + shift))
         cases = TrainingSet(
             lambda batch: pixels[batch], labels, Study(name="s", kind="image", may_mirror=True), embeddings + shift
         )
-        return Training(encoder, inherited, cases, Recipe(batch_size=8, epochs=3), seed=0)
+        return Training(encoder, inherited, cases, Recipe(batch_size=8, epochs=3, **recipe), seed=0)
 
     return start
 
@@ -50,8 +52,8 @@ def test_a_restored_training_ends_exactly_as_an_unbroken_one(training, stop):
     whole, resumed = run(training(), 12), training()
     resumed.restore(safetensors.torch.load(safetensors.torch.save(run(training(), stop).state())))
     assert (resumed.done, resumed.steps) == (stop, 12)
-    assert whole.adapter().any()
-    assert torch.equal(run(resumed, 12 - stop).adapter(), whole.adapter())
+    assert whole.adapter.u.any()
+    assert all(map(torch.equal, run(resumed, 12 - stop).adapter(), whole.adapter()))
 
 
 def test_a_shift_that_all_cases_share_teaches_nothing(training):
@@ -74,6 +76,11 @@ def test_a_batch_that_runs_out_of_memory_is_halved_and_teaches_the_same(training
     assert max(sizes) in (2, 3)
 
 
+def test_a_step_needs_no_compiler_on_a_gpu(training):
+    with needing_no_compiler():
+        assert run(training(max_rank=1), 1).adapter.u.grad.any()
+
+
 def test_central_patches_are_nearly_always_kept_and_corners_sometimes():
     kept = choose_patches(centre_weights(7).expand(1000, -1), 0.5, torch.Generator().manual_seed(0))
     shares = kept.flatten().bincount() / 1000
@@ -88,7 +95,7 @@ def test_integer_products_agree_with_floats_forwards_and_backwards():
     encoder.stem.class_token.normal_(0, 0.1), encoder.stem.positions.normal_(0, 0.1)
     if (fast := for_training(encoder)) is encoder:
         pytest.skip("this processor trains in floats")
-    pixels, a, goal = torch.randint(256, (4, 3, 32, 32)), make_a(encoder.shape, 4, seed=0), torch.randn(4, 4 * 384)
+    pixels, a, goal = torch.randint(256, (4, 3, 32, 32)), random_a(encoder.shape, 4), torch.randn(4, 4 * 384)
     results = []
     for each in (encoder, fast):
         b = torch.zeros(4, 4, 384, 4, requires_grad=True)

@@ -6,6 +6,7 @@ from PIL import Image
 from wardround.protocol.replies import Failure
 from wardround_cli.simulation.data_folder import read_data_folder
 from wardround_cli.simulation.federation import Simulation
+from wardround_client.consent.policy import Policy
 
 COLOURS = {"red": (170, 90, 90), "green": (90, 170, 90), "blue": (90, 90, 170), "grey": (120, 120, 120)}
 
@@ -30,8 +31,8 @@ def write_study(folder, backbone, epochs=1):
     (folder / "study.toml").write_text(f"{settings}[recipe]\nepochs = {epochs}\nmax_rank = 8\n")
 
 
-def simulation_of(folder, state):
-    return Simulation(read_data_folder(folder, None), state)
+def simulation_of(folder, state, level="standard"):
+    return Simulation(read_data_folder(folder, None), state, Policy(level=level))
 
 
 class Altered:
@@ -46,3 +47,13 @@ class Altered:
 
 def offline(sites, when):
     return Altered(sites, lambda task, reply: Failure(code="site_offline") if when(task) else reply)
+
+
+def favouring_merges(sites):
+    """Sites that say of every new adapter that it helps."""
+
+    def favour(task, reply):
+        is_merge = reply.step == "comparison" and task.request.classifier.adapter != task.request.previous.adapter
+        return reply.model_copy(update={"gain": 1.0, "squared_gain": 0.0}) if is_merge and reply.patients else reply
+
+    return Altered(sites, favour)

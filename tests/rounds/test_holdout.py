@@ -12,13 +12,13 @@ def patients_of(cases, split):
     return {cases[index].patient for index in split_cases(cases)[split]}
 
 
-@given(st.lists(st.integers(5, 9), min_size=20, max_size=30), st.text(max_size=3))
-def test_held_out_patients_are_apart_and_never_take_a_class_below_five(sizes, prefix):
+@given(st.lists(st.integers(3, 9), min_size=20, max_size=30), st.text(max_size=3))
+def test_held_out_patients_are_apart_and_never_take_a_class_below_three(sizes, prefix):
     cases = 2 * [Case(label, f"{prefix}{label}-{n}", "train") for label, size in enumerate(sizes) for n in range(size)]
     splits = split_cases(cases)
     assert sorted(splits["train"] + splits["val"]) == list(range(len(cases)))
     assert not patients_of(cases, "train") & patients_of(cases, "val")
-    assert min(Counter(case.label for case in {cases[index] for index in splits["train"]}).values()) >= 5
+    assert min(Counter(case.label for case in {cases[index] for index in splits["train"]}).values()) >= 3
 
 
 def test_the_share_stays_when_rows_are_added():

@@ -5,15 +5,13 @@ import shutil
 import numpy as np
 import pytest
 
-from tests.rounds.federation import Altered, offline, simulation_of, write_site, write_study
+from tests.rounds.federation import favouring_merges, offline, simulation_of, write_site, write_study
 from wardround.errors import RoundError
 from wardround.model.predictor import Predictor
 from wardround.model.version import read_weights
-from wardround.protocol import wire
-from wardround.protocol.replies import Losses
-from wardround_server.rounds.contributions import FEDERATION_FILE, read_federation
 from wardround_server.rounds.rebuild import rebuild
 from wardround_server.rounds.run import run_round
+from wardround_server.rounds.stored import read_contributions, write_contributions
 
 
 @pytest.fixture(scope="module")
@@ -29,26 +27,16 @@ def data(tmp_path_factory, tiny_backbone):
 @pytest.fixture(scope="module")
 def last(simulation):
     """The third version. Sites favour each newer adapter, so that it holds every B."""
-    seen = []
-
-    def favour(task, reply):
-        if not isinstance(reply, Losses):
-            return reply
-        seen.extend({task.request.classifier.adapter} - set(seen))
-        return reply.model_copy(update={"sums": reply.sums / 10 ** seen.index(task.request.classifier.adapter)})
-
-    version = list(simulation.run(Altered(simulation.sites, favour)))[-1]
-    assert [each.merged for each in read_federation(version.folder).contributions] == [True] * 3
+    version = list(simulation.run(favouring_merges(simulation.sites)))[-1]
+    assert [each.merged for each in read_contributions(version.folder)] == [True] * 3
     return version
 
 
 def with_b_changed(version, folder):
     """A copy of the version as it would be had site b sent something else."""
-    federation = read_federation(shutil.copytree(version.folder, folder))
-    a, b, c = federation.contributions
-    space = federation.space.model_copy(update={"within": 2 * federation.space.within})
-    b = b.model_copy(update={"means": a.means, "factors": a.factors})
-    (folder / FEDERATION_FILE).write_bytes(wire.encode(type(federation)(contributions=(a, b, c), space=space)))
+    a, b, c = read_contributions(shutil.copytree(version.folder, folder))
+    b = b.model_copy(update={"summary": a.summary, "factors": a.factors})
+    write_contributions(folder, {each.domain: each for each in (a, b, c)})
     return folder
 
 
@@ -77,23 +65,18 @@ def test_the_last_domains_cannot_leave_a_model_behind(simulation, last, tmp_path
 def test_a_domain_sent_again_keeps_nothing_of_its_earlier_release(data, last, tmp_path):
     shutil.copytree(data, tmp_path / "data")
     write_site(tmp_path / "data" / "b", {"red": 7, "green": 7})
-    changed, asked = simulation_of(tmp_path / "data", tmp_path / "state"), set()
-
-    def note(task, reply):
-        asked.update([task.request.weights.digest] if (task.domain.name, reply.step) == ("b", "means") else [])
-        return reply
-
-    again = changed.arrivals[1].ref
-    manifest = run_round(last.manifest.study, 4, [again], Altered(changed.sites, note), last.folder, tmp_path / "4")
+    changed = simulation_of(tmp_path / "data", tmp_path / "state", "trusting")
+    study, again = last.manifest.study, changed.arrivals[1].ref
+    manifest = run_round(study, 4, [again], changed.sites, last.folder, tmp_path / "4")
     assert [(result.domain.name, result.cases) for result in manifest.domains[1:]] == [("c", 20), ("b", 14)]
     assert manifest.verdict.comparison.patients >= 10
-    assert read_weights(tmp_path / "4", manifest)[0].digest in asked
-    assert read_weights(last.folder, last.manifest)[0].digest not in asked
+    other = run_round(study, 4, [again], changed.sites, with_b_changed(last, tmp_path / "3"), tmp_path / "other")
+    assert other.weights_sha256 == manifest.weights_sha256
 
 
 def test_a_rebuild_equals_a_federation_that_the_site_never_joined(data, simulation, last, tmp_path):
     shutil.copytree(data, tmp_path / "data", ignore=shutil.ignore_patterns("b"))
-    never = list(simulation_of(tmp_path / "data", tmp_path / "state").run())[-1].manifest
+    never = list(simulation_of(tmp_path / "data", tmp_path / "state", "trusting").run())[-1].manifest
     history = [[simulation.arrivals[index].ref] for index in (0, 2)]
     rebuilt = rebuild(last.manifest.study, 5, history, simulation.sites, tmp_path / "models" / "5")
     assert (rebuilt.weights_sha256, rebuilt.version, rebuilt.parent) == (never.weights_sha256, 5, None)

@@ -14,7 +14,8 @@ def test_a_study_is_taught_and_answers_with_a_heat_map(tmp_path, family):
     site = tmp_path / "data" / "north"
     write_site(site, {"red": 25, "green": 25})
     write_study(site.parent, tmp_path / "backbone")
-    (version,) = simulation_of(site.parent, tmp_path / "state").run()
+    (version,) = simulation_of(site.parent, tmp_path / "state", "trusting").run()
+    assert version.manifest.domains[0].mean_rank >= 4
     predictor = Predictor(version.folder)
     for label in ("red", "green"):
         prediction = predictor.predict({"path": site / f"north-{label}-27.png"}, heat_map=True)

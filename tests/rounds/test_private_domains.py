@@ -11,11 +11,13 @@ class SomePrivate:
 
     def ask(self, tasks):
         self.asked += [(task.domain.name, task.request.step) for task in tasks if task.domain.name in self.names]
-        policies = [Policy(epsilon=50 if task.domain.name in self.names else None) for task in tasks]
+        policies = [
+            Policy(epsilon=50) if task.domain.name in self.names else Policy(level="trusting") for task in tasks
+        ]
         return [self.worker.answer(task, lambda _: None, policy) for task, policy in zip(tasks, policies, strict=True)]
 
 
-def test_a_private_domain_is_asked_once_and_its_class_is_learnt(tmp_path, tiny_backbone):
+def test_a_private_domain_is_asked_only_for_statistics_and_its_class_is_learnt(tmp_path, tiny_backbone):
     data = tmp_path / "data"
     write_site(data / "a", {"red": 60, "blue": 60})
     write_site(data / "b", {"red": 60, "green": 60})
@@ -23,7 +25,7 @@ def test_a_private_domain_is_asked_once_and_its_class_is_learnt(tmp_path, tiny_b
     simulation = simulation_of(data, tmp_path / "state")
     sites = SomePrivate(simulation, {"a"})
     alone, mixed = simulation.run(sites)
-    assert sites.asked == [("a", "embed")]
+    assert sites.asked == [("a", "summarise"), ("a", "project"), ("a", "summarise")]
     assert [(result.epsilon, result.confusion is None) for result in mixed.manifest.domains] == [
         (50, True),
         (None, False),

@@ -2,7 +2,6 @@ import json
 import shutil
 from pathlib import Path
 
-import numpy as np
 import pytest
 from typer.testing import CliRunner
 
@@ -11,18 +10,18 @@ from wardround.errors import InputError, MismatchError, RoundError
 from wardround.model.predictor import Predictor
 from wardround.model.version import read_weights
 from wardround.protocol.replies import Failure, Scores
-from wardround.protocol.tasks import Embed, Task
+from wardround.protocol.tasks import Summarise, Task
 from wardround.protocol.versions import Versions
 from wardround_cli.main import app
 from wardround_cli.simulation.report import figures
-from wardround_server.rounds.contributions import read_federation
+from wardround_server.rounds.stored import read_contributions
 
 
 @pytest.fixture(scope="module")
 def data(tmp_path_factory, tiny_backbone):
     folder = tmp_path_factory.mktemp("data")
     write_site(folder / "a", {"red": 80, "green": 80})
-    write_site(folder / "b", {"green": 12, "blue": 12, "grey": 4})
+    write_site(folder / "b", {"green": 12, "blue": 12, "grey": 2})
     write_site(folder / "c", {"red": 10, "blue": 10})
     write_study(folder, tiny_backbone)
     return folder
@@ -37,12 +36,12 @@ def weights_of(versions):
     return [version.manifest.weights_sha256 for version in versions]
 
 
-def test_the_classes_grow_and_a_class_of_four_patients_is_left_out_and_counted(data, versions):
+def test_the_classes_grow_and_a_class_of_two_patients_is_left_out_and_counted(data, versions):
     known = [Predictor(each.folder).predict({"path": data / "b" / "b-blue-14.png"}) for each in versions]
     assert [len(prediction.classes) for prediction in known] == [2, 3, 3]
     assert known[-1].label == "blue"
     assert sum(score.probability for score in known[-1].classes) == pytest.approx(1)
-    assert [result.left_out for result in versions[-1].manifest.domains] == [0, 4, 0]
+    assert [result.left_out for result in versions[-1].manifest.domains] == [0, 2, 0]
 
 
 def test_test_cases_of_a_class_with_no_prototype_count_as_wrong(versions):
@@ -54,12 +53,12 @@ def test_test_cases_of_a_class_with_no_prototype_count_as_wrong(versions):
 
 
 def test_the_same_data_gives_the_same_model(data, versions, tmp_path):
-    assert weights_of(simulation_of(data, tmp_path).run()) == weights_of(versions)
+    assert weights_of(simulation_of(data, tmp_path, "trusting").run()) == weights_of(versions)
 
 
 def test_the_scores_of_test_rows_steer_nothing(simulation, versions):
     def reverse(task, reply):
-        return reply.model_copy(update={"confusion": reply.confusion[::-1]}) if isinstance(reply, Scores) else reply
+        return reply.model_copy(update={"answers": reply.answers[::-1]}) if isinstance(reply, Scores) else reply
 
     altered = list(simulation.run(Altered(simulation.sites, reverse), "reversed"))
     assert altered[-1].manifest.domains != versions[-1].manifest.domains
@@ -80,29 +79,19 @@ def test_an_earlier_site_that_is_offline_blocks_nothing_and_catches_up(data, sim
         read_weights(without.folder, without.manifest)[0].digest == read_weights(first.folder, first.manifest)[0].digest
     )
     assert Predictor(without.folder).predict({"path": data / "a" / "a-red-82.png"}).label == "red"
-    adapter, _ = read_weights(after.folder, after.manifest)
-    contributions = read_federation(after.folder).contributions
-    assert [(each.adapter, each.factors is not None) for each in contributions] == [(adapter.digest, True)] * 3
+    assert (
+        "Nobody trained an adapter, because most of some class is at sites that are offline"
+        in without.manifest.verdict.training
+    )
+    assert [each.factors is not None for each in read_contributions(after.folder)] == [True] * 3
 
 
-@pytest.mark.parametrize("step", ["solve", "project", "calibrate", "compare", "gauge", "score"])
+@pytest.mark.parametrize("step", ["summarise", "compare", "calibrate", "cover", "score"])
 def test_an_earlier_site_may_drop_out_at_any_step(data, simulation, step):
     sites = offline(simulation.sites, lambda task: (task.round, task.domain.name, task.request.step) == (3, "a", step))
     last = list(simulation.run(sites, step))[-1]
     assert last.manifest.domains[0].absent == "site_offline"
     assert Predictor(last.folder).predict({"path": data / "a" / "a-green-82.png"}).label == "green"
-
-
-def test_a_large_offline_sites_whitening_is_kept_and_widened_for_a_new_class(tmp_path, tiny_backbone):
-    write_site(tmp_path / "data" / "a", {"red": 20, "green": 20, "grey": 20})
-    write_site(tmp_path / "data" / "b", {"blue": 6})
-    write_study(tmp_path / "data", tiny_backbone)
-    simulation = simulation_of(tmp_path / "data", tmp_path / "state")
-    versions = list(simulation.run(offline(simulation.sites, lambda task: (task.round, task.domain.name) == (2, "a"))))
-    before, after = (read_federation(version.folder).space for version in versions)
-    assert (before.basis.shape[1], after.basis.shape[1]) == (2, 3)
-    np.testing.assert_array_equal(after.within[:2, :2], before.within)
-    assert figures(versions[1].manifest.domains)["accuracy"] == 100
 
 
 def test_an_arriving_site_that_is_offline_stops_the_round_by_name(simulation):
@@ -111,29 +100,21 @@ def test_an_arriving_site_that_is_offline_stops_the_round_by_name(simulation):
     assert [path.name for path in (simulation.folder / "absent").iterdir()] == ["1"]
 
 
-def test_the_gate_holds_back_a_site_whose_labels_are_swapped(tmp_path, tiny_backbone):
-    write_site(tmp_path / "data" / "a", {"red": 60, "green": 60})
-    write_site(tmp_path / "data" / "b", {"red": 150, "green": 150}, looks={"red": "green", "green": "red"})
-    write_site(tmp_path / "data" / "c", {"red": 10, "blue": 10})
-    write_study(tmp_path / "data", tiny_backbone)
-    simulation = simulation_of(tmp_path / "data", tmp_path / "state")
-    _, swapped, after = [version.manifest for version in simulation.run()]
-    assert not swapped.verdict.accepted
-    assert "does clear harm at earlier sites" in swapped.verdict.reason
-    assert (after.parent, [result.domain.name for result in after.domains]) == (1, ["a", "c"])
-    assert figures(after.domains)["accuracy"] == 100
-    # The study's own figure still counts the site that was held back.
-    confusion = simulation.confusion(list(simulation.run())[-1])
-    assert (confusion.trace(), confusion.sum()) == (20, 30)
-
-
 def test_a_new_class_that_looks_like_an_old_one_is_reported_but_not_held_against_the_round(tmp_path, tiny_backbone):
     write_site(tmp_path / "data" / "a", {"red": 80, "green": 80})
     write_site(tmp_path / "data" / "b", {"blue": 200}, looks={"blue": "red"})
     write_study(tmp_path / "data", tiny_backbone, epochs=0)
-    verdict = list(simulation_of(tmp_path / "data", tmp_path / "state").run())[-1].manifest.verdict
+    verdict = list(simulation_of(tmp_path / "data", tmp_path / "state", "trusting").run())[-1].manifest.verdict
     assert (verdict.accepted, verdict.comparison.worse) == (True, 0)
     assert verdict.comparison.taken_for_new >= 5
+
+
+def test_a_first_site_with_one_class_waits_for_the_next(tmp_path, tiny_backbone):
+    write_site(tmp_path / "data" / "a", {"red": 20})
+    write_site(tmp_path / "data" / "b", {"green": 20})
+    write_study(tmp_path / "data", tiny_backbone)
+    (version,) = simulation_of(tmp_path / "data", tmp_path / "state").run()
+    assert [result.domain.name for result in version.manifest.domains] == ["a", "b"]
 
 
 def test_one_class_is_no_classifier(tmp_path, tiny_backbone):
@@ -156,7 +137,7 @@ def test_one_class_is_no_classifier(tmp_path, tiny_backbone):
 )
 def test_a_worker_refuses_a_mismatch_by_name(simulation, versions, code, change):
     first, (adapter, _) = simulation.arrivals[0], read_weights(versions[0].folder, versions[0].manifest)
-    task = Task(study=first.study, round=1, domain=first.ref, request=Embed(weights=adapter))
+    task = Task(study=first.study, round=1, domain=first.ref, request=Summarise(weights=adapter))
     assert simulation.sites.worker.perform(task.model_copy(update=change(task)), print) == Failure(code=code)
 
 
@@ -165,14 +146,16 @@ def test_a_damaged_or_newer_model_is_refused(versions, tmp_path):
     (folder / "model.safetensors").write_bytes((folder / "model.safetensors").read_bytes()[:-1] + b"\x01")
     with pytest.raises(InputError, match="missing or damaged"):
         Predictor(folder)
-    (folder / "manifest.json").write_text('{"format": 2}')
-    with pytest.raises(MismatchError, match="format 2"):
+    (folder / "manifest.json").write_text('{"format": 3}')
+    with pytest.raises(MismatchError, match="format 3"):
         Predictor(folder)
 
 
 def test_simulate_prints_json_and_follows_its_seed(data, versions, tmp_path):
     def simulate(*options):
-        result = CliRunner().invoke(app, ["simulate", str(data), "--state", str(tmp_path), "--json", *options])
+        result = CliRunner().invoke(
+            app, ["simulate", str(data), "--state", str(tmp_path), "--json", "--policy", "trusting", *options]
+        )
         return json.loads(result.stdout)
 
     plain, other = simulate(), simulate("--seed", "1", "--one-site")
@@ -180,4 +163,4 @@ def test_simulate_prints_json_and_follows_its_seed(data, versions, tmp_path):
     assert [list(each["domains"]) for each in plain["rounds"]] == [["a"], ["a", "b"], ["a", "b", "c"]]
     manifest = Predictor(Path(other["model"])).manifest
     assert {result.domain.site for result in manifest.domains} == {"site"}
-    assert manifest.weights_sha256 != versions[-1].manifest.weights_sha256
+    assert manifest.study.settings.seed == 1

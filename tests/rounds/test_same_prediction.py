@@ -19,12 +19,12 @@ def test_a_series_gets_one_prediction_from_a_sites_folder_and_from_an_upload(tmp
     (site / "labels.csv").write_text("\n".join(rows))
     settings = f"name = 's'\nkind = 'volume'\nsize_px = 32\nslices_per_plane = 2\nbackbone = '{tiny_backbone}'"
     (site.parent / "study.toml").write_text(settings)
-    simulation = simulation_of(site.parent, tmp_path / "state")
+    simulation = simulation_of(site.parent, tmp_path / "state", "trusting")
     (version,), (arrival,) = simulation.run(), simulation.arrivals
 
     adapter, prototypes = read_weights(version.folder, version.manifest)
-    embeddings = simulation.sites.worker.embeddings(arrival.study, arrival.ref, 1, lambda _: None)
-    at_site = Head.from_message(prototypes).cosines(embeddings.sample(adapter.digest, "test", print).embeddings)
+    embeddings = simulation.sites.embeddings(arrival)
+    at_site = Head.from_message(prototypes).cosines(embeddings.sample(adapter.digest, "test").embeddings)
     assert np.ptp(at_site[:, 0].numpy()) > 0.01
     for index, cosines in zip(embeddings.splits["test"], at_site.tolist(), strict=True):
         name, content = for_upload(arrival.study.settings, {"path": site / arrival.domain.cases[index].path}).files[

@@ -127,7 +127,7 @@ def noisy_sum(vectors: Tensor, allowance: float, noise: SecretNoise, least_devia
     total = vectors.double().sum(dim=0)
     if math.isinf(allowance):
         return NoisySum(total, 0, 0)
-    centred = (vectors - vectors.mean(dim=0))[measured_rows(torch.zeros(len(vectors), dtype=torch.long))]
+    centred = (vectors.double() - total / len(vectors))[measured_rows(torch.zeros(len(vectors), dtype=torch.long))]
     influence = Influence(centred @ centred.T)
     variance = max(influence.least_variance(allowance, len(vectors)), least_deviation**2)
     exposure = float(influence.exposures(variance, len(vectors)).mean())

@@ -14,7 +14,7 @@ from wardround.learning.releases import centre_of
 from wardround.protocol.replies import Summary
 from wardround.protocol.tasks import Familiar
 
-# A squared radius is the cases' mean squared distance, this many times their spread more, and this share of an
+# A squared radius is the cases' mean squared distance, this many times the spread within a class more, and this share of an
 # embedding's squared length. The last leaves room for other scanners where a study's own scans are all alike.
 _MORE_SPREADS = 1.2
 _LENGTH_SHARE = 0.06
@@ -45,13 +45,14 @@ def _domain_region(summary: Summary) -> tuple[np.ndarray, float]:
     between = _USUAL_BETWEEN_SHARE * summary.within if summary.between is None else max(summary.between, 0)
     spread = summary.within + between
     reach = summary.reach or _reach(spread, variance, len(centre))
-    return centre, reach + _MORE_SPREADS * spread + _NOISE_DEVIATIONS * 2 * math.sqrt(variance * spread)
+    return centre, reach + _MORE_SPREADS * summary.within + _NOISE_DEVIATIONS * 2 * math.sqrt(variance * spread)
 
 
 def _class_regions(summaries: Sequence[Summary]) -> Iterator[tuple[np.ndarray, float]]:
     within = np.average([each.within for each in summaries], weights=[each.patients.sum() for each in summaries])
     features = summaries[0].means.shape[1]
-    most_variance = _MAX_CLASS_ERROR * within / math.sqrt(2 * features)
+    between = max(each.between or 0 for each in summaries)
+    most_variance = (_MAX_CLASS_ERROR * within + max(between, 0)) / math.sqrt(2 * features)
     for label in range(len(summaries[0].patients)):
         precise = [each for each in summaries if each.patients[label] and each.deviations[label] ** 2 < most_variance]
         if precise:

@@ -13,12 +13,12 @@ from wardround.learning.exposure import Influence, SecretNoise, measured_rows, n
 from wardround.learning.statistics import Sample, clipped, group_means, patient_means, residuals
 from wardround.protocol.replies import PolicyName, Projection, Summary
 
-MAX_AXES = 48
+MAX_AXES = 64
 # Shares of the limit. A large class hides its mean easily, and so pays for the covariance instead.
-_SUMMARY_SHARE = (0.35, 0.75)
+_SUMMARY_SHARE = (0.5, 0.8)
 _SPREAD_SHARE = 0.04
 _AXES_SHARE = 0.4
-_SCATTER_SHARE = 0.3
+_SCATTER_SHARE = 0.45
 _HALF_LARGE_PATIENTS = 30
 # An outlier would otherwise be far more exposed than the mean patient.
 _CLIP_OVER_USUAL = 1.2

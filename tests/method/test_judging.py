@@ -1,0 +1,74 @@
+import math
+
+import numpy as np
+import pytest
+import torch
+from hypothesis import given
+from hypothesis import strategies as st
+
+from wardround.learning import judging
+from wardround.learning.judging import Judged
+from wardround.protocol.replies import Curve
+
+
+def drawn(cases, seed, sharpness):
+    """Cases whose labels follow their evidence at this sharpness."""
+    generator = torch.Generator().manual_seed(seed)
+    evidence = 2 * torch.randn(cases, 3, generator=generator)
+    labels = (sharpness * evidence).softmax(dim=1).multinomial(1, generator=generator).flatten()
+    return Judged(evidence, torch.zeros(3), labels, torch.arange(cases))
+
+
+def curve(by_patient):
+    return Curve(patients=len(by_patient), sums=by_patient.sum(dim=0).numpy())
+
+
+@pytest.mark.parametrize("sharpness", [0.2, 0.5, 1.5])
+def test_the_fitted_sharpness_is_the_one_that_made_the_labels(sharpness):
+    curves = [curve(judging.overconfidence(drawn(3000, seed, sharpness))) for seed in range(2)]
+    assert judging.fit_sharpness(curves) == pytest.approx(sharpness, rel=0.15)
+
+
+def test_with_no_judge_or_only_noise_the_usual_sharpness_stands():
+    noise = Curve(patients=20, sums=np.random.default_rng(0).normal(0, 1e4, 37).astype(np.float32), deviation=1e4)
+    for curves in ([], [noise]):
+        assert judging.fit_sharpness(curves) == pytest.approx(judging.USUAL_SHARPNESS, rel=0.1)
+
+
+@given(st.integers(0, 1000), st.floats(0.3, 1.5))
+def test_label_sets_from_summed_curves_hold_the_truth_nine_times_in_ten(seed, sharpness):
+    curves = [curve(judging.covered(drawn(1500, seed + site, sharpness), 1)) for site in (1, 2)]
+    new = drawn(6000, seed + 3, sharpness)
+    truth = new.logits(1).softmax(dim=1)[torch.arange(6000), new.labels]
+    assert (truth >= judging.min_probability(curves)).float().mean() == pytest.approx(0.9, abs=0.025)
+
+
+def test_the_threshold_by_hand():
+    reached = Curve(patients=99, sums=np.float32([80] * 5 + [99] * 35))
+    # The 90th of 99 is the 10th of the 19 between 1.0 and 1.2.
+    assert judging.min_probability([reached]) == pytest.approx(math.exp(-(1 + 0.2 * 10 / 19)))
+
+
+@pytest.mark.parametrize("patients", [0, 8])
+def test_too_few_patients_rule_no_class_out(patients):
+    assert judging.min_probability([Curve(patients=patients, sums=np.full(40, patients, np.float32))]) == 0
+
+
+def test_a_comparison_counts_patients_among_the_known_classes():
+    labels, patients = torch.zeros(4).long(), torch.tensor([0, 0, 1, 2])
+    right, wrong, new = [9.0, 0, 0], [0.0, 0, 9], [5.0, 9, 0]
+    before = Judged(torch.tensor([right, right, wrong, right]), torch.tensor([0, -math.inf, 0]), labels, patients)
+    after = Judged(torch.tensor([wrong, wrong, right, new]), torch.zeros(3), labels, patients)
+    found = judging.compare(before, after)
+    assert (found.patients, found.worse, found.better, found.taken_for_new, found.harmed) == (3, 1, 1, 1, False)
+
+
+def test_a_classifier_that_is_only_surer_gains_nothing():
+    judged = drawn(500, 0, 0.5)
+    surer = Judged(4 * judged.evidence, judged.log_prior, judged.labels, judged.patients)
+    assert judging.compare(judged, surer).gain == pytest.approx(0, abs=1e-3)
+
+
+@pytest.mark.parametrize(("worse", "better", "chance"), [(0, 0, 1), (5, 0, 1 / 32), (3, 1, 5 / 16), (0, 9, 1)])
+def test_the_sign_test(worse, better, chance):
+    assert judging.sign_test(worse, better) == pytest.approx(chance)
