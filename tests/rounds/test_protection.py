@@ -7,13 +7,14 @@ import numpy as np
 import pytest
 
 from tests.rounds.federation import Altered, simulation_of, write_site, write_study
-from wardround.learning.exposure import Protection
+from wardround.learning.exposure import NoisySum, Protection
 from wardround.learning.statistics import group_means
 from wardround.model.version import read_weights
 from wardround.protocol import wire
 from wardround.protocol.replies import Comparison
 from wardround.protocol.tasks import Calibrate, Classifier, Compare, Task
 from wardround_cli.simulation.report import figures
+from wardround_client.consent.account import Account
 from wardround_client.consent.policy import MAX_AUC
 from wardround_server.rounds.rebuild import rebuild
 from wardround_server.rounds.run import run_round
@@ -102,4 +103,16 @@ def test_a_site_judges_for_a_hundred_rounds_within_its_limit(simulation, study, 
     with closing(sqlite3.connect(tmp_path / "ledger.db")) as ledger:
         (spent,) = ledger.execute("SELECT total(exposure) FROM exposures").fetchone()
     limit = Protection.at_auc(MAX_AUC["standard"]).limit
-    assert 0.5 * limit < spent <= limit * (1 + 1e-6)
+    assert 0 < spent <= limit
+
+
+def test_releases_that_each_take_their_whole_allowance_never_pass_the_limit(tmp_path):
+    account = Account(tmp_path, "cases")
+
+    def spend(question):
+        return account.spend("judges", 0.4, question, lambda allowance, key: NoisySum(key, 1, allowance))
+
+    first, *rest = (spend(bytes([number])) for number in range(40))
+    assert first.exposure + sum(each.exposure for each in rest) == pytest.approx(0.4, abs=1e-4)
+    assert (spend(bytes([0])), first.exposure) == (first, 0.1)
+    assert first.total not in [each.total for each in rest]

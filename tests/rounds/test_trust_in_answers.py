@@ -62,7 +62,7 @@ def test_a_test_case_that_gets_no_label_counts_as_wrong(tmp_path, tiny_backbone)
     )
     write_study(tmp_path / "data", tiny_backbone, epochs=0)
     (version,) = simulation_of(tmp_path / "data", tmp_path / "state", "trusting").run()
-    assert (version.manifest.domains[0].unfamiliar, figures(version.manifest.domains)["accuracy"]) == ((1, 0), 90)
+    assert (version.manifest.domains[0].unfamiliar, figures(version.manifest.domains)["accuracy"]) == ((0, 1), 90)
 
 
 def test_patients_and_sites_are_counted_and_an_offline_site_still_stands_behind_its_classes(

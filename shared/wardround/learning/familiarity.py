@@ -14,8 +14,8 @@ from wardround.learning.releases import centre_of
 from wardround.protocol.replies import Summary
 from wardround.protocol.tasks import Familiar
 
-# A squared radius is the cases' mean squared distance, this many times the spread within a class more, and this share of an
-# embedding's squared length. The last leaves room for other scanners where a study's own scans are all alike.
+# A squared radius is the cases' mean squared distance, this many times the spread within a class more, and this
+# share of an embedding's squared length. That leaves room for other scanners where a study's scans are all alike.
 _MORE_SPREADS = 1.2
 _LENGTH_SHARE = 0.06
 _NOISE_DEVIATIONS = 2.5
