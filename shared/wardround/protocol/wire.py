@@ -1,5 +1,6 @@
 """A message as bytes: one safetensors file that holds its arrays and, as one more array, its JSON."""
 
+import re
 from typing import Annotated, Any, TypeVar
 
 import numpy as np
@@ -18,14 +19,15 @@ from wardround.errors import MismatchError
 
 T = TypeVar("T")
 _JSON = "json"
+# Where an array was set aside, as JSON spells it. No text in a message holds a control character.
+_PLACE = re.compile(r'"\\u0000(\d+)"')
 
 
 def _set_aside(array: np.ndarray, info: SerializationInfo) -> Any:
     if info.context is None:
         return array
-    key = str(len(info.context))
-    info.context[key] = np.asarray(array, order="C")
-    return key
+    info.context.append(array)
+    return f"\0{len(info.context) - 1}"
 
 
 def _take_back(value: Any, info: ValidationInfo) -> np.ndarray:
@@ -39,8 +41,16 @@ Array = Annotated[np.ndarray, PlainValidator(_take_back), PlainSerializer(_set_a
 
 
 def encode(message: BaseModel) -> bytes:
+    """Pydantic may write a member of a union twice and keep the second, so only the arrays that the JSON names go."""
+    set_aside: list[np.ndarray] = []
     arrays: dict[str, np.ndarray] = {}
-    text = message.model_dump_json(context=arrays)
+
+    def keep(place: re.Match[str]) -> str:
+        key = str(len(arrays))
+        arrays[key] = np.asarray(set_aside[int(place[1])], order="C")
+        return f'"{key}"'
+
+    text = _PLACE.sub(keep, message.model_dump_json(context=set_aside))
     return safetensors.numpy.save({**arrays, _JSON: np.frombuffer(text.encode(), np.uint8)})
 
 
