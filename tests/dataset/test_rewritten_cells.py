@@ -20,7 +20,7 @@ def with_column(site, column, cells):
     return site.save()
 
 
-@pytest.mark.parametrize("form", ["1.2345{}E+15", "1,2345{}E+15", "1.2345{}e+11"])
+@pytest.mark.parametrize("form", ["1.2345{}E+15", "1,2345{}E+15", "1.2345{}e+11", "1.2{}E+08"])
 def test_ids_in_scientific_notation_stop_the_round(site, form):
     kind, cause = refusal(with_column(site, "patient", [form.format(n // 4) for n in range(24)]).check())
     assert kind == "too_many_bad_cases" and "scientific notation" in cause and "lost digits" in cause
@@ -30,7 +30,7 @@ def test_whole_ids_in_scientific_notation_are_ids(site):
     assert with_column(site, "patient", ["1e+05", "2e+05", "1.234567890123E+12"]).check()["problems"] == []
 
 
-@pytest.mark.parametrize("ids", [["7", "1.0"], ["0020"], [f"12345678901234{n}000" for n in range(3)]])
+@pytest.mark.parametrize("ids", [["7", "1.0"], ["77.0"], ["0020"], [f"12345678901234{n}000" for n in range(3)]])
 def test_ids_that_went_through_numbers_are_pointed_out(site, ids):
     assert kinds(with_column(site, "patient", ids).check()) == [("rewritten_ids", None)]
 

@@ -166,6 +166,10 @@ def _rewritten_ids(patients: Iterable[str]) -> Iterator[Problem]:
     if twins:
         cause = f'{len(twins)} number(s) count as several patients each, such as "{twins[0][0]}" and "{twins[0][1]}".'
         yield Problem("rewritten_ids", None, None, cause, f"If they are one, they may be in two splits. {remedy}")
+    pointed = [each[0] for each in spellings.values() if each[0] != as_whole_number(each[0])]
+    if pointed and not twins:
+        cause = f'Patient ids such as "{pointed[0]}" have become decimals, which may move them to another split.'
+        yield Problem("rewritten_ids", None, None, cause, remedy)
     long = [digits for digits in spellings if len(digits) > SPREADSHEET_DIGITS]
     if len(long) > 2 and not any(digits[SPREADSHEET_DIGITS:].strip("0") for digits in long):
         cause = f"The long patient ids all end in zeros, as {long[0]} does: they have lost their last digits."

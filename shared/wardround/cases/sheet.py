@@ -34,6 +34,7 @@ _INVISIBLE = dict.fromkeys(map(ord, "\ufeff\u200b\u200e\u200f\u202a\u202c\u2060\
 _QUOTED = re.compile(r"=?\"(.*)\"|'(.*)'|“(.*)”")  # Explorer's "Copy as path", and Excel's ="007"
 _FORMULA_ERROR = re.compile(r"#(N/A|NV|REF!|VALUE!|NAME\?|DIV/0!|NUM!|NULL!|SPILL!)")
 _SUMMARY = re.compile(r"((grand |sub)?totals?|summe?|count|gesamt)([ :][^./\\]*)?", re.I)
+_LONG_NUMBER_EXPONENT = 11
 _SCIENTIFIC = re.compile(r"[1-9](?:[.,](\d+))?[eE]\+(\d\d)")
 _RULE = re.compile(r"[-=_:+|` ]*")
 
@@ -247,9 +248,12 @@ def _likeness(header: Header) -> tuple[int, int]:
 
 
 def _has_lost_digits(cell: str) -> bool:
-    """Excel shows a number of twelve digits or more as 1.23451E+15, and saves that. R's 1e+05 is whole."""
+    """Excel saves a long number as it shows it, 1.23451E+15. R writes a short one so only if it is whole, 1.2e+07."""
     number = _SCIENTIFIC.fullmatch(cell)
-    return number is not None and int(number[2]) >= max(11, len(number[1] or "") + 1)
+    if number is None:
+        return False
+    decimals, exponent = len(number[1] or ""), int(number[2])
+    return exponent > decimals and (exponent >= _LONG_NUMBER_EXPONENT or ("E" in cell and decimals > 0))
 
 
 def _clean(cell: str) -> str:

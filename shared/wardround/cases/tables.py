@@ -205,4 +205,6 @@ def read_bytes(path: Path, limit_mib: int) -> bytes:
 
 def decode(content: bytes) -> str:
     """Text in any encoding that Excel or Notepad writes."""
+    if not content:
+        return ""  # UnicodeDammit would log that it could not decode it.
     return UnicodeDammit(content, user_encodings=["utf-8", "windows-1252"]).unicode_markup or ""
