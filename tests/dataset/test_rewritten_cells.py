@@ -10,6 +10,9 @@ import pytest
 from tests.dataset.folders import HEADER, NAMES, STUDY, as_csv, kinds, refusal, write_image
 from tests.dataset.test_layouts import VOLUMES, write_nifti
 from tests.dataset.test_sheets_to_predict import found
+from tests.imaging.writers import VOLUMES as SCANS
+from tests.imaging.writers import changed, pixels
+from wardround.cases.search import cases_from_sheet
 from wardround.protocol.labels import Label
 from wardround_client.dataset.domain import label_names
 
@@ -109,3 +112,20 @@ def test_a_bids_folder_needs_only_its_label_column(empty_site):
     empty_site.study_file.write_text(VOLUMES + 'inputs = ["t1", "t2"]\nmask = true\n')
     report = empty_site.check()
     assert report["usable"] == 12 and "unlisted" not in dict(kinds(report))
+
+
+def test_a_column_may_give_each_patients_own_phase(empty_site):
+    study = changed(SCANS, inputs=("diastole", "systole"))
+    cine = np.random.default_rng(0).random((8, 8, 8, 5))
+    write_nifti(empty_site.folder / "p1_4d.nii", cine)
+    rules = 'series = { diastole.phase = 1, systole.phase = "{ES}" }\ncolumns = { diastole = "file", systole = "file" }'
+    rows = [["file", "label", "split", "ES"], *(["p1_4d", "a", "train", phase] for phase in ("3.0", 5))]
+    domain = (
+        empty_site.write("domain.toml", rules).write("labels.csv", as_csv(rows)).open("a", study, patients_per_class=0)
+    )
+    listed = cases_from_sheet(study, empty_site.folder / "labels.csv").cases
+    for index, case in enumerate(domain.cases):
+        write_nifti(empty_site.state / "alone.nii", cine[..., {2: 2, 3: 4}[case.row]])
+        assert np.array_equal(domain.pixels([index])[0, 1], pixels(SCANS, empty_site.state / "alone.nii")[0])
+    assert [case.rules["systole"].phase for case in listed] == [3, 5] and len(domain.cases) == 2
+    assert listed[0].name != listed[1].name

@@ -17,6 +17,7 @@ from PIL import Image
 from pydicom import uid
 
 from tests.imaging import writers
+from tests.imaging.test_masks_and_formats import write_itk
 from tests.imaging.writers import IMAGES, VOLUMES, dicom_image, phantom, picture, refusal, write_dicom
 from wardround.errors import ImageError
 from wardround.imaging.reader import read_scan
@@ -105,13 +106,15 @@ def test_hostile_files_are_refused_in_little_memory_and_before_torch_loads(tmp_p
 @pytest.fixture(scope="module")
 def good_files(tmp_path_factory):
     folder = tmp_path_factory.mktemp("good")
-    for suffix in ("jpg", "png", "tif", "bmp"):
+    for suffix in ("jpg", "png", "tif", "bmp", "webp"):
         Image.fromarray(np.tile(picture(), (3, 3))).save(folder / f"2d.{suffix}")
     for syntax in writers.LOSSLESS_SYNTAXES:
         write_dicom(folder / f"2d-{syntax}", dicom_image(np.tile(picture(), (3, 3)), syntax))
     write_dicom(folder / "enhanced", writers.enhanced_image(*phantom(), uid.ExplicitVRLittleEndian, range(9)))
     writers.write_nifti(folder / "scan.nii", *phantom())
     writers.write_nifti(folder / "scan.nii.gz", *phantom())
+    for suffix in ("nrrd", "mha"):
+        write_itk(folder / f"scan.{suffix}", phantom()[0])
     series = writers.write_series(tmp_path_factory.mktemp("series"), writers.classic_series(*phantom()))
     writers.write_zip(folder / "series.zip", series)
     return sorted(folder.iterdir())

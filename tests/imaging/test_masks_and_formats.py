@@ -213,3 +213,20 @@ def test_probabilities_are_cut_at_a_half_and_a_blurred_edge_is_not(tmp_path, sca
     for voxels, cause in (np.where(inside, 250.0, 1), "every voxel"), (np.where(inside, 0.3, 0.1), "none reaches"):
         with pytest.raises(ImageError, match=cause):
             read(voxels)
+
+
+@pytest.mark.filterwarnings("ignore")
+@pytest.mark.parametrize("name", DRAWINGS)
+def test_a_damaged_drawing_gives_a_mask_or_a_refusal_that_names_it(tmp_path, scan, name):
+    whole, volume, random = DRAWINGS[name](tmp_path / name).read_bytes(), read_volume(scan), np.random.default_rng(0)
+    expected = read_mask(tmp_path / name, [volume], SeriesRule(segment=2)).voxels
+    for turn in range(40):
+        content = bytearray(whole)
+        at = random.integers(len(whole) - 8)
+        content[at:] = b"" if turn % 2 else random.bytes(1) + whole[at + 1 :]
+        (tmp_path / name).write_bytes(content)
+        try:
+            mask = read_mask(tmp_path / name, [volume], SeriesRule(segment=2))
+            assert not turn % 2 or np.array_equal(mask.voxels, expected), at
+        except ImageError as error:
+            assert name in error.cause

@@ -31,9 +31,9 @@ class Loader:
         folder = self._listing.folder
         paths = [folder.find(path) for path in row.paths]
         examination = self._listing.examination(row, self.cache)
-        entry = entry_name(paths, row.record, self._rules_key)
+        entry = entry_name(paths, row.record, self._rules_key, *row.picks)
         files = [file for path in (*examination, *paths) for file in folder.files(path)]
-        stamp = self.cache.stamp([*files, *(map(b_value_file, paths) if self._rules_key else ())])
+        stamp = self.cache.stamp([*files, *(map(b_value_file, paths) if self._rules_key or row.picks else ())])
         facts = self.cache.facts(entry, stamp)
         if facts is None:
             found = self._listing.case(row)

@@ -17,6 +17,7 @@ from wardround.cases.settings import SETTINGS_FILE, DomainSettings, is_settings,
 from wardround.cases.sheet import Sheet
 from wardround.cases.sources import CaseFiles, Selection, Source, remote
 from wardround.errors import InputError
+from wardround.imaging.series_rules import with_picks
 from wardround.protocol.labels import MAX_LABELS, NewLabel, label_key
 from wardround.protocol.study import Study
 
@@ -80,11 +81,13 @@ class Listing:
         """Raises InputError for a row that leads to no file."""
         inputs, typed = self.study.inputs, list(row.paths)
         mask = self._path(typed.pop()) if self.study.mask else None
+        rules = with_picks(self.settings.series, inputs, dict(row.picks))
+        picked = "".join(f", {name} = {value}" for name, value in row.picks)  # Rows may share their files.
         if row.record:
             examination = Selection(tuple(self.folder.as_given / file for file in self.examination(row)))
-            return CaseFiles(row.shown, dict.fromkeys(inputs, examination), mask, self.settings.series)
+            return CaseFiles(row.shown + picked, dict.fromkeys(inputs, examination), mask, rules)
         sources = dict(zip(inputs, map(self._source, typed), strict=True))
-        return CaseFiles(" + ".join(map(str, sources.values())), sources, mask, self.settings.series)
+        return CaseFiles(" + ".join(map(str, sources.values())) + picked, sources, mask, rules)
 
     def _source(self, typed: str) -> Source:
         return self._path(typed) if self.folder.confined else remote(typed) or self._path(typed)
@@ -117,6 +120,9 @@ def open_listing(root: Path, study: Study) -> Listing:
     settings = read_settings(root, study)
     folder = Folder(root, settings.linked_folders)
     path = _find_sheet(folder, [path for path in visible(root) if not path.is_dir()], settings)
+    if path is None and (settings.paths or settings.row_picks):
+        cause = f"{SETTINGS_FILE} names a column in braces, and {root} has no label sheet."
+        raise InputError("sheet_missing", cause, "Add labels.csv with that column.")
     return Listing(folder, study, settings, _open(path, folder, study, settings, labelled=True) if path else None)
 
 

@@ -37,6 +37,7 @@ class Row:
     split: Split | None
     paths: tuple[str, ...]  # as typed: one per input, then the mask; none for an input found by `record`
     record: tuple[str, str] | None = None  # a DICOM keyword and its value
+    picks: tuple[tuple[str, str], ...] = ()  # its own settings of series rules
 
     @property
     def shown(self) -> str:

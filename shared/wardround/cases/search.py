@@ -48,11 +48,12 @@ class _Contents:
 def cases_from_sheet(study: Study, sheet: Path, picks: Picks = NO_PICKS) -> Found:
     """A bad row is a case with a refusal."""
     listing, found = open_sheet(sheet, study), Found()
-    rules = with_picks(listing.settings.series, study.inputs, picks)
+    with_picks({}, study.inputs, picks)  # A wrong pick is the fault of no row.
     for row in listing.typed_rows():
         if isinstance(row, Row):
             try:
-                found.cases.append(replace(listing.case(row), rules=rules))
+                case = listing.case(row)
+                found.cases.append(replace(case, rules=with_picks(case.rules, study.inputs, picks)))
             except InputError as error:
                 found.cases.append(CaseFiles(f"{sheet}, row {row.number}", refusal=error))
         elif row.left_out:

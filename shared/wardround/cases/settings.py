@@ -6,7 +6,7 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any, Literal
 
-from pydantic import Field, ValidationError, field_validator
+from pydantic import Field, ValidationError, field_validator, model_validator
 
 from wardround.cases.folder import visible
 from wardround.cases.rows import as_whole_number
@@ -23,6 +23,7 @@ SETTINGS_FORMAT = 1
 MAX_SETTINGS_MIB = 1
 RECORD_KEYWORDS = {"study_uid": "StudyInstanceUID", "accession": "AccessionNumber"}
 PLACEHOLDER = re.compile(r"\{([^{}]+)\}")
+_BY_ROW = ("number", "b_value", "echo", "phase", "segment")
 _REMEDY = "Correct the file; docs/data.md lists every setting."
 
 
@@ -35,7 +36,23 @@ class DomainSettings(Frozen):
     labels: dict[str, Text] = Field(default_factory=dict)
     ignore: frozenset[str] = frozenset()
     series: dict[str, SeriesRule] = Field(default_factory=dict)
+    # The settings under [series] that name a column, such as "systole.phase": "{ES}".
+    row_picks: dict[str, Text] = Field(default_factory=dict)
     linked_folders: tuple[Text, ...] = ()
+
+    @model_validator(mode="before")
+    @classmethod
+    def _set_row_picks_aside(cls, table: Any) -> Any:
+        """End-systole is another phase in each patient, and a structure has another name."""
+        series, row_picks = {}, {}
+        if not isinstance(table.get("series"), dict) or not all(isinstance(r, dict) for r in table["series"].values()):
+            return table | {"row_picks": row_picks}
+        for owner, rule in table["series"].items():
+            by_row = {name: rule[name] for name in _BY_ROW if PLACEHOLDER.search(str(rule.get(name)))}
+            row_picks |= {f"{label_key(owner)}.{name}": pattern for name, pattern in by_row.items()}
+            if not by_row or len(by_row) < len(rule):
+                series[owner] = {name: value for name, value in rule.items() if name not in by_row}
+        return table | {"series": series, "row_picks": row_picks}
 
     @field_validator("columns", "paths", "labels", "series")
     @classmethod
@@ -85,7 +102,7 @@ def read_settings(folder: Path, study: Study) -> DomainSettings:
     roles = [*study.inputs, "label", "patient", "split", "mask", *RECORD_KEYWORDS]
     files = [*study.inputs, "mask"]
     for section, known in {"columns": roles, "paths": files, "series": files}.items():
-        unknown = getattr(settings, section).keys() - known
+        unknown = {label_key(name) for name in table.get(section, ())}.difference(known)
         if unknown:
             cause = f'{path} has "{min(unknown)}" under [{section}], which takes {", ".join(known)}.'
             raise InputError("settings_invalid", cause, _REMEDY)

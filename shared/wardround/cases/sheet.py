@@ -55,7 +55,8 @@ class Sheet:
         self._settings, self._labelled = settings, labelled
         self._files = [*study.inputs, *(["mask"] if study.mask else [])]
         self.patterns = {role: settings.paths[role] for role in self._files if role in settings.paths}
-        self._keys = [label_key(key) for pattern in self.patterns.values() for key in PLACEHOLDER.findall(pattern)]
+        patterns = *self.patterns.values(), *settings.row_picks.values()
+        self._keys = [label_key(key) for pattern in patterns for key in PLACEHOLDER.findall(pattern)]
         self._inputs = study.inputs
         self._names = self._names_by_role()
         self._header = self._settled(self._find_header())
@@ -153,7 +154,7 @@ class Sheet:
         return best
 
     def _lacking(self, header: Header) -> list[str]:
-        is_by_record = header.columns.keys() & RECORD_KEYWORDS.keys()
+        is_by_record = header.columns.keys() & RECORD_KEYWORDS.keys() and self.patterns.keys().isdisjoint(self._inputs)
         files = self._files[len(self._inputs) :] if is_by_record else self._files
         needed = [role for role in files if role not in self.patterns] + self._keys + ["label"] * self._labelled
         return [role for role in needed if role not in header.columns]
@@ -207,6 +208,7 @@ class Sheet:
             split=SPLIT_NAMES.get(name_key(text.get("split", ""))),
             paths=tuple(filter(None, paths)),
             record=next(records, None),
+            picks=tuple((name, filled(pattern, text)) for name, pattern in self._settings.row_picks.items()),
         )
 
     def _is_remark(self, cells: list[str], text: dict[str, str]) -> bool:

@@ -93,7 +93,7 @@ def with_picks(rules: Mapping[str, SeriesRule], inputs: Sequence[str], picks: Pi
     try:
         return {name: SeriesRule.model_validate(each) for name, each in settings.items()}
     except ValidationError as error:
-        raise InputError("rule_invalid", f"That is no rule: {describe(error.errors())}.", remedy) from None
+        raise InputError("rule_invalid", f"The series rule is not valid: {describe(error.errors())}.", remedy) from None
 
 
 def nearest_b_value(wanted: float, found: Sequence[float]) -> float | None:
