@@ -5,7 +5,7 @@ import nrrd
 import numpy as np
 import pytest
 import SimpleITK
-from pydicom import uid
+from pydicom import dcmread, uid
 from pydicom.sr.codedict import codes
 
 from tests.imaging import writers
@@ -230,3 +230,17 @@ def test_a_damaged_drawing_gives_a_mask_or_a_refusal_that_names_it(tmp_path, sca
             assert not turn % 2 or np.array_equal(mask.voxels, expected), at
         except ImageError as error:
             assert name in error.cause
+
+
+@pytest.mark.parametrize("has_lengths", [True, False])
+def test_a_structure_set_that_is_cut_off_is_refused(tmp_path, scan, has_lengths):
+    path, volume = write_rtstruct(tmp_path / "a"), read_volume(scan)
+    structures = dcmread(path)
+    for element in structures.iterall():
+        element.is_undefined_length = element.VR == "SQ" and not has_lengths
+    structures.save_as(path)
+    whole = path.read_bytes()
+    for length in range(len(whole) // 2, len(whole) - 8, 11):
+        path.write_bytes(whole[:length])
+        with pytest.raises(ImageError):
+            read_mask(path, [volume], SeriesRule(segment=2))

@@ -44,7 +44,8 @@ class DomainSettings(Frozen):
     @classmethod
     def _set_row_picks_aside(cls, table: Any) -> Any:
         """End-systole is another phase in each patient, and a structure has another name."""
-        series, row_picks = {}, {}
+        series: dict[str, Any] = {}
+        row_picks: dict[str, str] = {}
         if not isinstance(table.get("series"), dict) or not all(isinstance(r, dict) for r in table["series"].values()):
             return table | {"row_picks": row_picks}
         for owner, rule in table["series"].items():

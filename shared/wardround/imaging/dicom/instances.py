@@ -12,6 +12,7 @@ from typing import IO, Any, BinaryIO, cast
 
 from pydicom import uid
 from pydicom.datadict import DicomDictionary, dictionary_VR, keyword_dict
+from pydicom.dataelem import RawDataElement
 from pydicom.dataset import Dataset, FileDataset
 from pydicom.errors import BytesLengthException
 from pydicom.filereader import read_dataset, read_partial
@@ -61,6 +62,7 @@ _MAX_READS = 80_000
 _MAX_READS_WITH_FRAMES = 600_000
 _MAX_ITEMS = 100_000
 _MAX_READS_PER_ITEM = 15
+_UNDEFINED_LENGTH = 0xFFFFFFFF
 _ITEM_TAG = b"\xfe\xff\x00\xe0"
 _FRAMES_TAG = keyword_dict["PerFrameFunctionalGroupsSequence"]
 # The bodies of a DICOMDIR, a report and a structure set: they can be very long, and no pixels follow.
@@ -213,7 +215,12 @@ def read_whole(entry: Entry) -> Dataset:
             raise bounded.refusal()
         file.seek(0)
         bounded.max_reads = _MAX_READS_PER_ITEM * _MAX_ITEMS
-        return read_partial(cast(BinaryIO, bounded), force=True)
+        dataset = read_partial(cast(BinaryIO, bounded), force=True)
+    # pydicom takes what there is of a sequence that is cut off.
+    for element in dataset.elements():
+        if isinstance(element, RawDataElement) and len(element.value or b"") < element.length < _UNDEFINED_LENGTH:
+            raise damaged(entry.name, "it ends too soon")
+    return dataset
 
 
 def read_instance(entry: Entry, more_keywords: Sequence[str] = ()) -> Instance:
