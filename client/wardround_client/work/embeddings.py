@@ -14,12 +14,14 @@ from torch import Tensor
 
 from wardround.files import write_atomically
 from wardround.learning.statistics import Sample
+from wardround.model.drdn.appearance import FEATURES_PER_INPUT, describe
 from wardround.model.embedder import Embedder, embedding_shape, open_embedder
 from wardround.model.prototypes import Head
 from wardround.model.vit.adapter import no_adapter
 from wardround.model.vit.backbone import load_backbone
 from wardround.model.vit.encoder import Encoder
 from wardround.protocol import wire
+from wardround.protocol.methods import method_of
 from wardround.protocol.replies import Progress
 from wardround.protocol.study import Study
 from wardround.protocol.tasks import Adapter, StudyState, Weights
@@ -30,6 +32,7 @@ OnProgress = Callable[[Progress], None]
 
 _WEIGHTS: TypeAdapter[Weights] = TypeAdapter(Weights)
 _ADAPTERS_KEPT = 8
+_PICTURES_DESCRIBED_AT_ONCE = 64
 
 
 class Embeddings:
@@ -83,7 +86,16 @@ class Embeddings:
     def tested(self, adapter: str, head: Head) -> Sample:
         """The `test` cases, embedded as a prediction by `head` would embed them."""
         sample, read = self.sample(adapter, "test"), partial(self.read, self.splits["test"])
-        return replace(sample, embeddings=self._network(adapter).recheck_close_calls(head, sample.embeddings, read))
+        settled = self._network(adapter).recheck_close_calls(head, sample.embeddings, read)
+        return replace(sample, embeddings=settled, appearances=self.appearances(self.splits["test"]))
+
+    def appearances(self, indices: Sequence[int]) -> Tensor | None:
+        """[cases, features]. A method that has a backbone needs none."""
+        settings = self.study.settings
+        if method_of(settings).has_backbone:
+            return None
+        step = max(1, _PICTURES_DESCRIBED_AT_ONCE // (len(settings.inputs) * settings.views))
+        return self._mapped(describe, indices, step, len(settings.inputs) * FEATURES_PER_INPUT)
 
     def read(self, indices: Sequence[int], places: Sequence[int]) -> Tensor:
         """The pixels of the cases at some `places` in `indices`."""
@@ -101,12 +113,14 @@ class Embeddings:
     def _embed(self, adapter: str, indices: Sequence[int]) -> Tensor:
         settings, network = self.study.settings, self._network(adapter)
         parts, width = embedding_shape(settings, self.weights(adapter))
-        step = network.cases_per_batch(settings)
-        embeddings = torch.empty(len(indices), parts * width)
+        return self._mapped(network.embed, indices, network.cases_per_batch(settings), parts * width)
+
+    def _mapped(self, embed: Callable[[Tensor], Tensor], indices: Sequence[int], step: int, features: int) -> Tensor:
+        embeddings = torch.empty(len(indices), features)
         for start in range(0, len(indices), step):
             self.on_progress(Progress(activity="embedding", done=start, total=len(indices)))
             pixels = torch.from_numpy(self.domain.pixels(indices[start : start + step]))
-            embeddings[start : start + step] = network.embed(pixels)
+            embeddings[start : start + step] = embed(pixels)
         return embeddings
 
 

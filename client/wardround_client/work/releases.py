@@ -10,8 +10,9 @@ from wardround.learning import releases
 from wardround.learning.exposure import Protection, SecretNoise
 from wardround.learning.private_releases import project_privately, summarise_privately
 from wardround.learning.statistics import Sample
+from wardround.model.drdn.appearance import appearance_of
 from wardround.protocol import wire
-from wardround.protocol.replies import Projection, Summary
+from wardround.protocol.replies import Appearance, Projection, Summary
 from wardround.protocol.tasks import Project, Summarise
 from wardround_client.consent.account import Account
 from wardround_client.consent.policy import MAX_AUC, Policy
@@ -47,7 +48,8 @@ class Releases:
         embeddings, labels = self.embeddings, len(self.embeddings.study.labels)
         embeddings.keep(request.weights)
         if not self.policy.protects(embeddings.study.settings):
-            return self._with_counts(self.summarise(embeddings.sample(request.weights.digest, "train"), b""))
+            exact = self._with_counts(self.summarise(embeddings.sample(request.weights.digest, "train"), b""))
+            return exact.model_copy(update={"appearance": self._appearance()})
         summary = self.account.once(Summary, lambda: self._first_summary(request))
         if not summary.patients.any():
             cause = f"At epsilon {self.policy.epsilon:g} no class is large enough to stand out from the noise."
@@ -91,6 +93,11 @@ class Releases:
         sample, centre = embeddings.sample(embeddings.frozen(), "train", "val"), torch.tensor(request.centre).float()
         sent = sent.with_labels(len(embeddings.study.labels))
         return project_privately(sample, sent, basis, centre, SecretNoise(noise_key))
+
+    def _appearance(self) -> Appearance | None:
+        indices = [*self.embeddings.splits["train"], *self.embeddings.splits["val"]]
+        described = self.embeddings.appearances(indices)
+        return None if described is None else appearance_of(described, self.embeddings.patients[indices])
 
     def _with_counts(self, summary: Summary) -> Summary:
         embeddings = self.embeddings

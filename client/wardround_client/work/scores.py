@@ -32,7 +32,7 @@ def scores(releases: Releases, request: Score) -> Scores:
     labels = len(embeddings.study.labels)
     answers = answer(head, request.familiar, tested, labels)
     table = count_answers(tested.labels, answers, labels)
-    has_alone = len(tested.labels) and not method_of(embeddings.study.settings).sends_network
+    has_alone = len(tested.labels) and method_of(embeddings.study.settings).has_backbone
     right_alone = _right_alone(embeddings) if has_alone else None
     if math.isinf(releases.limit) or not len(tested.labels):
         return Scores(answers=table.numpy(), right_alone=right_alone)
@@ -53,7 +53,8 @@ def scores(releases: Releases, request: Score) -> Scores:
 
 def answer(head: Head, familiar: Familiar, sample: Sample, label_count: int) -> Tensor:
     """[cases]: each case's label id, or `label_count` if it is unfamiliar."""
-    return head.classify(sample.embeddings).masked_fill(is_unfamiliar(sample.embeddings, familiar), label_count)
+    unfamiliar = is_unfamiliar(sample.embeddings, familiar, sample.appearances)
+    return head.classify(sample.embeddings).masked_fill(unfamiliar, label_count)
 
 
 def count_answers(labels: Tensor, answers: Tensor, label_count: int) -> Tensor:

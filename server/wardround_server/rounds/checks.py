@@ -13,7 +13,7 @@ from wardround.model.vit.adapter import LAYER_OF, expand_factors, max_update_nor
 from wardround.model.vit.backbone import load_backbone
 from wardround.protocol.replies import Comparison, Curve, Factors, Projection, Reply, Scores, Summary, TrainedNetwork
 from wardround.protocol.tasks import Calibrate, Request, StudyState, TrainNetwork, Weights
-from wardround_server.rounds.network_checks import could_be_taught
+from wardround_server.rounds.drdn_checks import could_be_taught, has_fitting_appearance
 
 MAX_CASES = 1_000_000
 _ROUNDING = 1.01
@@ -41,7 +41,8 @@ class Checks:
     def passes(self, request: Request, reply: Reply) -> bool:
         match reply:
             case Summary():
-                return self._has_shapes(reply) and self._is_bounded(reply)
+                has_shapes = self._has_shapes(reply) and has_fitting_appearance(self._study.settings, reply)
+                return has_shapes and self._is_bounded(reply)
             case Projection():
                 return self._projection(reply)
             case Curve():

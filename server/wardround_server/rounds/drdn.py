@@ -1,5 +1,6 @@
 """A round of DRDN: the arrivals train one network in turn, which then classifies by its heads or by prototypes."""
 
+from collections.abc import Sequence
 from dataclasses import replace
 
 import numpy as np
@@ -7,11 +8,12 @@ import torch
 
 from wardround.errors import RoundError
 from wardround.learning.judging import USUAL_SHARPNESS
+from wardround.model.drdn.appearance import joined
 from wardround.model.drdn.packing import recipe_of
 from wardround.model.drdn.served import trained_head
-from wardround.protocol.replies import TrainedNetwork
+from wardround.protocol.replies import Summary, TrainedNetwork
 from wardround.protocol.results import CandidateKind, Verdict
-from wardround.protocol.tasks import TrainNetwork
+from wardround.protocol.tasks import Familiar, TrainNetwork
 from wardround.protocol.whole_network import WholeNetwork
 from wardround_server.rounds import gate
 from wardround_server.rounds.candidates import (
@@ -48,6 +50,14 @@ def choose(roster: Roster, start: Start) -> tuple[Candidate, Verdict]:
     return chosen, Verdict(
         accepted=finding.accepted, candidate=kind, reason=finding.reason, comparison=finding.comparison
     )
+
+
+def regions(summaries: Sequence[Summary], parts: int) -> Familiar:
+    """None at all while a domain of format 1 has yet to send its appearance, since its cases would seem strange."""
+    appearances = [each.appearance for each in summaries if each.appearance]
+    if len(appearances) == len(summaries):
+        return joined(appearances)
+    return Familiar(centres=np.zeros((0, 0), np.float32), radii=np.zeros(0, np.float32))
 
 
 def _train(roster: Roster, published: Candidate | None) -> TrainedNetwork:
@@ -97,7 +107,7 @@ def _judge(roster: Roster, published: Candidate | None, chosen: Candidate) -> Fi
 
 
 def _outdated(contribution: Contribution) -> Contribution:
-    """Means under one network say nothing under the next, so only an absent domain's counts stand in."""
+    """Means under one network say nothing under the next, so only an absent domain's counts and appearance stay."""
     summary = contribution.summary
     counts = summary.model_copy(update={"means": summary.means[:, :0], "axes": summary.axes[:0, :0]})
     return Contribution(domain=contribution.domain, summary=counts)

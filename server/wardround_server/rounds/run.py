@@ -5,8 +5,6 @@ from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 
-import numpy as np
-
 from wardround.files import atomic_folder, write_atomically
 from wardround.learning import judging
 from wardround.learning.familiarity import familiar_regions
@@ -14,7 +12,7 @@ from wardround.model.prototypes import Head
 from wardround.model.version import MANIFEST_FILE, WEIGHTS_FILE, pack_weights, read_manifest, read_weights
 from wardround.protocol.domains import DomainRef
 from wardround.protocol.methods import method_of
-from wardround.protocol.replies import Curve, Scores
+from wardround.protocol.replies import Curve, Scores, Summary
 from wardround.protocol.results import DomainResult, Manifest, Support, Trust, Verdict
 from wardround.protocol.tasks import Calibrate, Cover, Familiar, Score, StudyState
 from wardround_server.rounds import dk_ddil, drdn
@@ -32,13 +30,17 @@ from wardround_server.rounds.stored import (
 
 @dataclass(frozen=True)
 class _Algorithm:
-    """`absent` says what becomes of a domain that does not answer."""
+    """`absent` says what becomes of a domain that does not answer. `regions` is given an embedding's squared length."""
 
     choose: Callable[[Roster, Start], tuple[Candidate, Verdict]]
+    regions: Callable[[Sequence[Summary], int], Familiar]
     absent: str
 
 
-_ALGORITHMS = {"dk-ddil": _Algorithm(dk_ddil.choose, dk_ddil.ABSENT), "drdn": _Algorithm(drdn.choose, drdn.ABSENT)}
+_ALGORITHMS = {
+    "dk-ddil": _Algorithm(dk_ddil.choose, familiar_regions, dk_ddil.ABSENT),
+    "drdn": _Algorithm(drdn.choose, drdn.regions, drdn.ABSENT),
+}
 
 
 def run_round(
@@ -63,7 +65,7 @@ def run_round(
     # Every answer costs a site something, and an earlier one should not pay for another's mistake.
     judges = chosen.judges(roster.everyone if verdict.accepted else roster.arrivals)
     chosen = _calibrated(roster, chosen, judges)
-    familiar = _familiar(roster, chosen)
+    familiar = algorithm.regions([each.summary for each in chosen.contributions.values()], roster.parts)
     trust = _trust(roster, chosen, judges, familiar)
     # The `test` rows are scored only now, when nothing is left for them to steer.
     scores = roster.ask(lambda domain: _score(chosen, domain, familiar), Scores, judges)
@@ -107,14 +109,6 @@ def _calibrated(roster: Roster, chosen: Candidate, judges: Sequence[DomainRef]) 
     curves = roster.ask(lambda domain: Calibrate(classifier=chosen.classifier_for(domain)), Curve, judges)
     sharpness = judging.fit_sharpness(list(curves.values()))
     return replace(chosen, head=chosen.head.sharpened(sharpness / chosen.sharpness), sharpness=sharpness)
-
-
-def _familiar(roster: Roster, chosen: Candidate) -> Familiar:
-    """No regions if some domain's means are not known under these weights, since its cases would all seem strange."""
-    summaries = [each.summary for each in chosen.contributions.values()]
-    if all(each.means.size for each in summaries):
-        return familiar_regions(summaries, roster.parts)
-    return Familiar(centres=np.zeros((0, 0), np.float32), radii=np.zeros(0, np.float32))
 
 
 def _trust(roster: Roster, chosen: Candidate, judges: Sequence[DomainRef], familiar: Familiar) -> Trust:

@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 
 from wardround.learning.releases import centre_of
+from wardround.model.drdn.appearance import lies_outside
 from wardround.protocol.replies import Summary
 from wardround.protocol.tasks import Familiar
 
@@ -31,10 +32,12 @@ def familiar_regions(summaries: Sequence[Summary], parts: int) -> Familiar:
     return Familiar(centres=centres, radii=np.array(radii, np.float32))
 
 
-def is_unfamiliar(embeddings: Tensor, familiar: Familiar) -> Tensor:
-    """[cases]. With no regions, no case is."""
+def is_unfamiliar(embeddings: Tensor, familiar: Familiar, appearances: Tensor | None = None) -> Tensor:
+    """[cases]. With no regions, no case is. Regions of appearance need the cases' `appearances` [cases, features]."""
     if not familiar.radii.size:
         return torch.zeros(len(embeddings), dtype=torch.bool)
+    if familiar.whitenings is not None:
+        return lies_outside(appearances, familiar)
     distances = torch.cdist(embeddings.double(), torch.from_numpy(familiar.centres).double())
     return (distances / embeddings.norm(dim=1, keepdim=True) > torch.from_numpy(familiar.radii)).all(dim=1)
 

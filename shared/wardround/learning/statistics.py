@@ -9,11 +9,15 @@ from torch import Tensor
 
 @dataclass(frozen=True)
 class Sample:
-    """`embeddings` is [cases, features]. `labels` and `patients` are [cases], of small integers."""
+    """`embeddings` is [cases, features]. `labels` and `patients` are [cases], of small integers.
+
+    Test cases of a method with no backbone also have their `appearances` [cases, features].
+    """
 
     embeddings: Tensor
     labels: Tensor
     patients: Tensor
+    appearances: Tensor | None = None
 
     @property
     def patient_count(self) -> int:

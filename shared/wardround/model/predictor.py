@@ -14,10 +14,12 @@ from wardround.imaging.prepare import PreparedCase, prepare_case
 from wardround.imaging.series_rules import SeriesRule
 from wardround.learning.familiarity import is_unfamiliar
 from wardround.model.batching import MODEL_THREAD, Batcher
+from wardround.model.drdn.appearance import describe
 from wardround.model.embedder import Embedder, open_embedder
 from wardround.model.prototypes import Head
 from wardround.model.version import read_manifest, read_model
 from wardround.model.vit.backbone import require_backbone
+from wardround.protocol.methods import method_of
 from wardround.protocol.results import ClassScore, HeatView, Prediction
 from wardround.protocol.tasks import Familiar
 from wardround.protocol.versions import Versions
@@ -47,6 +49,8 @@ class Predictor:
         require_backbone(study.settings.backbone, study.backbone_sha256)
         self._network = MODEL_THREAD.submit(open_embedder, study.settings, study.backbone_sha256, weights).result()
         self._head = MODEL_THREAD.submit(Head.from_message, prototypes).result()
+        # Format 1 knew no appearances, and a network from scratch embeds strange images among its own.
+        self._seldom_tells = not method_of(study.settings).has_backbone and familiar.whitenings is None
         judge = partial(_judge, self._network, self._head, familiar)
         self._judge = Batcher(judge, self._network.cases_per_batch(study.settings))
 
@@ -75,7 +79,7 @@ class Predictor:
         warnings = {
             _UNFAMILIAR: unfamiliar,
             _CANNOT_TELL: not trust.max_distance,
-            _SELDOM_TELLS: bool(trust.max_distance and study.settings.drdn and not unfamiliar),
+            _SELDOM_TELLS: bool(trust.max_distance and self._seldom_tells and not unfamiliar),
             _UNCALIBRATED: not trust.held_out_cases,
             _NOT_LEARNT.format(", ".join(not_learnt)): bool(not_learnt),
         }
@@ -121,7 +125,7 @@ def _judge(network: Embedder, head: Head, familiar: Familiar, pixels: Tensor) ->
         _Judgement(
             head.logits(each)[0].softmax(dim=0).tolist(),
             head.cosines(each)[0].tolist(),
-            bool(is_unfamiliar(each, familiar)),
+            bool(is_unfamiliar(each, familiar, None if familiar.whitenings is None else describe(case))),
         )
-        for each in embeddings.split(1)
+        for each, case in zip(embeddings.split(1), pixels.split(1), strict=True)
     ]

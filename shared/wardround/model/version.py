@@ -23,7 +23,7 @@ T = TypeVar("T", bound=Frozen)
 
 def pack_weights(weights: Weights, prototypes: Prototypes, familiar: Familiar) -> bytes:
     arrays = (*weights, *prototypes, *familiar)
-    return safetensors.numpy.save({name: array.copy() for name, array in arrays})
+    return safetensors.numpy.save({name: array.copy() for name, array in arrays if array is not None})
 
 
 def read_manifest(folder: Path) -> Manifest:
@@ -54,7 +54,7 @@ def read_model(folder: Path, manifest: Manifest) -> tuple[Weights, Prototypes, F
 
 
 def _from_arrays(kind: type[T], arrays: dict[str, np.ndarray]) -> T:
-    return kind(**{name: arrays[name] for name in kind.model_fields})
+    return kind(**{name: arrays[name] for name in kind.model_fields if name in arrays})
 
 
 def _regions_of_format_1(class_means: np.ndarray, max_distance: float | None) -> dict[str, np.ndarray]:

@@ -11,19 +11,21 @@ from wardround.protocol.whole_network import WholeNetwork
 class Method:
     """`weights` is what a version holds and `training` the step that teaches it.
 
-    A method that `sends_network` has no backbone and protects nothing. Nor can it take a domain out again, other than
-    by learning anew from nothing.
+    A method that `sends_network` protects nothing. One that `has_backbone` tells unfamiliar cases by their embeddings,
+    and any other by their appearance. Unless it `can_unlearn`, a domain leaves only if all is learnt anew.
     """
 
     title: str
     weights: type[Adapter] | type[WholeNetwork]
     training: type[TrainAdapter] | type[TrainNetwork]
     sends_network: bool
+    has_backbone: bool
+    can_unlearn: bool
 
 
 METHODS = {
-    "dk-ddil": Method("DK-DDIL", Adapter, TrainAdapter, sends_network=False),
-    "drdn": Method("DRDN", WholeNetwork, TrainNetwork, sends_network=True),
+    "dk-ddil": Method("DK-DDIL", Adapter, TrainAdapter, sends_network=False, has_backbone=True, can_unlearn=True),
+    "drdn": Method("DRDN", WholeNetwork, TrainNetwork, sends_network=True, has_backbone=False, can_unlearn=False),
 }
 
 

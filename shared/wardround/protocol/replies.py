@@ -11,6 +11,8 @@ from wardround.protocol.wire import Array
 
 # A domain with no held-out patients judges by leaving out one of this many folds of its patients in turn.
 FOLDS = 5
+# No two appearances lie further apart than this.
+MAX_RADIUS = 1000.0
 
 PolicyName = Literal["strict", "standard", "trusting"]
 FailureCode = Literal[
@@ -48,6 +50,17 @@ class Progress(Frozen):
     total: NonNegativeInt
 
 
+class Appearance(Frozen):
+    """The region of a domain's colours and textures, which a method with no backbone tells unfamiliar cases by.
+
+    A case is inside if its offset from `centre` [features], times `whitening` [features, features], is within `radius`.
+    """
+
+    centre: Array
+    whitening: Array
+    radius: float = Field(gt=0, le=MAX_RADIUS)
+
+
 class Summary(Frozen):
     """What a domain's training patients look like, class by class. Rows are zero for a class that it lacks.
 
@@ -75,6 +88,7 @@ class Summary(Frozen):
     reach: PositiveFloat | None = None
     held_out: NonNegativeInt = 0
     left_out: NonNegativeInt = 0
+    appearance: Appearance | None = None
 
     @property
     def is_exact(self) -> bool:

@@ -70,9 +70,9 @@ class Support(Frozen):
 class Trust(Frozen):
     """A label set holds the classes with at least `min_probability`, which `held_out_cases` decided.
 
-    `max_distance` is the radius of the widest region in which a case is familiar, as a share of an embedding's length.
-    It is None if the model cannot tell. `sharpness` is the factor that calibration gave the logits. `support` has the
-    model's classes.
+    `max_distance` is the radius of the widest region in which a case is familiar, as a share of an embedding's length
+    or, for appearances, of a usual distance. It is None if the model cannot tell. `sharpness` is the factor that
+    calibration gave the logits. `support` has the model's classes.
     """
 
     min_probability: float

@@ -74,10 +74,14 @@ class Classifier(Frozen):
 
 
 class Familiar(Frozen):
-    """An embedding is familiar within `radii` [regions] of one of the `centres` [regions, features]."""
+    """An embedding is familiar within `radii` [regions] of one of the `centres` [regions, features].
+
+    With `whitenings` [regions, features, features], each region is a domain's `Appearance`, and no embedding counts.
+    """
 
     centres: Array
     radii: Array
+    whitenings: Array | None = None
 
 
 class Summarise(Frozen):

@@ -1,10 +1,11 @@
-"""Whether DRDN's training could have made a network from the one that the site was sent."""
+"""Whether a site's network and appearance could have come from DRDN."""
 
 import numpy as np
 
 from wardround.learning.drdn.decoder import Decoder
+from wardround.model.drdn.appearance import FEATURES_PER_INPUT
 from wardround.model.drdn.packing import count_weights, empty_network, recipe_of
-from wardround.protocol.replies import TrainedNetwork
+from wardround.protocol.replies import Summary, TrainedNetwork
 from wardround.protocol.study import Study
 from wardround.protocol.tasks import StudyState, TrainNetwork
 from wardround.protocol.whole_network import WholeNetwork
@@ -20,6 +21,13 @@ def could_be_taught(study: StudyState, request: TrainNetwork, reply: TrainedNetw
         and _has_weights(study.settings, reply)
         and (_grew_from(request.weights, reply.weights, is_open) if request.weights else len(reply.weights.tokens) == 1)
     )
+
+
+def has_fitting_appearance(study: Study, summary: Summary) -> bool:
+    appearance, features = summary.appearance, len(study.inputs) * FEATURES_PER_INPUT
+    if appearance is None or not study.drdn:
+        return appearance is None and not study.drdn
+    return _are_weights(appearance.centre, (features,)) and _are_weights(appearance.whitening, (features, features))
 
 
 def _has_tasks(network: WholeNetwork, labels: int) -> bool:
@@ -38,10 +46,11 @@ def _has_weights(study: Study, reply: TrainedNetwork) -> bool:
         (network.heads, (len(network.classes), len(study.inputs) * recipe.width)),
         (reply.decoder, (count_weights(Decoder(recipe, study.size_px)),)),
     )
-    return all(
-        array.dtype == np.float32 and array.shape == shape and np.abs(array).max() <= MAX_WEIGHT
-        for array, shape in expected
-    )
+    return all(_are_weights(array, shape) for array, shape in expected)
+
+
+def _are_weights(array: np.ndarray, shape: tuple[int, ...]) -> bool:
+    return array.dtype == np.float32 and array.shape == shape and bool(np.abs(array).max() <= MAX_WEIGHT)
 
 
 def _grew_from(before: WholeNetwork, after: WholeNetwork, is_open: bool) -> bool:
