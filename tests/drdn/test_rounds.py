@@ -5,15 +5,16 @@ import shutil
 import numpy as np
 import pytest
 import safetensors.numpy
+from PIL import Image
 
 from tests.drdn.tiny import write_study
 from tests.imaging import writers
-from tests.rounds.federation import Altered, offline, write_site
+from tests.rounds.federation import COLOURS, Altered, offline, write_site
 from wardround.errors import Cancelled, RoundError
 from wardround.learning.accuracy import accuracy
 from wardround.model.predictor import Predictor
-from wardround.model.version import read_weights
-from wardround.protocol.replies import Comparison, TrainedNetwork
+from wardround.model.version import read_model, read_weights
+from wardround.protocol.replies import Comparison, Summary, TrainedNetwork
 from wardround.protocol.tasks import TrainNetwork
 from wardround_cli.simulation.data_folder import read_data_folder
 from wardround_cli.simulation.federation import Simulation
@@ -51,6 +52,11 @@ def second_round(simulation, versions, sites, folder):
     return run_round(arrival.study, 2, [arrival.ref], sites, versions[0].folder, folder)
 
 
+def write_stripes(path, colour):
+    stripes = 60 * np.sin(np.arange(32) / 2)[:, None, None] * np.ones((32, 3))
+    Image.fromarray((COLOURS[colour] + stripes).astype(np.uint8)).save(path)
+
+
 def recording(sites, requests):
     return Altered(sites, lambda task, reply: requests.append(task.request) or reply)
 
@@ -63,28 +69,41 @@ def test_a_round_with_new_classes_is_a_task_and_one_without_trains_only_the_back
     assert not np.array_equal(second.backbone, third.backbone)
     assert all(each.manifest.verdict.accepted for each in versions)
     assert versions[2].manifest.verdict.comparison.patients >= 10
-    assert accuracy(simulation.confusion(versions[2])) >= 90
+    assert accuracy(sum(simulation.answers(versions[2], simulation.arrivals).values())) >= 90
 
 
 def test_the_served_files_hold_no_decoder_and_predict_what_the_sites_scored(data, versions, tmp_path):
     for name in ("manifest.json", "model.safetensors"):
         shutil.copy(versions[0].folder / name, tmp_path)
     network = {"backbone", "tokens", "heads", "classes", "task_sizes"}
-    classifier = {"label_ids", "counts", "centre", "projection", "prototypes", "scale", "log_prior", "class_means"}
-    assert set(safetensors.numpy.load_file(tmp_path / "model.safetensors")) == network | classifier
-    predictor, names, confusion = Predictor(tmp_path), ["green", "red"], np.zeros((2, 2), int)
+    classifier = {"label_ids", "counts", "centre", "projection", "prototypes", "scale", "log_prior"}
+    regions = {"centres", "radii", "whitenings"}
+    assert set(safetensors.numpy.load_file(tmp_path / "model.safetensors")) == network | classifier | regions
+    predictor, names, confusion = Predictor(tmp_path), ["green", "red", None], np.zeros((2, 3), int)
     for true, index in np.ndindex(2, 5):
         prediction = predictor.predict({"path": data / "a" / f"a-{names[true]}-{50 + index}.png"})
-        confusion[true, names.index(prediction.classes[0].label)] += 1
-    assert np.array_equal(confusion, predictor.manifest.domains[0].confusion)
+        confusion[true, names.index(prediction.label)] += 1
+    assert np.array_equal(confusion, predictor.manifest.domains[0].answers)
     assert predictor.manifest.domains[0].right_alone is None
-    assert ["misses many images" in each for each in prediction.warnings] == [True]
+    assert predictor.predict({"path": data / "a" / "a-red-0.png"}).warnings == ()
     assert predictor.predict({"path": data / "b" / "b-blue-0.png"}).unfamiliar
 
 
-def test_without_held_out_patients_for_a_class_the_model_says_that_it_cannot_tell_the_unfamiliar(data, versions):
-    prediction = Predictor(versions[1].folder).predict({"path": data / "b" / "b-blue-0.png"})
-    assert (prediction.label, ["cannot tell" in each for each in prediction.warnings]) == ("blue", [True])
+def test_a_small_domain_has_a_region_and_a_strange_picture_has_none(data, versions, tmp_path):
+    """The stripes have the colour of a class, on average."""
+    predictor = Predictor(versions[1].folder)
+    prediction = predictor.predict({"path": data / "b" / "b-blue-12.png"})
+    assert (prediction.label, prediction.warnings) == ("blue", ())
+    write_stripes(tmp_path / "stripes.png", "blue")
+    assert predictor.predict({"path": tmp_path / "stripes.png"}).unfamiliar
+
+
+def test_a_site_counts_its_unfamiliar_test_cases_as_wrong(tmp_path):
+    write_site(tmp_path / "data" / "a", {"red": 20, "green": 20})
+    write_stripes(tmp_path / "data" / "a" / "a-red-20.png", "red")
+    write_study(tmp_path / "data")
+    (version,) = Simulation(read_data_folder(tmp_path / "data", None), tmp_path / "state").run()
+    assert version.manifest.domains[0].answers.tolist() == [[5, 0, 0], [0, 4, 1]]
 
 
 @pytest.mark.parametrize(("site", "replayed"), [("site", ["a"]), ("elsewhere", [])])
@@ -145,7 +164,11 @@ def test_a_network_that_an_offline_site_could_not_judge_is_held_back(data, simul
     assert (manifest.verdict.accepted, manifest.verdict.candidate) == (False, "heads")
     assert "did not answer" in manifest.verdict.reason and "is offline" in manifest.verdict.reason
     assert [each.replay for each in requests if isinstance(each, TrainNetwork)] == [()]
-    assert (manifest.trust.max_distance, len(manifest.trust.support)) == (None, 4)
+    assert len(manifest.trust.support) == 4
+    then, now = (
+        read_model(*each)[2] for each in ((versions[0].folder, versions[0].manifest), (tmp_path / "2", manifest))
+    )
+    assert np.array_equal(now.whitenings[:1], then.whitenings), "its region outlives the network"
 
     last = simulation.arrivals[2]
     caught_up = run_round(last.study, 3, [last.ref], simulation.sites, tmp_path / "2", tmp_path / "3")
@@ -198,6 +221,53 @@ def test_a_network_that_training_cannot_give_fails_the_round(simulation, version
     with pytest.raises(RoundError) as refusal:
         second_round(simulation, versions, Altered(simulation.sites, alter), tmp_path / "2")
     assert refusal.value.code == "contribution_invalid"
+
+
+@pytest.mark.parametrize(
+    "spoil",
+    [
+        lambda appearance: None,
+        lambda appearance: appearance.model_copy(update={"centre": appearance.centre[1:]}),
+        lambda appearance: appearance.model_copy(update={"whitening": appearance.whitening * 1e30}),
+    ],
+)
+def test_an_appearance_that_no_site_could_have_fails_the_round(simulation, versions, tmp_path, spoil):
+    def alter(task, reply):
+        return reply.model_copy(update={"appearance": spoil(reply.appearance)}) if isinstance(reply, Summary) else reply
+
+    with pytest.raises(RoundError) as refusal:
+        second_round(simulation, versions, Altered(simulation.sites, alter), tmp_path / "2")
+    assert refusal.value.code == "contribution_invalid"
+
+
+@pytest.mark.parametrize("is_offline", [True, False])
+@pytest.mark.parametrize("looks", [{}, {"red": "green", "green": "red"}])
+def test_where_nobody_can_judge_only_an_arrival_whose_labels_agree_gets_in(tmp_path, looks, is_offline):
+    """The earlier site is too small to hold patients out, and the arrival has most of each class."""
+    write_site(tmp_path / "data" / "a", {"red": 12, "green": 12})
+    write_site(tmp_path / "data" / "b", {"red": 20, "green": 20}, looks)
+    write_study(tmp_path / "data", epochs=12)
+    simulation = Simulation(read_data_folder(tmp_path / "data", None), tmp_path / "state")
+    sites = offline(simulation.sites, lambda task: is_offline and (task.round, task.domain.name) == (2, "a"))
+    verdict = list(simulation.run(sites))[1].manifest.verdict
+    assert (verdict.accepted, verdict.comparison) == (not looks, None)
+    assert ("No earlier site could judge it" in verdict.reason) == verdict.accepted
+
+
+def test_forgetting_at_a_site_with_no_held_out_patients_is_told_from_its_statistics(tmp_path):
+    write_site(tmp_path / "data" / "a", {"red": 12, "green": 12})
+    write_site(tmp_path / "data" / "b", {"blue": 12, "grey": 12})
+    write_study(tmp_path / "data", epochs=12, prototypes=False)
+    simulation = Simulation(read_data_folder(tmp_path / "data", None), tmp_path / "state")
+
+    def forget(task, reply):
+        if task.round == 1 or not isinstance(reply, TrainedNetwork):
+            return reply
+        noise = np.random.default_rng(0).normal(0, 1, reply.weights.backbone.shape).astype(np.float32)
+        return reply.model_copy(update={"weights": reply.weights.model_copy(update={"backbone": noise})})
+
+    verdict = list(simulation.run(Altered(simulation.sites, forget)))[1].manifest.verdict
+    assert not verdict.accepted and "It would do harm at a/a" in verdict.reason
 
 
 def test_no_round_pretends_to_take_a_domain_out_of_a_network(simulation, versions, tmp_path):

@@ -20,7 +20,7 @@ from wardround_server.rounds.contributions import Contributions
 from wardround_server.rounds.roster import Roster
 
 MIN_JUDGES = 10
-_MAX_EXPECTED_LOSS = 0.1
+MAX_EXPECTED_LOSS = 0.1
 # An arrival with less of every class than this cannot move the model far.
 _WEIGHTY_SHARE = 0.25
 
@@ -71,7 +71,7 @@ def stand_in(roster: Roster, published: Candidate, candidate: Candidate, judged:
         return judged
     names = _listed([domain.id for domain in unheard])
     before, after = _expected_accuracies(published, candidate, unheard)
-    if before - after > _MAX_EXPECTED_LOSS:
+    if before - after > MAX_EXPECTED_LOSS:
         reason = (
             f"It would do harm at {names}: going by the statistics sent earlier, the share of those patients who get "
             f"the right label would fall from {before:.0%} to {after:.0%}."
@@ -79,7 +79,7 @@ def stand_in(roster: Roster, published: Candidate, candidate: Candidate, judged:
         return Finding(False, reason, judged.comparison)
     if judged.comparison is None or judged.comparison.patients < MIN_JUDGES:
         for domain in roster.arrivals:
-            if _is_in_doubt(domain, published, candidate):
+            if is_in_doubt(domain, published, candidate):
                 reason = (
                     f"Nobody can tell whether {domain.id} would do harm. {names} could not judge it, and the "
                     "statistics are too uncertain to show that its labels mean the same. Start the round again "
@@ -140,7 +140,8 @@ def _looks_swapped(roster: Roster, domain: DomainRef, everyone: Contributions, o
     )
 
 
-def _is_in_doubt(domain: DomainRef, published: Candidate, candidate: Candidate) -> bool:
+def is_in_doubt(domain: DomainRef, published: Candidate, candidate: Candidate) -> bool:
+    """Whether `domain` weighs much in classes that `published` has, and is not shown to mean the same by them."""
     summary = candidate.contributions[domain].summary
     agreement = Agreement.of(summary, estimate_of(published.contributions))
     shared = agreement.pairs.unique().numpy()
