@@ -9,16 +9,16 @@ from pathlib import Path
 
 import numpy as np
 import torch
-from wardround.learning.metrics import sign_test
 
 from benchmarks.tables import table
 from wardround.learning.accuracy import accuracy
+from wardround.learning.judging import SIGNIFICANCE, sign_test
 from wardround.model.drdn.packing import recipe_of
 from wardround.model.drdn.served import trained_head
+from wardround.model.prototypes import Head
 from wardround.model.version import read_weights
 from wardround_cli.simulation.data_folder import DataFolder, read_data_folder
 from wardround_cli.simulation.federation import Simulation, Version
-from wardround_server.rounds.gate import SIGNIFICANCE
 
 STUDIES = Path(__file__).parent / "studies"
 _ONE_TOKEN = {"task_tokens": "shared", "reconstruction_weight": 0, "distillation_weight": 0, "diversity_weight": 0}
@@ -64,20 +64,23 @@ def measure(data: DataFolder, state: Path, method: str, seed: int) -> Iterator[d
     simulation = Simulation(replace(data, study=study), state, one_site=method != SEPARATE)
     versions, tasks = list(simulation.run()), _tasks(simulation)
     verdicts = [each.manifest.verdict for each in versions]
-    if refusal := next((each for each in verdicts if not each.accepted), None):
-        raise SystemExit(f"The gate held a step back, so the steps do not build on each other. {refusal.reason}")
+    for verdict in verdicts:
+        if not verdict.accepted:
+            raise SystemExit(f"The gate held a step back, so the steps do not build on each other. {verdict.reason}")
     harms = [sign_test(each.comparison.worse, each.comparison.better) for each in verdicts if each.comparison]
-    confusions = [np.sum([result.confusion for result in each.manifest.domains], axis=0) for each in versions]
+    confusions = [_confusion(simulation, each, _served_head(each)) for each in versions]
+    unfamiliar = sum(sum(result.unfamiliar) for result in versions[-1].manifest.domains)
     yield {
         "method": method,
         "seed": seed,
         **figures(confusions, tasks),
         "test_cases": int(confusions[-1].sum()),
+        "unfamiliar_cases": unfamiliar,
         "candidates": [each.candidate for each in verdicts],
         "steps_with_clear_harm": sum(chance < SIGNIFICANCE for chance in harms),
     }
     if method == SEPARATE:
-        confusions = [_by_own_heads(simulation, each) for each in versions]
+        confusions = [_confusion(simulation, each, _own_heads(each)) for each in versions]
         yield {"method": f"{method}, own heads", "seed": seed, **figures(confusions, tasks)}
 
 
@@ -89,11 +92,29 @@ def _tasks(simulation: Simulation) -> np.ndarray:
     return np.array([first.get(label.id, len(steps)) for label in simulation.arrivals[-1].study.labels])
 
 
-def _by_own_heads(simulation: Simulation, version: Version) -> np.ndarray:
-    (weights, served), study = read_weights(version.folder, version.manifest), version.manifest.study
+def _confusion(simulation: Simulation, version: Version, head: Head) -> np.ndarray:
+    """[true, predicted] over the `test` rows so far. As in the paper's figures, no case is refused as unfamiliar."""
+    weights, _ = read_weights(version.folder, version.manifest)
+    labels, taught = len(version.manifest.study.labels), {result.domain for result in version.manifest.domains}
+    confusion = np.zeros((labels, labels), np.int64)
+    for arrival in (each for each in simulation.arrivals if each.ref in taught):
+        embeddings = simulation.sites.embeddings(arrival)
+        embeddings.keep(weights)
+        tested = embeddings.sample(weights.digest, "test")
+        np.add.at(confusion, (tested.labels.numpy(), head.classify(tested.embeddings).numpy()), 1)
+    return confusion
+
+
+def _served_head(version: Version) -> Head:
+    return Head.from_message(read_weights(version.folder, version.manifest)[1])
+
+
+def _own_heads(version: Version) -> Head:
+    weights, served = read_weights(version.folder, version.manifest)
+    study = version.manifest.study
     counts = torch.zeros(len(study.labels)).long()
     counts[served.label_ids] = torch.tensor(served.counts)
-    return simulation.confusion(version, trained_head(study.settings, weights, counts).to_message())
+    return trained_head(study.settings, weights, counts)
 
 
 def summary(runs: Sequence[dict]) -> str:

@@ -6,8 +6,9 @@ import numpy as np
 import pytest
 from PIL import Image
 
-from benchmarks import drdn, drdn_cifar100
+from benchmarks import drdn, drdn_cifar100, drdn_unfamiliar
 from tests.drdn.tiny import write_study
+from tests.rounds.federation import write_site
 from wardround.protocol.study import read_study
 
 
@@ -40,9 +41,11 @@ def test_the_cifar100_command_runs_from_the_archive_to_the_figures(tmp_path, mon
     for split, each in rows.items():
         each[:, 1] = np.arange(len(each)) % 6
         files[f"{split}.bin"] = each.tobytes()
-    with tarfile.open(archive := tmp_path / "cifar.tar.gz", "w:gz") as tar:
+    archive = tmp_path / "cifar.tar.gz"
+    with tarfile.open(archive, "w:gz") as tar:
         for name, content in files.items():
-            (entry := tarfile.TarInfo(f"cifar-100-binary/{name}")).size = len(content)
+            entry = tarfile.TarInfo(f"cifar-100-binary/{name}")
+            entry.size = len(content)
             tar.addfile(entry, io.BytesIO(content))
     write_study(tmp_path, epochs=1, prototypes=False, max_forgetting=1)
     options = ["--cpu", "--json", "--seeds", "0", "--study", tmp_path / "study.toml", "--state", tmp_path / "state"]
@@ -56,3 +59,12 @@ def test_the_cifar100_command_runs_from_the_archive_to_the_figures(tmp_path, mon
     assert [each["cases"] for each in json.loads(manifest.read_text())["domains"]] == [14] * 3, "every row trains"
     [picture] = tmp_path.glob("state/cifar100-*/*/test-0.png")
     assert np.asarray(Image.open(picture))[0, 1].tolist() == rows["test"][0, [3, 1027, 2051]].tolist()
+
+
+def test_the_unfamiliar_command_sets_each_kind_against_the_other(tmp_path, monkeypatch, capsys):
+    for kind, colours in {"warm": ("red", "grey"), "cold": ("blue", "green")}.items():
+        write_site(tmp_path / kind / "a", dict.fromkeys(colours, 15), dict.fromkeys(colours, colours[0]))
+    folders = [tmp_path / "warm", tmp_path / "cold", "--size-px", 32, "--state", tmp_path / "state"]
+    monkeypatch.setattr("sys.argv", ["drdn_unfamiliar", *map(str, folders)])
+    drdn_unfamiliar.main()
+    assert capsys.readouterr().out.splitlines()[-2:] == ["| warm | 0.0 | 100.0 |", "| cold | 100.0 | 0.0 |"]

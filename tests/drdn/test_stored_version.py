@@ -1,6 +1,7 @@
 """`format-1` is a DRDN version as the first release stored it. Every later release must open it: never remake it."""
 
 import json
+import shutil
 from pathlib import Path
 
 import pytest
@@ -19,6 +20,15 @@ def test_it_predicts_what_it_did():
     assert [score.model_dump() for score in now] == [pytest.approx(score, abs=1e-3) for score in then]
 
 
+def test_one_that_tells_the_unfamiliar_by_its_embeddings_still_warns_that_it_misses_many(tmp_path):
+    folder = shutil.copytree(STORED / "model", tmp_path / "model")
+    manifest = json.loads((folder / "manifest.json").read_text())
+    manifest["trust"]["max_distance"] = 1.0
+    (folder / "manifest.json").write_text(json.dumps(manifest))
+    prediction = Predictor(folder).predict({"path": STORED / "red.png"})
+    assert prediction.label == "red" and any("misses many images" in each for each in prediction.warnings)
+
+
 def test_a_round_goes_on_from_its_network_and_decoder(tmp_path):
     study = read_manifest(STORED / "model").study
     write_site(tmp_path / "data" / "c", {"red": 6, "blue": 6})
@@ -34,4 +44,6 @@ def test_a_round_goes_on_from_its_network_and_decoder(tmp_path):
 
     manifest = run_round(study, 3, [simulation.arrivals[0].ref], OnlyTheArrival(), STORED / "model", tmp_path / "3")
     assert read_weights(tmp_path / "3", manifest)[0].task_sizes.tolist() == [2, 1]
-    assert Predictor(tmp_path / "3").predict({"path": STORED / "red.png"}).label == "red"
+    prediction = Predictor(tmp_path / "3").predict({"path": STORED / "red.png"})
+    assert prediction.label == "red"
+    assert any("cannot tell" in each for each in prediction.warnings), "the absent sites never sent an appearance"
