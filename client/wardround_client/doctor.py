@@ -12,6 +12,7 @@ from wardround.errors import WardroundError
 from wardround.model.device import has_kernels_for_gpu
 from wardround.model.vit.backbone import find_backbone, load_backbone
 from wardround.protocol.enrolment import Invitation
+from wardround.protocol.methods import method_of
 from wardround.rest.diagnosis import Finding, check_connection, failed, passed
 from wardround_client.coordinator import trust_in
 from wardround_client.state import SiteState
@@ -27,9 +28,8 @@ def examine(site: SiteState, invitation: Invitation | None = None) -> Iterator[F
     yield _check_disk(next(folder for folder in (site.root, *site.root.parents) if folder.exists()))
     yield _check_gpu()
     studies = [each.terms.study for each in site.offers() if each.terms]
-    backbones = sorted(
-        {(study.settings.backbone, study.backbone_sha256) for study in studies if not study.settings.drdn}
-    )
+    pretrained = [study for study in studies if method_of(study.settings).has_backbone]
+    backbones = sorted({(study.settings.backbone, study.backbone_sha256) for study in pretrained})
     if not backbones:
         yield passed("backbone", "DRDN needs none." if studies else "None is needed until a study is approved.")
     for name, sha256 in backbones:

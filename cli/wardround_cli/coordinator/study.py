@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 
 from wardround.errors import InputError
+from wardround.protocol.methods import method_of
 from wardround_cli.coordinator.connection import StudyName, connected
 from wardround_cli.coordinator.round import Watch, follow
 from wardround_cli.terminal import AsJson, Columns, note, print_json, print_rows, say
@@ -136,7 +137,7 @@ def withdraw(
     if answer.round:
         if watch:
             follow(client, study, answer.round.number)
-        if client.study(study).settings.method == "drdn":
+        if not method_of(client.study(study).settings).can_unlearn:
             note("A network cannot unlearn a site, so that round has the remaining sites train again from nothing.")
         else:
             note(f"Other sites may have trained against its prototypes. To undo that: wardround model rebuild {study}")

@@ -4,6 +4,7 @@ from sqlalchemy.orm import Session
 
 from wardround.protocol.base import Frozen
 from wardround.protocol.domains import DomainRef
+from wardround.protocol.methods import method_of
 from wardround.protocol.tasks import StudyState
 from wardround_server.refusals import Conflict
 from wardround_server.store import domains, rounds, studies, versions
@@ -43,7 +44,7 @@ def make(session: Session, study: StudyRow, round_: RoundRow) -> Plan:
     arriving = {domain.id: domain.digest for domain in arrivals}
     gone = {*study.leaving, *(name for name in held.keys() & arriving if held[name] != arriving[name])}
     traces = [] if parent is None else versions.find(session, study, parent).traces
-    from_nothing = bool(gone and state.settings.drdn)
+    from_nothing = bool(gone) and not method_of(state.settings).can_unlearn
     return Plan(
         study=state,
         parent=parent,

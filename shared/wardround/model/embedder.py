@@ -1,19 +1,21 @@
 """What a version's weights do to a case. Past this point the two methods are alike."""
 
 from collections.abc import Callable, Sequence
-from typing import Protocol
+from dataclasses import dataclass
+from typing import Any, Generic, Protocol, TypeVar
 
 import torch
 from torch import Tensor
 
-from wardround.model.drdn.served import ServedNetwork
+from wardround.model.drdn.served import network_shape, open_network
 from wardround.model.prototypes import Head
 from wardround.model.vit.backbone import load_backbone
 from wardround.model.vit.network import Network
 from wardround.model.vit.pooling import embedding_parts, pooling_of
 from wardround.protocol.study import Study
-from wardround.protocol.tasks import Weights
-from wardround.protocol.whole_network import WholeNetwork
+from wardround.protocol.tasks import Adapter, Weights
+
+W = TypeVar("W", bound=Weights)
 
 
 class Embedder(Protocol):
@@ -32,15 +34,33 @@ class Embedder(Protocol):
         ...
 
 
+@dataclass(frozen=True)
+class _Loader(Generic[W]):
+    """How one method's weights are put to work."""
+
+    open: Callable[[Study, str, W], Embedder]
+    shape: Callable[[Study, W], tuple[int, int]]
+
+
 def open_embedder(study: Study, backbone_sha256: str, weights: Weights) -> Embedder:
-    if isinstance(weights, WholeNetwork):
-        return ServedNetwork(study, weights)
-    backbone = load_backbone(study.backbone, backbone_sha256)
-    return Network(backbone, torch.tensor(weights.a), torch.tensor(weights.b), pooling_of(study))
+    return _LOADERS[study.method].open(study, backbone_sha256, weights)
 
 
 def embedding_shape(study: Study, weights: Weights) -> tuple[int, int]:
     """How many parts an embedding joins, each of length 1, and the width of each."""
-    if isinstance(weights, WholeNetwork):
-        return len(study.inputs) * len(weights.tokens), weights.tokens.shape[2]
-    return embedding_parts(study), weights.b.shape[2]
+    return _LOADERS[study.method].shape(study, weights)
+
+
+def _open_adapter(study: Study, backbone_sha256: str, adapter: Adapter) -> Embedder:
+    backbone = load_backbone(study.backbone, backbone_sha256)
+    return Network(backbone, torch.tensor(adapter.a), torch.tensor(adapter.b), pooling_of(study))
+
+
+def _adapter_shape(study: Study, adapter: Adapter) -> tuple[int, int]:
+    return embedding_parts(study), adapter.b.shape[2]
+
+
+_LOADERS: dict[str, _Loader[Any]] = {
+    "dk-ddil": _Loader(_open_adapter, _adapter_shape),
+    "drdn": _Loader(open_network, network_shape),
+}

@@ -56,6 +56,15 @@ class ServedNetwork:
         return (gradient * (content - content.mean(dim=1, keepdim=True))).sum(dim=-1)
 
 
+def open_network(study: Study, backbone_sha256: str, weights: WholeNetwork) -> ServedNetwork:
+    return ServedNetwork(study, weights)
+
+
+def network_shape(study: Study, weights: WholeNetwork) -> tuple[int, int]:
+    """An embedding has a part for each input and task."""
+    return len(study.inputs) * len(weights.tokens), weights.tokens.shape[2]
+
+
 def trained_head(study: Study, weights: WholeNetwork, counts: Tensor) -> Head:
     """The network's own heads, in order of label id. `counts` is [labels]."""
     label_ids, rows = torch.tensor(weights.classes).sort()
