@@ -13,7 +13,7 @@ import torch
 from benchmarks.tables import table
 from wardround.learning.accuracy import accuracy
 from wardround.learning.judging import SIGNIFICANCE, sign_test
-from wardround.model.drdn.packing import recipe_of
+from wardround.model.drdn.network import recipe_of
 from wardround.model.drdn.served import trained_head
 from wardround.model.prototypes import Head
 from wardround.model.version import read_weights

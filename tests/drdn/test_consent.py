@@ -6,7 +6,7 @@ import pytest
 from tests.drdn.tiny import TINY, learner_of, study_of
 from tests.site.conftest import coordinator, joined, newcomer, no_outside_settings  # noqa: F401
 from tests.site.hospital import Hospital, embed, score, scripted, study_state
-from wardround.model.drdn.packing import pack
+from wardround.model.drdn.network import pack
 from wardround.protocol.recipe import DrdnRecipe
 from wardround.protocol.replies import TrainedNetwork
 from wardround.protocol.tasks import Embed, TrainNetwork

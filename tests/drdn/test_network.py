@@ -7,7 +7,7 @@ from pydantic import ValidationError
 
 from tests.drdn.tiny import learner_of, random_pixels, seeded, study_of
 from wardround.model.drdn.blocks import LocalBlock, draw_weights, grid_places
-from wardround.model.drdn.packing import count_weights, empty_network, pack
+from wardround.model.drdn.network import count_weights, empty_network, pack
 from wardround.model.drdn.served import ServedNetwork, trained_head
 from wardround.model.prototypes import Head
 from wardround.protocol.study import Study
@@ -43,7 +43,8 @@ def test_settings_that_cannot_work_are_refused_by_name(settings, cause):
 @given(tasks=st.integers(1, 3), layers=LAYERS, seed=st.integers(0, 99))
 def test_a_new_task_leaves_the_old_tokens_outputs_as_they_were(tasks, layers, seed):
     network = learner_of(study_of(task_tokens=layers), *([task] for task in range(tasks))).network
-    patches = network.backbone.cut((pixels := random_pixels(3, seed=seed)).flatten(0, 2))
+    pixels = random_pixels(3, seed=seed)
+    patches = network.backbone.cut(pixels.flatten(0, 2))
     outputs, cosines = network.token_outputs(patches), network(pixels)
     network.add_task(seeded(seed))
     network.add_classes([7, 8], seeded(seed))
@@ -54,7 +55,8 @@ def test_a_new_task_leaves_the_old_tokens_outputs_as_they_were(tasks, layers, se
 
 
 def test_a_task_token_is_plain_attention_over_itself_and_the_patches():
-    draw_weights(block := LocalBlock(16, 4), seeded())
+    block = LocalBlock(16, 4)
+    draw_weights(block, seeded())
     x, tokens = torch.randn(3, 9, 16, generator=seeded(1)), torch.randn(2, 16, generator=seeded(2))
     for task, token in enumerate(tokens):
         joined = torch.cat([token.expand(3, 1, 16), x], dim=1)
@@ -63,7 +65,8 @@ def test_a_task_token_is_plain_attention_over_itself_and_the_patches():
 
 
 def test_the_gate_moves_a_head_from_content_to_its_own_neighbour():
-    draw_weights(block := LocalBlock(18, 9), seeded())
+    block = LocalBlock(18, 9)
+    draw_weights(block, seeded())
     x, places = torch.randn(2, 9, 18, generator=seeded(1)), grid_places(3)[None]
     block.gates.data.fill_(-99)
     torch.testing.assert_close(block.patch_path(x, block.project(x), places), block(x))

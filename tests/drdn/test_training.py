@@ -7,12 +7,10 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from tests.drdn.tiny import learner_of, random_pixels, seeded, study_of
-from wardround.learning.drdn import losses
-from wardround.learning.drdn.decoder import choose_masks
-from wardround.learning.drdn.distortion import distort
-from wardround.learning.drdn.exemplars import choose_exemplars, rank_cases
-from wardround.learning.drdn.training import DrdnTraining, Lessons
-from wardround.model.drdn.packing import pack
+from wardround.learning.drdn.learner import choose_masks, distillation, diversity, reconstruction
+from wardround.learning.drdn.lessons import Lessons, choose_exemplars, distort, rank_cases
+from wardround.learning.drdn.training import DrdnTraining
+from wardround.model.drdn.network import pack
 
 LABELS = torch.tensor([0, 1, 2, 3] * 5)
 
@@ -82,12 +80,12 @@ def test_reconstruction_cannot_see_the_masked_patches():
 
 def test_the_losses_have_the_values_that_one_gets_by_hand():
     patches = torch.tensor([[1.0, 5.0], [7.0, 7.0]])
-    assert losses.reconstruction(torch.tensor([[-1.0, 1.0], [0.0, 2.0]]), patches) == pytest.approx(1, abs=1e-4)
+    assert reconstruction(torch.tensor([[-1.0, 1.0], [0.0, 2.0]]), patches) == pytest.approx(1, abs=1e-4)
     # At temperature 2 the teacher says 3 to 1, and the student is undecided between the same two classes.
     expected = 4 * (0.75 * math.log(1.5) + 0.25 * math.log(0.5))
-    assert losses.distillation(torch.tensor([[1.0, 1, 9]]), torch.tensor([[math.log(9), 0]])) == pytest.approx(expected)
+    assert distillation(torch.tensor([[1.0, 1, 9]]), torch.tensor([[math.log(9), 0]])) == pytest.approx(expected)
     sure = torch.tensor([[[99.0, 0, 0], [99, 0, 0], [0, 0, 99]], [[0.0, 0, 0]] * 3])
-    assert losses.diversity(sure, torch.tensor([0, 1, 3]), old_classes=2) == pytest.approx(math.log(3) / 2)
+    assert diversity(sure, torch.tensor([0, 1, 3]), old_classes=2) == pytest.approx(math.log(3) / 2)
 
 
 def test_training_moves_the_backbone_and_no_old_token_or_head():

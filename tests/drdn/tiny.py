@@ -4,9 +4,8 @@ import json
 
 import torch
 
-from wardround.learning.drdn.decoder import Decoder
-from wardround.learning.drdn.learner import Learner
-from wardround.model.drdn.packing import empty_network
+from wardround.learning.drdn.learner import Decoder, Learner
+from wardround.model.drdn.network import empty_network
 from wardround.protocol.study import Study
 
 TINY = {"depth": 2, "width": 16, "heads": 2, "patch_px": 16, "epochs": 6, "batch_size": 16, "learning_rate": 0.01}

@@ -7,12 +7,11 @@ from collections.abc import Callable, Sequence
 import torch
 from torch import Generator, Tensor
 
-from wardround.learning.drdn.decoder import Decoder
-from wardround.learning.drdn.exemplars import choose_exemplars, rank_cases
-from wardround.learning.drdn.learner import Learner
-from wardround.learning.drdn.training import DrdnTraining, Lessons
+from wardround.learning.drdn.learner import Decoder, Learner
+from wardround.learning.drdn.lessons import Lessons, choose_exemplars, rank_cases
+from wardround.learning.drdn.training import DrdnTraining
 from wardround.model.device import best_device
-from wardround.model.drdn.packing import empty_network, flatten, pack, recipe_of, unflatten, unpack
+from wardround.model.drdn.network import empty_network, flatten, pack, recipe_of, unflatten, unpack
 from wardround.protocol import wire
 from wardround.protocol.replies import Reply, TrainedNetwork
 from wardround.protocol.study import Study

@@ -10,7 +10,7 @@ from wardround.errors import RoundError
 from wardround.learning.agreement import expected_accuracy
 from wardround.learning.judging import USUAL_SHARPNESS
 from wardround.model.drdn.appearance import joined
-from wardround.model.drdn.packing import recipe_of
+from wardround.model.drdn.network import recipe_of
 from wardround.model.drdn.served import trained_head
 from wardround.model.prototypes import Head
 from wardround.protocol.replies import Summary, TrainedNetwork

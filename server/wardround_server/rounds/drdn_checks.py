@@ -2,9 +2,9 @@
 
 import numpy as np
 
-from wardround.learning.drdn.decoder import Decoder
+from wardround.learning.drdn.learner import Decoder
 from wardround.model.drdn.appearance import FEATURES_PER_INPUT
-from wardround.model.drdn.packing import count_weights, empty_network, recipe_of
+from wardround.model.drdn.network import count_weights, empty_network, recipe_of
 from wardround.protocol.replies import Summary, TrainedNetwork
 from wardround.protocol.study import Study
 from wardround.protocol.tasks import StudyState, TrainNetwork

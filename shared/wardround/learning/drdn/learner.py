@@ -1,4 +1,4 @@
-"""The network with all that only training needs: the decoder, the auxiliary heads, and the teacher."""
+"""The network with all that only training needs: the decoder, the auxiliary heads, the teacher and the losses."""
 
 import copy
 from collections.abc import Sequence
@@ -7,10 +7,43 @@ import torch
 import torch.nn.functional as F
 from torch import Generator, Tensor, nn
 
-from wardround.learning.drdn import losses
-from wardround.learning.drdn.decoder import Decoder, choose_masks
-from wardround.model.drdn.blocks import draw_weights
-from wardround.model.drdn.network import SCALE, TaskNetwork, join_tasks
+from wardround.model.drdn.blocks import Block, draw_weights
+from wardround.model.drdn.network import SCALE, TOKEN_SPREAD, TaskNetwork, join_tasks
+from wardround.protocol.recipe import DrdnRecipe
+
+TEMPERATURE = 2.0
+# A blank patch, as around most scans, has no variance to divide by.
+_VARIANCE_FLOOR = 1e-4
+
+
+class Decoder(nn.Module):
+    """Masked reconstruction: one block over the visible patches and a learned token for each masked place.
+
+    It reads the backbone's patch path alone, so its gradient reaches no token and no head.
+    """
+
+    def __init__(self, recipe: DrdnRecipe, size_px: int) -> None:
+        super().__init__()
+        self.mask_tokens = nn.Parameter(torch.zeros((size_px // recipe.patch_px) ** 2, recipe.width))
+        self.block = Block(recipe.width, recipe.heads)
+        self.norm = nn.LayerNorm(recipe.width)
+        self.pixels = nn.Linear(recipe.width, 3 * recipe.patch_px**2)
+
+    def draw(self, generator: Generator) -> None:
+        draw_weights(self, generator)
+        nn.init.normal_(self.mask_tokens, std=TOKEN_SPREAD, generator=generator)
+
+    def forward(self, encoded: Tensor, masked: Tensor) -> Tensor:
+        """[pictures, visible, width] to the pixels of the patches that `masked` [pictures, count] indexes."""
+        x = self.block(torch.cat([encoded, nn.functional.embedding(masked, self.mask_tokens)], dim=1))
+        return self.pixels(self.norm(x[:, encoded.shape[1] :])).float()
+
+
+def choose_masks(pictures: int, patches: int, masked_share: float, generator: Generator) -> tuple[Tensor, Tensor]:
+    """The indices of each picture's visible patches and of its masked ones. Neither is empty."""
+    order = torch.rand(pictures, patches, generator=generator).argsort(dim=1)
+    masked = min(max(round(masked_share * patches), 1), patches - 1)
+    return order[:, masked:], order[:, :masked]
 
 
 class Learner(nn.Module):
@@ -52,21 +85,42 @@ class Learner(nn.Module):
         outputs = network.token_outputs(patches)
         logits = SCALE * network.cosines(join_tasks(network.backbone.fuse(outputs).unflatten(0, pixels.shape[:3])))
         terms = {"classification": F.cross_entropy(logits + log_prior, columns)}
-        if weight := recipe.reconstruction_weight:
-            terms["reconstruction"] = weight * self._reconstruction(patches, generator)
-        if (weight := recipe.distillation_weight) and self.teacher:
-            terms["distillation"] = weight * losses.distillation(logits, SCALE * self.teacher(pixels))
-        if (weight := recipe.diversity_weight) and self.auxiliary:
-            terms["diversity"] = weight * self._diversity(outputs[-1].unflatten(0, pixels.shape[:3]), columns)
+        if recipe.reconstruction_weight:
+            terms["reconstruction"] = recipe.reconstruction_weight * self._reconstruction(patches, generator)
+        if recipe.distillation_weight and self.teacher:
+            terms["distillation"] = recipe.distillation_weight * distillation(logits, SCALE * self.teacher(pixels))
+        if recipe.diversity_weight and self.auxiliary:
+            last_layer = outputs[-1].unflatten(0, pixels.shape[:3])
+            terms["diversity"] = recipe.diversity_weight * self._diversity(last_layer, columns)
         return terms
 
     def _reconstruction(self, patches: Tensor, generator: Generator) -> Tensor:
         masks = choose_masks(len(patches), patches.shape[1], self.network.recipe.masked_share, generator)
         visible, masked = (each.to(patches.device, non_blocking=True) for each in masks)
         predicted = self.decoder(self.network.backbone.encode(patches, visible), masked)
-        return losses.reconstruction(predicted, patches.take_along_dim(masked[..., None], dim=1))
+        return reconstruction(predicted, patches.take_along_dim(masked[..., None], dim=1))
 
     def _diversity(self, last_layer: Tensor, columns: Tensor) -> Tensor:
         by_task = join_tasks(last_layer).chunk(len(self.auxiliary), dim=1)
         logits = torch.stack([head(SCALE * each) for head, each in zip(self.auxiliary, by_task, strict=True)])
-        return losses.diversity(logits.float(), columns, self.old_classes)
+        return diversity(logits.float(), columns, self.old_classes)
+
+
+def reconstruction(predicted: Tensor, patches: Tensor) -> Tensor:
+    """The mean squared error against patches [..., pixels] that are each brought to mean 0 and variance 1."""
+    return F.mse_loss(predicted, F.layer_norm(patches, patches.shape[-1:], eps=_VARIANCE_FLOOR))
+
+
+def distillation(logits: Tensor, taught: Tensor) -> Tensor:
+    """T^2 KL(teacher || student) at temperature T, over the teacher's classes, which are the first of `logits`."""
+    student, teacher = (F.log_softmax(each / TEMPERATURE, dim=1) for each in (logits[:, : taught.shape[1]], taught))
+    return TEMPERATURE**2 * F.kl_div(student, teacher, reduction="batchmean", log_target=True)
+
+
+def diversity(logits: Tensor, columns: Tensor, old_classes: int) -> Tensor:
+    """Each task's auxiliary cross-entropy, averaged. `logits` is [tasks, cases, 1 + new classes].
+
+    All `old_classes`, which are the first `columns` [cases], count as class 0.
+    """
+    targets = (columns - old_classes + 1).clamp(min=0)
+    return F.cross_entropy(logits.flatten(0, 1), targets.repeat(len(logits)))

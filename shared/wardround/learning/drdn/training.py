@@ -1,7 +1,7 @@
 """One domain's turn with the network: its cases and the site's exemplars, and then a short balanced stage."""
 
 import math
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping
 from dataclasses import dataclass
 from functools import partial
 
@@ -9,8 +9,8 @@ import torch
 from torch import Generator, Tensor
 
 from wardround.learning.augmentation import choose_views, jitter
-from wardround.learning.drdn.distortion import distort
 from wardround.learning.drdn.learner import Learner
+from wardround.learning.drdn.lessons import Lessons, distort
 from wardround.learning.resuming import place_of, return_to
 from wardround.model.vit.embedding import autocast, halving
 
@@ -19,19 +19,6 @@ _LAST_RATE = 1e-6
 _BALANCING_RATE_SHARE = 0.1
 _WEIGHT_DECAY = 0.05
 _MAX_GRADIENT_NORM = 1.0
-
-
-@dataclass(frozen=True)
-class Lessons:
-    """`read` gives [cases, inputs, views, 3, size, size] for indices into `labels`, which holds label ids.
-
-    `balanced` indexes those of the second stage, and is empty if there is none.
-    """
-
-    read: Callable[[Sequence[int]], Tensor]
-    labels: Tensor
-    balanced: Tensor
-    may_mirror: bool
 
 
 @dataclass(frozen=True)

@@ -6,8 +6,7 @@ import torch
 from torch import Tensor
 
 from wardround.model.device import best_device
-from wardround.model.drdn.network import SCALE, join_tasks
-from wardround.model.drdn.packing import unpack
+from wardround.model.drdn.network import SCALE, join_tasks, unpack
 from wardround.model.prototypes import Head, TrainedHead
 from wardround.protocol.study import Study
 from wardround.protocol.whole_network import WholeNetwork
