@@ -55,7 +55,7 @@ def test_the_cifar100_command_runs_from_the_archive_to_the_figures(tmp_path, mon
 
     [run] = json.loads(capsys.readouterr().out)
     assert (run["method"], len(run["accuracy_by_step"]), run["test_cases"]) == ("drdn", 3, 6)
-    [manifest] = tmp_path.glob("state/*/models/3/manifest.json")
+    [manifest] = tmp_path.glob("state/*/*/models/3/manifest.json")
     assert [each["cases"] for each in json.loads(manifest.read_text())["domains"]] == [14] * 3, "every row trains"
     [picture] = tmp_path.glob("state/cifar100-*/*/test-0.png")
     assert np.asarray(Image.open(picture))[0, 1].tolist() == rows["test"][0, [3, 1027, 2051]].tolist()
