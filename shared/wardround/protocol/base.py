@@ -23,6 +23,7 @@ _IN_WORDS = {
 
 Name = Annotated[str, StringConstraints(pattern=_NAME)]
 Text = Annotated[str, StringConstraints(strip_whitespace=True, min_length=1, max_length=200, pattern=_TEXT)]
+Paragraph = Annotated[str, StringConstraints(min_length=1, max_length=2000, pattern=_TEXT)]
 Sha256 = Annotated[str, StringConstraints(pattern=r"^[0-9a-f]{64}$")]
 
 

@@ -7,7 +7,7 @@ from typing import Annotated, Any, Literal, Self
 from pydantic import Field, StringConstraints, ValidationError, field_validator, model_validator
 
 from wardround.errors import InputError
-from wardround.protocol.base import Frozen, Name, describe
+from wardround.protocol.base import Frozen, Name, Paragraph, describe
 from wardround.protocol.labels import MAX_LABELS, NewLabel
 from wardround.protocol.recipe import DrdnRecipe, Recipe
 
@@ -45,6 +45,12 @@ def _default_slices_per_plane(study: dict[str, Any]) -> int | None:
 class Study(Frozen):
     name: Name
     kind: Literal["image", "volume"]
+    purpose: Paragraph | None = Field(
+        default=None, exclude_if=lambda text: text is None, description="What the study is for. Each site reads it."
+    )
+    ethics: Paragraph | None = Field(
+        default=None, exclude_if=lambda text: text is None, description="The reference of its ethics approval"
+    )
     modality: str | None = Field(default=None, pattern=r"^(photo|[A-Z]{2,8})$")
     inputs: tuple[InputName, ...] = Field(default=("path",), min_length=1, max_length=8)
     mask: bool = False
@@ -86,6 +92,11 @@ class Study(Frozen):
     @classmethod
     def _kind_in_any_case(cls, kind: Any) -> Any:
         return kind.strip().lower() if isinstance(kind, str) else kind
+
+    @field_validator("purpose", "ethics", mode="before")
+    @classmethod
+    def _on_one_line(cls, text: Any) -> Any:
+        return (" ".join(text.split()) or None) if isinstance(text, str) else text
 
     @field_validator("modality", mode="before")
     @classmethod
