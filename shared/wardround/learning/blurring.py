@@ -15,11 +15,15 @@ def count_exposure(count: int, patients: int, variance: float = 0) -> float:
 
 
 def noisy_count(count: int, patients: int, allowance: float, noise: SecretNoise) -> NoisySum:
-    """`count` as it is where `allowance` covers that, and else with the least noise, as a whole number."""
-    spread = count / patients * (1 - count / patients)
+    """`count` as it is where `allowance` covers that, and else with noise, as a whole number.
+
+    The noise and the cost are those of an even split. Both can be read from what is sent, so they must not tell the
+    count.
+    """
+    spread = 0.25 if 0 < count < patients else 0
     variance = max(spread / allowance - COVER * patients * spread, 0)
     total = (count + math.sqrt(variance) * noise.normal(1)).round().clamp(0, patients)
-    return NoisySum(total, math.sqrt(variance), count_exposure(count, patients, variance))
+    return NoisySum(total, math.sqrt(variance), min(allowance, 1 / (COVER * patients)) if spread else 0)
 
 
 def whole_table(noisy: Tensor, deviations: Tensor, cases: Tensor, right: int) -> Tensor:
