@@ -13,6 +13,7 @@ from wardround_cli.demo import command as demo
 from wardround_cli.simulation import command as simulate
 from wardround_cli.site import check
 from wardround_cli.site import commands as site
+from wardround_cli.site import model as site_model
 from wardround_cli.terminal import print_error
 
 app = typer.Typer(
@@ -26,6 +27,7 @@ for command in demo.demo, simulate.simulate, serve.serve, access.invite, inspect
 for command in backup.backup, backup.restore:
     app.command()(command)
 site.app.command()(check.check)
+site.app.command()(site_model.model)
 app.add_typer(study.app, name="study")
 app.add_typer(rounds.app, name="round")
 app.add_typer(model.app, name="model")

@@ -9,7 +9,6 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 import certifi
-from filelock import FileLock
 
 from wardround.errors import InputError, WardroundError
 from wardround.protocol.base import as_name
@@ -66,6 +65,11 @@ def fetch_study(site: SiteState, name: str) -> StudyState:
         return client.study_to_approve(name.strip())
 
 
+def download_published(site: SiteState, study: str, folder: Path) -> None:
+    with _client(site) as client:
+        client.download_for_site(study, folder)
+
+
 def domain_name(site: SiteState, study: str, folder: Path, given: str | None) -> str:
     """The name that was `given`, or else the folder's, unless that would replace the offer of another folder."""
     name = as_name(folder if given is None else Path(given), "domain")
@@ -99,7 +103,7 @@ def offer(site: SiteState, study: str, name: str, folder: Path, domain: "Domain"
         policy=earlier.policy if earlier else None,
         terms=terms,
     )
-    with _withdrawing(site):
+    with site.changing_offers():
         site.record(offered)
     if earlier and earlier.pixels != offered.pixels:
         site.delete_unused_copies()
@@ -109,9 +113,9 @@ def offer(site: SiteState, study: str, name: str, folder: Path, domain: "Domain"
     return offered
 
 
-def approve(site: SiteState, proposal: consent.Proposal, accepted: consent.Accepted) -> None:
+def approve(site: SiteState, proposal: consent.Proposal, accepted: consent.Accepted, by: str | None = None) -> None:
     """Approves the terms at the site, and then tells the coordinator."""
-    consent.approve(site, proposal, accepted)
+    consent.approve(site, proposal, accepted, by)
     try:
         send_offer(site, proposal.offered.study, proposal.terms.offer(proposal.offered.name))
     except WardroundError as error:
@@ -163,7 +167,7 @@ def _delete_copies(site: SiteState, folders: set[Path], report: Report) -> None:
 
 def _tell_withdrawals(site: SiteState, report: Report) -> None:
     """Each withdrawal is already in force at the site, and waits on disk until it is told."""
-    with _withdrawing(site):
+    with site.changing_offers():
         for study, name in site.untold_withdrawals():
             news = _tell_withdrawal(site, study, name)
             site.note_told(study, name)
@@ -173,7 +177,7 @@ def _tell_withdrawals(site: SiteState, report: Report) -> None:
 def confirm_withdrawals(site: SiteState) -> list[str]:
     """Repeats every withdrawal in the site's log, and returns those that the coordinator had lost, as by a restore."""
     _tell_withdrawals(site, log.info)
-    with _withdrawing(site):
+    with site.changing_offers():
         with site.ledger() as ledger:
             last = {(sent.study, sent.domain): sent.at for sent in ledger.departures() if sent.step == "withdrawal"}
         withdrawals = [
@@ -188,11 +192,6 @@ def confirm_withdrawals(site: SiteState) -> list[str]:
             ledger.log(sent, line=f"confirmation {sent.sha256}")
         with _client(site) as client:
             return client.confirm_site(site.membership().site, confirmation).missed
-
-
-def _withdrawing(site: SiteState) -> FileLock:
-    """No domain is offered again while the coordinator is being told that it is withdrawn."""
-    return FileLock(site.root / "withdrawals.lock")
 
 
 def _tell_withdrawal(site: SiteState, study: str, name: str) -> str:

@@ -1,5 +1,6 @@
 """A site's state folder: who the site is, which folders it has offered, and on what terms."""
 
+import hmac
 import json
 import secrets
 import shutil
@@ -9,6 +10,7 @@ from typing import TypeVar
 
 from cryptography.hazmat.primitives import serialization
 from cryptography.hazmat.primitives.asymmetric import ec
+from filelock import FileLock
 
 from wardround.errors import InputError
 from wardround.files import PARTIAL, write_atomically
@@ -45,12 +47,15 @@ class Offered(Frozen):
     terms: Terms | None = None
 
 
-class _LastPolicy(Frozen):
+class _Approvals(Frozen):
+    """The last `policy` that was approved, and the digests of all `releases`, by which a lost ledger is noticed."""
+
     format: int = STATE_FORMAT
     policy: Policy
+    releases: tuple[Sha256, ...] = ()
 
 
-Stored = TypeVar("Stored", Membership, Offered, _LastPolicy)
+Stored = TypeVar("Stored", Membership, Offered, _Approvals)
 
 
 class NodeKey:
@@ -125,8 +130,14 @@ class SiteState:
         """The same coordinator, known by its certificate authority, now has another address."""
         _write(self._membership_file, self.membership().model_copy(update={"url": url}))
 
-    def digest_key(self) -> bytes:
-        return self.membership().digest_key.encode()
+    def keyed(self, *values: object) -> list[str]:
+        """A hash of each, which nobody can make without the site's key."""
+        key = self.membership().digest_key.encode()
+        return [hmac.new(key, json.dumps(value).encode(), "sha256").hexdigest() for value in values]
+
+    def changing_offers(self) -> FileLock:
+        """Offers are made, approved and told to be withdrawn by one command at a time."""
+        return FileLock(self.root / "withdrawals.lock")
 
     def ledger(self, writing: bool = False) -> AbstractContextManager[Ledger]:
         return open_ledger(self.root / LEDGER_FILE, writing)
@@ -135,12 +146,16 @@ class SiteState:
         """A domain keeps its own policy, and a new one starts from the last that the site approved."""
         if offered and offered.policy:
             return offered.policy
-        return (
-            _read(self._policy_file, _LastPolicy).policy.for_a_new_domain() if self._policy_file.exists() else Policy()
-        )
+        return self._approvals().policy.for_a_new_domain()
 
-    def keep_policy(self, policy: Policy) -> None:
-        _write(self._policy_file, _LastPolicy(policy=policy))
+    def approved_releases(self) -> set[str]:
+        """The digest of each release that was ever approved. The ledger should know them all."""
+        return {*self._approvals().releases, *(each.terms.digest for each in self.offers() if each.terms)}
+
+    def keep_approval(self, offered: Offered, terms: Terms) -> None:
+        releases = sorted({*self.approved_releases(), terms.digest})
+        _write(self._policy_file, _Approvals(policy=terms.policy, releases=releases))
+        self.record(offered.model_copy(update={"policy": terms.policy, "terms": terms}))
 
     def record(self, offered: Offered) -> None:
         _write(self._offer_file(offered.study, offered.name), offered)
@@ -196,6 +211,9 @@ class SiteState:
             with suppress(OSError):
                 picture.unlink()
         return sorted(path for path in folders | pictures if path.exists())
+
+    def _approvals(self) -> _Approvals:
+        return _read(self._policy_file, _Approvals) if self._policy_file.exists() else _Approvals(policy=Policy())
 
     def _offer_file(self, study: str, name: str) -> Path:
         return self.root / "offers" / study / f"{name}.json"

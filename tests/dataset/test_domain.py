@@ -134,17 +134,17 @@ def test_a_few_bad_cases_are_counted_and_many_stop_the_round(site):
 
 
 def test_a_small_class_keeps_only_its_test_cases(site):
-    for patient, split in zip("aabcdef", ["train"] * 5 + ["val", "test"], strict=True):
+    for patient, split in zip("aabef", ["train"] * 3 + ["val", "test"], strict=True):
         site.add("rare", patient, split)
     domain = site.save().open([*NAMES, "rare"])
     assert [case.split for case in domain.cases if case.label == 2] == ["test"]
-    assert (domain.offer("a").classes, domain.offer("a").left_out) == ({0: 10, 1: 10}, 6)
-    assert site.add("rare", "g", "train").save().open([*NAMES, "rare"]).offer("a").classes[2] == 6
+    assert (domain.offer("a").classes, domain.offer("a").left_out) == ({0: 10, 1: 10}, 4)
+    assert site.add("rare", "g", "train").save().open([*NAMES, "rare"]).offer("a").classes[2] == 4
 
 
 def test_no_usable_class_or_no_folder(site):
-    site.rows = site.rows[:8]
-    with pytest.raises(InputError, match="No class has 5 training patients"):
+    site.rows = site.rows[:4]
+    with pytest.raises(InputError, match="No class has 3 training patients"):
         site.save().open()
     shutil.rmtree(site.folder)
     with pytest.raises(InputError, match="Cannot open the folder"):

@@ -33,7 +33,7 @@ ROLES = {
     "POST /v1/studies/{study}/rounds/{number}/cancel": MANAGERS,
     "GET /v1/studies/{study}/models": READERS,
     "GET /v1/studies/{study}/models/{version}": READERS,
-    "GET /v1/studies/{study}/models/{version}/files/{name}": READERS,
+    "GET /v1/studies/{study}/models/{version}/files/{name}": READERS | {"site"},
     "GET /v1/studies/{study}/models/{version}/card": READERS,
     "GET /v1/studies/{study}/unfamiliar": READERS,
     "POST /v1/studies/{study}/models/{version}/publish": MANAGERS,

@@ -45,10 +45,9 @@ def approved(offered):
 def working(joined, tiny_backbone):
     """It has offered its folder, and has a real worker."""
     from wardround.model.vit.backbone import backbone_sha256
-    from wardround_client.work.worker import Worker
 
     backbone = str(tiny_backbone)
     joined.coordinator.studies["spots"] = study_state(backbone=backbone, backbone_sha256=backbone_sha256(backbone))
-    joined.work = Worker(joined.state.root, joined.state.find_folder).perform
+    joined.restart()
     joined.add()
     return joined

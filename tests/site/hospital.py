@@ -18,15 +18,29 @@ from tests.dataset.folders import NAMES, STUDY, Site
 from wardround.protocol.domains import DomainRef
 from wardround.protocol.enrolment import Invitation
 from wardround.protocol.labels import Label
-from wardround.protocol.replies import Directions, Means, Scatter, Scores
-from wardround.protocol.tasks import Adapter, Classifier, Embed, Project, Prototypes, Score, Solve, StudyState, Task
+from wardround.protocol.replies import Comparison, Factors, Projection, Scores, Summary
+from wardround.protocol.tasks import (
+    Adapter,
+    Classifier,
+    Compare,
+    Familiar,
+    Project,
+    Prototypes,
+    Score,
+    StudyState,
+    Summarise,
+    Task,
+    TrainAdapter,
+)
 from wardround.protocol.versions import Versions
+from wardround.protocol.views import StudyView
 from wardround_cli.main import main
 from wardround_client.consent.guard import Guard
 from wardround_client.state import SiteState
 
 FEATURES = 4
 NAME = "coordinator.invalid"
+NO_REGIONS = Familiar(centres=np.zeros((0, 0)), radii=np.zeros(0))
 
 
 def study_state(names=NAMES, backbone_sha256="0" * 64, **settings):
@@ -34,35 +48,53 @@ def study_state(names=NAMES, backbone_sha256="0" * 64, **settings):
     return StudyState(settings=STUDY.model_copy(update=settings), labels=labels, backbone_sha256=backbone_sha256)
 
 
-def embed(number=0):
-    return Embed(weights=Adapter(a=np.full(1, number), b=np.zeros(1)))
+def summarise(number=0):
+    return Summarise(weights=Adapter(a=np.full(1, number), b=np.zeros(1)))
 
 
-def real_embed(number=0.0):
+def real_summarise(number=0.0):
     """For the tiny backbone."""
     random = np.random.default_rng(0)
-    return Embed(weights=Adapter(a=random.normal(size=(4, 2, 1, 32)), b=number * random.normal(size=(4, 4, 32, 1))))
+    a, b = random.normal(size=(4, 2, 1, 32)), number * random.normal(size=(4, 4, 32, 1))
+    return Summarise(weights=Adapter(a=a, b=b))
 
 
-def solve(*shape):
-    return Solve(adapter="0" * 64, targets=np.ones((*shape, FEATURES)), between=np.ones((1, FEATURES)))
+def project(width, number=0, features=FEATURES):
+    basis = np.random.default_rng(number).normal(size=(width, features))
+    return Project(basis=basis.astype(np.float32), centre=np.zeros(features, np.float32))
 
 
-def project(width, number=0):
-    return Project(adapter="0" * 64, basis=np.full((FEATURES, width), number))
+def classifier(number=0):
+    prototypes = Prototypes(**dict.fromkeys(Prototypes.model_fields, np.full(1, number)))
+    return Classifier(adapter="0" * 64, prototypes=prototypes)
 
 
 def score(number=0):
-    prototypes = Prototypes(**dict.fromkeys(Prototypes.model_fields, np.full(1, number)))
-    return Score(classifier=Classifier(adapter="0" * 64, prototypes=prototypes))
+    return Score(classifier=classifier(number), familiar=NO_REGIONS)
+
+
+def compare(number=0):
+    return Compare(previous=classifier(), classifier=classifier(number))
+
+
+def train():
+    return TrainAdapter(classifier=classifier())
+
+
+def summary(**changes):
+    counts, means = np.array([10, 10]), np.ones((2, FEATURES), np.float32)
+    fields = {"patients": counts, "cases": counts, "means": means, "deviations": np.ones(2), "axes": means[:0]}
+    return Summary(**({"policy": "standard", "within": 1, **fields} | changes))
 
 
 def scripted(task, on_progress, policy):
+    means = np.ones((2, FEATURES))
     return {
-        "embed": Means(counts=np.array([10, 10]), means=np.ones((2, FEATURES), np.float32), left_out=0),
-        "solve": Directions(directions=np.ones((2, FEATURES))),
-        "project": Scatter(scatter=None, mean_variance=1),
-        "score": Scores(confusion=np.eye(2), right_alone=1),
+        "summarise": summary(),
+        "project": Projection(basis=means, means=means, deviations=np.ones(2), scatter=means, scatter_patients=1),
+        "compare": Comparison(patients=20, better=0, worse=0, taken_for_new=0),
+        "train": Factors(mask=means, u_columns=means, v_rows=means),
+        "score": Scores(answers=np.eye(2, 3), right_alone=1),
     }[task.request.step]
 
 
@@ -78,6 +110,7 @@ class Coordinator(ThreadingHTTPServer):
         self.authority = trustme.CA()
         self.tls = serving_context(self.authority, "127.0.0.1", NAME)
         self.studies = {"spots": study_state()}
+        self.published = None
         self.received, self.on_request = [], lambda: None
         self.versions, self.clock_error_s, self.status = Versions(), 0, 200
         self.url = f"https://127.0.0.1:{self.server_port}"
@@ -106,8 +139,7 @@ class Coordinator(ThreadingHTTPServer):
         if self.status != 200:
             return self.status, {"code": "refused", "cause": "It is refused.", "remedy": "Ask why."}
         if method == "GET":
-            study = self.studies.get(path.split("/")[-1])
-            return (200, study.model_dump(mode="json")) if study else (403, {})
+            return self._get(path)
         if method == "POST":
             return 200, {"site": "north", "token": "token"}
         name = path.split("/")[-1]
@@ -115,6 +147,15 @@ class Coordinator(ThreadingHTTPServer):
             return 200, {"domains": [f"north/{name}"], "round": None, "note": "A round removes it."}
         domain = {"name": name, "id": f"north/{name}", "site": "north", "state": "offered"}
         return 200, domain | {"offered_at": "2026-01-01T00:00:00Z", "withdrawn_at": None}
+
+    def _get(self, path):
+        """`published` is the folder of version 1, if there is one."""
+        name = path.split("/")[-1]
+        if "/models/1/files/" in path:
+            return 200, (self.published / name).read_bytes()
+        if name not in self.studies:
+            return 403, {}
+        return 200, StudyView.of(self.studies[name], 1 if self.published else None).model_dump(mode="json")
 
 
 class _Handler(BaseHTTPRequestHandler):
@@ -126,7 +167,8 @@ class _Handler(BaseHTTPRequestHandler):
         status, answer = self.server.answer(self.command, self.path)
         self.send_response_only(status)
         self.send_header("Date", formatdate(time() + self.server.clock_error_s, usegmt=True))
-        self.send_header("Content-Length", len(content := json.dumps(answer).encode()))
+        content = answer if isinstance(answer, bytes) else json.dumps(answer).encode()
+        self.send_header("Content-Length", len(content))
         self.end_headers()
         self.wfile.write(content)
 
@@ -165,6 +207,12 @@ class Hospital:
     def add(self, name="site", study="spots"):
         return self.run("add", self.data.save().folder, "--study", study, "--name", name)
 
+    def change_patients(self, kept, new):
+        """Keeps the first few training patients, and adds others."""
+        self.data.rows = self.data.rows[:kept]
+        for index in range(new):
+            self.data.add(NAMES[index % 2], f"new-{index}", "train", 1000 + index)
+
     def approve(self, *options, status=0):
         return self.run("approve", "--yes", *options, status=status)
 
@@ -176,6 +224,12 @@ class Hospital:
         offered = self.state.offered(study.settings.name, name)
         digest = offered.terms.digest if offered and offered.terms else "0" * 64
         return Task(study=study, round=round, domain=DomainRef(site="north", name=name, digest=digest), request=request)
+
+    def restart(self):
+        """With a real worker that has nothing in its memory."""
+        from wardround_client.work.worker import Worker
+
+        self.work = Worker(self.state.root, self.state.find_folder).perform
 
     def guard(self):
         """A new one each time, as after a restart."""
@@ -191,4 +245,4 @@ class Hospital:
         return getattr(answer, "code", answer.step)
 
     def spent(self, name="site"):
-        return next(each["columns_spent"] for each in self.json("status")["domains"] if each["domain"] == name)
+        return next(each["answers_given"] for each in self.json("status")["domains"] if each["domain"] == name)

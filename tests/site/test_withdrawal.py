@@ -2,10 +2,10 @@
 
 import shutil
 
-from tests.site.hospital import embed, real_embed, scripted, study_state
+from tests.site.hospital import real_summarise, scripted, study_state, summarise
 from wardround_client.dataset.domain import open_domain
 
-RECORDS = {"ledger.db", "node.key", "policy.json", "run.lock", "site.json", "withdrawals.lock"}
+RECORDS = {"ledger.db", "node.key", "noise.key", "policy.json", "run.lock", "site.json", "withdrawals.lock"}
 
 
 def files(hospital):
@@ -22,7 +22,7 @@ def test_only_the_sites_records_stay(working, tmp_path):
     check(working, working.data.folder, tmp_path, 48)
     check(working, shutil.copytree(working.data.folder, tmp_path / "its earlier path"), tmp_path, 32)
     working.approve()
-    assert working.ask(real_embed()) == "means"
+    assert working.ask(real_summarise()) == "summary"
     assert {name.split("/")[0] for name in files(working)} >= {"cache", "checks", "embeddings"}
     working.run("withdraw", "--yes")
     assert files(working) <= RECORDS
@@ -35,7 +35,7 @@ def test_images_that_a_round_was_still_reading_go_too(approved):
         return scripted(task, on_progress, policy)
 
     approved.work = work
-    assert approved.ask(embed()) == "domain_not_offered"
+    assert approved.ask(summarise()) == "domain_not_offered"
     assert files(approved) <= RECORDS
 
 

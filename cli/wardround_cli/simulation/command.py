@@ -52,6 +52,7 @@ def simulate(
             lambda name, now: bars.advance_domain(name, now.activity, now.done, now.total),
         )
         _note_problems(simulation)
+        _note_forecast(simulation)
         versions = []
         bars.retitle("Round 1")
         for version in simulation.run():
@@ -73,6 +74,19 @@ def _note_problems(simulation: "Simulation") -> None:
             note(f"{arrival.ref.name}: {arrival.domain.left_out} left out; `wardround site check` lists all.")
             for problem in arrival.domain.problems[:_SHOWN_PROBLEMS]:
                 note(f"  {problem.cause} {problem.remedy}")
+
+
+def _note_forecast(simulation: "Simulation") -> None:
+    from wardround_client.consent.trade import forecast
+    from wardround_client.work.holdout import patients_by_class, split_cases
+
+    study = simulation.arrivals[-1].study
+    names, folders = [label.name for label in study.labels], [each.domain.cases for each in simulation.arrivals]
+    text = forecast(
+        [patients_by_class(cases, split_cases(cases)["train"], names) for cases in folders], simulation.policy.level
+    )
+    if text and simulation.policy.protects(study.settings):
+        note(text)
 
 
 def _summary(simulation: "Simulation", manifests: "list[Manifest]", published: "Version") -> dict[str, Any]:

@@ -181,14 +181,18 @@ def _field(field: "SentField") -> str:
 
 def _domain_status(site: "SiteState", offered: "Offered") -> dict[str, Any]:
     terms = offered.terms
+    approval = terms.approval if terms else None
     with site.ledger() as ledger:
         spent = ledger.spent(ledger.overlapping(terms.digest)) if terms else None
     return {
         "study": offered.study,
         "domain": offered.name,
         "approved": terms is not None,
+        "approved_by": approval and approval.by,
+        "approved_at": approval and approval.at.isoformat(timespec="seconds"),
         "training_cases": terms and sum(terms.classes.values()),
         "policy": terms and terms.policy.level,
+        "epsilon": terms and terms.policy.epsilon,
         "answers_given": spent,
         "budget": terms and terms.policy.budget,
         "folder": str(offered.folder),

@@ -1,5 +1,6 @@
 """`wardround site approve` and `wardround site withdraw`."""
 
+from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
 import typer
@@ -21,7 +22,7 @@ from wardround_cli.terminal import POLICY_HELP, Level, print_error, say
 
 if TYPE_CHECKING:
     from wardround_client.consent.policy import Policy
-    from wardround_client.consent.proposal import Accepted
+    from wardround_client.consent.proposal import Accepted, Proposal
     from wardround_client.state import Offered, SiteState
 
 _POLICY = "Policy (what is not given stays as it was last approved)"
@@ -31,6 +32,12 @@ def approve(
     study: OneStudy = None,
     name: OneDomain = None,
     yes: Yes = False,
+    by: Annotated[
+        str | None, typer.Option(metavar="NAME", show_default="the login name", help="Who approves. It stays here.")
+    ] = None,
+    save: Annotated[
+        Path | None, typer.Option(metavar="FILE", help="Save the terms as one web page, approved or not.")
+    ] = None,
     accept_subtraction: Annotated[
         bool, typer.Option("--accept-subtraction", help="Allow cases that differ from earlier ones by few patients.")
     ] = False,
@@ -63,7 +70,9 @@ def approve(
     state: State = DEFAULT_STATE,
 ) -> None:
     """Read a study's terms, and approve them. Until then nothing is computed for it, and only a name is sent."""
-    from wardround_client.consent.proposal import Accepted
+    from wardround_client.consent.page import save_page
+    from wardround_client.consent.proposal import Accepted, as_it_stands
+    from wardround_client.consent.wording import in_words
     from wardround_client.running import is_running
 
     site = joined_site(state)
@@ -78,13 +87,17 @@ def approve(
         raise nothing_offered(study, name)
     policies = [site.policy_for(each).changed(**changes) for each in offers]
     accepted = Accepted(accept_subtraction, accept_exposure, accept_epsilon, accept_whole_network)
-    errors = []
+    errors, proposals = [], []
     for offered, chosen in zip(offers, policies, strict=True):
         try:
-            _approve_one(site, offered, chosen, accepted, yes)
+            proposals.append(_propose(site, offered, chosen))
+            _approve_one(site, proposals[-1], accepted, yes, by)
         except WardroundError as error:
             errors.append(error)
             print_error(error)
+    if save and proposals:
+        save_page(save.expanduser(), [in_words(as_it_stands(site, each), site.membership()) for each in proposals])
+        say(f"The terms are saved in {save}.")
     if errors:
         raise typer.Exit(2 if isinstance(errors[0], InputError) else 1)
     if not is_running(site):
@@ -106,21 +119,28 @@ def withdraw(study: OneStudy = None, name: OneDomain = None, yes: Yes = False, s
     coordinator.withdraw(site, offers, say)
 
 
-def _approve_one(site: "SiteState", offered: "Offered", policy: "Policy", accepted: "Accepted", yes: bool) -> None:
+def _propose(site: "SiteState", offered: "Offered", policy: "Policy") -> "Proposal":
+    from wardround_client import coordinator
+    from wardround_client.consent.proposal import propose
+
+    study = coordinator.fetch_study(site, offered.study)
+    domain = read_domain(site, offered.name, offered.folder, study.settings, study.labels, policy)
+    return propose(site, offered, study, domain, policy)
+
+
+def _approve_one(site: "SiteState", proposal: "Proposal", accepted: "Accepted", yes: bool, by: str | None) -> None:
     from wardround_cli.site.terms import print_terms
     from wardround_client import coordinator
-    from wardround_client.consent.proposal import propose, require_accepted
+    from wardround_client.consent.proposal import require_accepted
+    from wardround_client.consent.wording import in_words
 
-    study, name = coordinator.fetch_study(site, offered.study), offered.name
-    domain = read_domain(site, name, offered.folder, study.settings, study.labels, policy)
-    proposal = propose(site, offered, study, domain, policy)
-    print_terms(proposal, site.membership())
+    study, name = proposal.offered.study, proposal.offered.name
+    print_terms(in_words(proposal, site.membership()))
     if proposal.is_in_force:
-        coordinator.send_offer(site, offered.study, proposal.terms.offer(name))
-        return say(f"{name} is already approved for {offered.study} on these terms.")
+        coordinator.send_offer(site, study, proposal.terms.offer(name))
+        return say(f"{name} is already approved for {study} on these terms.")
     require_accepted(proposal, accepted)
     if not agrees("Approve these terms?", yes):
         raise WardroundError("declined", f"These terms for {name} were not approved.", "Nothing has changed.")
-    # A round may have made a release while the question stood open.
-    coordinator.approve(site, propose(site, offered, study, domain, policy), accepted)
-    return say(f"Approved {name} for {offered.study}. `wardround site withdraw` takes it back.")
+    coordinator.approve(site, proposal, accepted, by)
+    return say(f"Approved {name} for {study}. `wardround site withdraw` takes it back.")

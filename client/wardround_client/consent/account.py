@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, TypeVar
 
 from pydantic import TypeAdapter
 
+from wardround.errors import InputError
 from wardround.files import write_atomically
 from wardround.protocol import wire
 from wardround.protocol.base import Frozen
@@ -24,6 +25,7 @@ if TYPE_CHECKING:
 R = TypeVar("R", bound=Frozen)
 
 NOISE_KEY_FILE = "noise.key"
+_KEY_BYTES = 32
 # No release takes more than this of what is left, so a domain never runs dry. Its answers only grow less certain.
 _SHARE_OF_WHAT_IS_LEFT = 0.25
 _LEAST_ALLOWANCE = 1e-12
@@ -48,8 +50,11 @@ class Account:
         self._ledger = state / LEDGER_FILE
         self._name = name
         if not (state / NOISE_KEY_FILE).exists():
-            set_noise_key(state, secrets.token_bytes(32))
+            set_noise_key(state, secrets.token_bytes(_KEY_BYTES))
         self._key = (state / NOISE_KEY_FILE).read_bytes()
+        if len(self._key) < _KEY_BYTES:
+            cause = f"{state / NOISE_KEY_FILE} is damaged, so its noise could be guessed."
+            raise InputError("state_damaged", cause, "Restore it from a backup, or delete it to get a new one.")
 
     def noise_key(self, question: bytes) -> bytes:
         return hmac.digest(self._key, self._name.encode() + question, "sha256")
@@ -76,10 +81,12 @@ class Account:
 
         `release` takes its allowance and its noise's key. The same statistic gets the same again, and costs nothing.
         """
-        question = hashlib.sha256(patients.encode() + statistic).hexdigest()
+        noise_key = self.noise_key(hashlib.sha256(patients.encode() + statistic).hexdigest().encode())
+        # After the site's key is lost the same statistic has other noise, and so is paid for again.
+        question = hashlib.sha256(noise_key).hexdigest()
         with open_ledger(self._ledger, writing=True) as ledger:
             left = limit - ledger.exposure(self._name, patients)
             allowance = ledger.allowance(self._name, question) or max(_SHARE_OF_WHAT_IS_LEFT * left, _LEAST_ALLOWANCE)
-            released = release(allowance, self.noise_key(question.encode()))
+            released = release(allowance, noise_key)
             ledger.expose(self._name, patients, question, allowance, released.exposure)
         return released

@@ -10,7 +10,18 @@ from wardround.errors import InputError, MismatchError, WardroundError
 from wardround.protocol import wire
 from wardround.protocol.exchange import Answer, Status
 from wardround.protocol.format_1 import Means
-from wardround.protocol.replies import Comparison, Failure, Progress, Projection, Reply, Scores, Summary, TrainedNetwork
+from wardround.protocol.replies import (
+    Comparison,
+    Curve,
+    Factors,
+    Failure,
+    Progress,
+    Projection,
+    Reply,
+    Scores,
+    Summary,
+    TrainedNetwork,
+)
 from wardround.protocol.tasks import Summarise, Task, TrainNetwork
 from wardround_client.consent.ledger import Ledger
 from wardround_client.consent.policy import Policy
@@ -95,13 +106,16 @@ class Guard:
             raise WardroundError(
                 "policy_refused", "An answer had no noise, so it was not sent.", "Report this as a bug."
             )
-        # To report another site's harm costs nothing, so a bad arrival cannot use up an honest site's budget.
-        reports_harm = isinstance(answer, Comparison) and answer.harmed
-        ledger.charge(terms.digest, _admit(ledger, task, terms), cost=0 if reports_harm else 1)
+        question, overlapping = _admit(ledger, task, terms), ledger.overlapping(terms.digest)
+        # To report another site's harm costs nothing, so a bad arrival cannot use up an honest site's budget. But a
+        # coordinator could cause harm at will, so the free answers have a budget of their own.
+        free_answers = ledger.answered(overlapping) - ledger.spent(overlapping)
+        is_free = isinstance(answer, Comparison) and answer.harmed and free_answers < terms.policy.budget
+        ledger.charge(terms.digest, question, cost=0 if is_free else 1)
         if not isinstance(answer, Scores):
             return answer
         ledger.finish_round(*_address(task), task.round)
-        left = terms.policy.budget - ledger.spent(ledger.overlapping(terms.digest))
+        left = terms.policy.budget - ledger.spent(overlapping)
         return answer.model_copy(update={"answers_left": max(left, 0)})
 
     def _terms(self, task: Task) -> Terms:
@@ -162,7 +176,16 @@ def _admit(ledger: Ledger, task: Task, terms: Terms) -> str:
 
 
 def _lacks_noise(answer: Answer) -> bool:
-    return isinstance(answer, Summary) and (answer.is_exact or not answer.deviations[answer.patients > 0].all())
+    match answer:
+        case Summary():
+            return answer.is_exact or not answer.deviations[answer.patients > 0].all()
+        case Projection():
+            return bool(answer.means[answer.deviations == 0].any())
+        case Curve():
+            return bool(answer.patients and not answer.deviation)
+        case Comparison():
+            return bool(answer.gain or answer.squared_gain)
+    return isinstance(answer, Factors)
 
 
 def _repeated(drawn: Means, task: Task) -> Reply:

@@ -28,6 +28,8 @@ _UPGRADES = (
     (
         "ALTER TABLE kin RENAME TO overlaps",
         "ALTER TABLE releases ADD COLUMN account TEXT",
+        # Its approval stays in force, and now sends statistics with noise.
+        "UPDATE releases SET account = digest",
         "ALTER TABLE answers RENAME COLUMN columns TO cost",
         "UPDATE answers SET cost = 1",
         "CREATE TABLE statistics (account TEXT, kind TEXT, reply BLOB NOT NULL, PRIMARY KEY (account, kind))",
@@ -114,6 +116,17 @@ class Ledger:
         """How many answers these releases have paid for."""
         query = "SELECT total(cost) FROM answers WHERE digest = ?"
         return sum(int(self._run(query, [digest]).fetchone()[0]) for digest in digests)
+
+    def answered(self, digests: Collection[str]) -> int:
+        """How many questions these releases have answered, the free ones too."""
+        return sum(self._one("SELECT count(*) FROM answers WHERE digest = ?", digest) for digest in digests)
+
+    def sent_exact_means(self, study: str, name: str) -> bool:
+        """Whether the domain did so in format 1, where only differential privacy added noise."""
+        query = 'SELECT entry FROM log WHERE instr(entry, \'"step":"means"\')'
+        sent = [SentMessage.model_validate_json(entry) for (entry,) in self._run(query)]
+        ours = [each for each in sent if (each.study, each.domain) == (study, name)]
+        return any(not any(field.name.startswith("noise") for field in each.fields) for each in ours)
 
     def has_answered(self, digest: str, question: str) -> bool:
         return bool(self._run("SELECT 1 FROM answers WHERE digest = ? AND question = ?", [digest, question]).fetchone())

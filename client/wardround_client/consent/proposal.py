@@ -1,9 +1,11 @@
 """Draws up the terms for a domain, with all that the site should know before it approves them."""
 
-import hmac
-import json
-from collections import defaultdict
+import getpass
+import os
 from dataclasses import dataclass
+from datetime import UTC, datetime
+
+from pydantic import ValidationError
 
 from wardround.errors import InputError
 from wardround.imaging.prepare import preprocessing_key
@@ -11,10 +13,10 @@ from wardround.protocol.tasks import StudyState
 from wardround_client.consent.account import account_name
 from wardround_client.consent.policy import FEW_PATIENTS, Policy
 from wardround_client.consent.subtraction import Member, Release, fewest_exposed
-from wardround_client.consent.terms import Terms
+from wardround_client.consent.terms import Approval, Terms
 from wardround_client.dataset.domain import Domain
 from wardround_client.state import Offered, SiteState
-from wardround_client.work.holdout import split_cases
+from wardround_client.work.holdout import patients_by_class, split_cases
 
 
 @dataclass(frozen=True)
@@ -32,7 +34,8 @@ class Proposal:
     """`patients` counts those who train, by label name. `overlapping` releases share cases with this one.
 
     `others` are the other releases of any of its patients that have left, or still may. It `is_new`
-    unless it only repeats one of those.
+    unless it only repeats one of those. The `exact` releases of its patients have no noise. It `is_forgotten` if the
+    ledger has lost a release, which may have been of these patients.
     """
 
     offered: Offered
@@ -44,7 +47,9 @@ class Proposal:
     exposed: int | None
     finished_round: int | None
     others: list[Release]
+    exact: list[Release]
     is_new: bool
+    is_forgotten: bool
     has_patient_ids: bool
 
     @property
@@ -58,9 +63,10 @@ class Proposal:
 
     @property
     def exposed_again(self) -> list[Release]:
-        """The earlier releases with measured noise whose exposure this one would add to, past the policy's limit."""
-        is_measured = self.terms.is_protected and not self.release.epsilon
-        return [each for each in self.others if each.account] if is_measured and self.is_new else []
+        """The other releases with noise that this one would add to, past a limit. Epsilons are summed instead."""
+        if not (self.terms.is_protected and self.is_new):
+            return []
+        return [each for each in self.others if each.account and not (each.epsilon and self.release.epsilon)]
 
     @property
     def is_held(self) -> bool:
@@ -77,48 +83,46 @@ class Proposal:
         is_same = (approved.digest, approved.policy) == (terms.digest, terms.policy)
         return is_recorded and is_same and not approved.difference(terms.study)
 
+    @property
+    def risks(self) -> list[str]:
+        """Those that someone has to accept by name."""
+        holds = {
+            "a whole network": self.terms.sends_network,
+            "subtraction": self.is_held,
+            "exposure past the limit": self.exposed_again or self.is_forgotten,
+            f"a total epsilon of {self.total_epsilon:g}": self.draws_again,
+        }
+        return [risk for risk, applies in holds.items() if applies]
+
 
 def propose(site: SiteState, offered: Offered, study: StudyState, domain: Domain, policy: Policy) -> Proposal:
     """Changes nothing. `domain` was read under `policy`."""
-    key, splits = site.digest_key(), split_cases(domain.cases, domain.patients_per_class)
+    splits = split_cases(domain.cases, domain.patients_per_class)
     if policy.epsilon:
         splits = {"train": splits["train"] + splits["val"]}
     figures = domain.offer(offered.name)
-    level = [] if policy.level == "standard" else [policy.level]
     terms = Terms(
         study=study,
         policy=policy,
         cases_sha256=domain.digest,
-        digest=_keyed(key, [offered.study, domain.digest, policy.patients_per_class, policy.epsilon, *level]),
+        digest=_digest(site, offered, domain, policy),
         classes=figures.classes,
         left_out=figures.left_out,
     )
-    patients: dict[int, set[str]] = defaultdict(set)
-    for case in (domain.cases[index] for index in splits["train"]):
-        patients[case.label].add(case.patient)
-    _require_policy(offered, terms, len(set().union(*patients.values())))
-    release = _release(key, offered, terms, domain, splits)
-    # This domain's present approval ends with the new one, so it counts only if it has sent something, or stays.
-    in_force = {
-        each.terms.digest
-        for each in site.offers()
-        if each.terms and (each != offered or each.terms.digest == terms.digest)
-    }
-    with site.ledger() as ledger:
-        related = [each for each in ledger.releases() if each.shares_patients_with(release)]
-        sent = [each for each in related if each.digest in in_force or ledger.spent([each.digest])]
-        overlapping = [each for each in related if each.shares_cases_with(release)]
-        spent = ledger.spent([each.digest for each in overlapping])
-        finished = ledger.finished_round(offered.study, offered.name)
-    counts = {label.name: len(patients[label.id]) for label in study.labels if label.id in patients}
-    others = [each for each in sent if not _repeats(release, each)]
-    is_new = len(others) == len(sent)
-    # Differential privacy hides a difference as well as it hides a patient.
-    exposed = (
-        None if policy.epsilon or not is_new else fewest_exposed(release, [each for each in others if not each.epsilon])
-    )
+    _require_policy(offered, terms, len({domain.cases[index].patient for index in splits["train"]}))
+    patients = patients_by_class(domain.cases, splits["train"], [label.name for label in study.labels])
     has_ids = all(problem.kind != "no_patient" for problem in domain.problems)
-    return Proposal(offered, terms, release, counts, overlapping, spent, exposed, finished, others, is_new, has_ids)
+    return _with_history(site, offered, terms, _release(site, offered, terms, domain, splits), patients, has_ids)
+
+
+def as_it_stands(site: SiteState, proposal: Proposal) -> Proposal:
+    """The same terms, after whatever a round or another command has done since they were proposed."""
+    was = proposal.offered
+    offered = site.offered(was.study, was.name)
+    if not offered or offered.folder != was.folder:
+        cause = f"{was.name} was withdrawn or replaced while its terms were being read."
+        raise InputError("domain_not_offered", cause, "`wardround site status` lists what is offered.")
+    return _with_history(site, offered, proposal.terms, proposal.release, proposal.patients, proposal.has_patient_ids)
 
 
 def require_accepted(proposal: Proposal, accepted: Accepted) -> None:
@@ -134,20 +138,83 @@ def require_accepted(proposal: Proposal, accepted: Accepted) -> None:
     if proposal.exposed_again and not (accepted.exposure or accepted.subtraction):
         cause = f"{name} is held, because some of its patients are in an earlier release, and two would pass the limit."
         raise InputError("held_for_exposure", cause, f"Offer only the new patients. Or: {repeat} --accept-exposure.")
+    if proposal.is_forgotten and not accepted.exposure:
+        cause = f"{name} is held, because the site's ledger has lost the record of what was sent before."
+        raise InputError("held_for_exposure", cause, f"Restore ledger.db. Or: {repeat} --accept-exposure.")
     if proposal.draws_again and not accepted.epsilon >= total:
         cause = f"{name} is held, because it would raise its patients' epsilon to {total:g}."
         raise InputError("held_for_epsilon", cause, f"{repeat} --accept-epsilon {total}.")
 
 
-def approve(site: SiteState, proposal: Proposal, accepted: Accepted) -> None:
-    """From here on the guard admits the domain's tasks."""
-    require_accepted(proposal, accepted)
-    offered, terms = proposal.offered, proposal.terms
-    with site.ledger(writing=True) as ledger:
-        ledger.add_release(proposal.release, (each.digest for each in proposal.overlapping))
-        ledger.reopen(offered.study, offered.name)
-    site.keep_policy(terms.policy)
-    site.record(offered.model_copy(update={"policy": terms.policy, "terms": terms}))
+def approve(site: SiteState, proposal: Proposal, accepted: Accepted, by: str | None = None) -> None:
+    """From here on the guard admits the domain's tasks. `by` is who approves, or else the login name."""
+    with site.changing_offers():
+        proposal = as_it_stands(site, proposal)
+        require_accepted(proposal, accepted)
+        offered, approval = proposal.offered, _approval(_login() if by is None else by, proposal.risks)
+        with site.ledger(writing=True) as ledger:
+            ledger.add_release(proposal.release, (each.digest for each in proposal.overlapping))
+            ledger.reopen(offered.study, offered.name)
+        site.keep_approval(offered, proposal.terms.model_copy(update={"approval": approval}))
+
+
+def _approval(by: str, risks: list[str]) -> Approval:
+    try:
+        return Approval(by=by, at=datetime.now(UTC), accepted=risks)
+    except ValidationError:
+        cause = "The name of who approves must be one line of 1 to 200 characters."
+        raise InputError("name_invalid", cause, "Nothing was approved. Give such a name with --by.") from None
+
+
+def _login() -> str:
+    try:
+        return getpass.getuser()
+    except (KeyError, OSError):
+        # A container may run under a number that has no name.
+        return f"user {os.getuid()}"
+
+
+def _with_history(
+    site: SiteState, offered: Offered, terms: Terms, release: Release, patients: dict[str, int], has_patient_ids: bool
+) -> Proposal:
+    in_force = {each.terms.digest for each in site.offers() if each.terms and each != offered}
+    with site.ledger() as ledger:
+        recorded = list(ledger.releases())
+        related = [each for each in recorded if each.shares_patients_with(release)]
+        # This domain's present approval ends with the new one, so it counts only if it has sent something, or stays.
+        if offered.terms and any(each.digest == offered.terms.digest and _repeats(release, each) for each in related):
+            in_force.add(offered.terms.digest)
+        sent = [each for each in related if each.digest in in_force or ledger.answered([each.digest])]
+        overlapping = [each for each in related if each.shares_cases_with(release)]
+        spent = ledger.spent([each.digest for each in overlapping])
+        finished = ledger.finished_round(offered.study, offered.name)
+        exact = [each for each in sent if not each.account or ledger.sent_exact_means(each.study, each.name)]
+    others = [each for each in sent if not _repeats(release, each)]
+    is_new = len(others) == len(sent)
+    # Differential privacy hides a difference as well as it hides a patient.
+    may_subtract = is_new and not release.epsilon
+    return Proposal(
+        offered=offered,
+        terms=terms,
+        release=release,
+        patients=patients,
+        overlapping=overlapping,
+        spent=spent,
+        exposed=fewest_exposed(release, [each for each in others if not each.epsilon]) if may_subtract else None,
+        finished_round=finished,
+        others=others,
+        exact=exact,
+        is_new=is_new,
+        is_forgotten=is_new and not site.approved_releases() <= {each.digest for each in recorded},
+        has_patient_ids=has_patient_ids,
+    )
+
+
+def _digest(site: SiteState, offered: Offered, domain: Domain, policy: Policy) -> str:
+    """Format 1 told the level by the least class size, and an approval of that time keeps its digest."""
+    implied = "strict" if policy.patients_per_class == FEW_PATIENTS else "standard"
+    level = [] if policy.level == implied else [policy.level]
+    return site.keyed([offered.study, domain.digest, policy.patients_per_class, policy.epsilon, *level])[0]
 
 
 def _require_policy(offered: Offered, terms: Terms, patients: int) -> None:
@@ -161,16 +228,14 @@ def _require_policy(offered: Offered, terms: Terms, patients: int) -> None:
         raise InputError("policy_refused", cause, "Add patients, or join it with another folder.")
 
 
-def _release(key: bytes, offered: Offered, terms: Terms, domain: Domain, splits: dict[str, list[int]]) -> Release:
-    members = [
-        Member(
-            f"class {case.label}" if split == "train" else split,
-            _keyed(key, case.content.hex())[:16],
-            _keyed(key, case.patient)[:16],
-        )
-        for split, indices in splits.items()
-        for case in (domain.cases[index] for index in indices)
-    ]
+def _release(site: SiteState, offered: Offered, terms: Terms, domain: Domain, splits: dict[str, list[int]]) -> Release:
+    images = site.keyed(*(case.content.hex() for case in domain.cases))
+    patients = site.keyed(*(case.patient for case in domain.cases))
+    members = []
+    for split, indices in splits.items():
+        for index in indices:
+            group = f"class {domain.cases[index].label}" if split == "train" else split
+            members.append(Member(group, images[index][:16], patients[index][:16]))
     settings = terms.study.settings
     preprocessing = f"{preprocessing_key(settings)} {len(settings.inputs)}"
     account = account_name(terms.study, domain, terms.policy) if terms.is_protected else None
@@ -178,8 +243,7 @@ def _release(key: bytes, offered: Offered, terms: Terms, domain: Domain, splits:
 
 
 def _repeats(release: Release, earlier: Release) -> bool:
-    return earlier.digest == release.digest or (release.account is not None and earlier.account == release.account)
-
-
-def _keyed(key: bytes, value: object) -> str:
-    return hmac.new(key, json.dumps(value).encode(), "sha256").hexdigest()
+    """The same cases under another backbone, or other label ids, have the same digest and another account."""
+    if release.account:
+        return earlier.account in (release.account, release.digest)
+    return earlier.digest == release.digest

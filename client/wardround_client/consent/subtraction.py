@@ -18,7 +18,8 @@ class Member(NamedTuple):
 class Release:
     """A domain as it was approved. Images can be compared only under the same `preprocessing`.
 
-    A release with noise has an `account`. Releases with the same one repeat each other.
+    A release with noise has an `account`. Releases with the same one repeat each other. One from a ledger of
+    format 1 has its digest for an account.
     """
 
     digest: str

@@ -1,12 +1,22 @@
 """What a site has approved for one domain, and which tasks that covers."""
 
+from datetime import datetime
+
 from wardround.errors import WardroundError
-from wardround.protocol.base import Frozen, Name, Sha256
+from wardround.protocol.base import Frozen, Name, Sha256, Text
 from wardround.protocol.domains import DomainOffer
 from wardround.protocol.labels import MAX_LABELS
 from wardround.protocol.methods import method_of
 from wardround.protocol.tasks import Project, Request, StudyState, Summarise, TrainAdapter, TrainNetwork
 from wardround_client.consent.policy import Policy
+
+
+class Approval(Frozen):
+    """Who approved and when, and the risks that they `accepted` by name. It stays at the site."""
+
+    by: Text
+    at: datetime
+    accepted: tuple[str, ...] = ()
 
 
 class Terms(Frozen):
@@ -21,6 +31,7 @@ class Terms(Frozen):
     digest: Sha256
     classes: dict[int, int]
     left_out: int
+    approval: Approval | None = None
 
     @property
     def sends_network(self) -> bool:

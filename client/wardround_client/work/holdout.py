@@ -39,6 +39,12 @@ def split_cases(
     }
 
 
+def patients_by_class(cases: Sequence[LabelledCase], indices: Sequence[int], names: Sequence[str]) -> dict[str, int]:
+    """How many patients the cases at these `indices` have in each class, by its name in `names`."""
+    pairs = {(cases[index].label, cases[index].patient) for index in indices}
+    return {names[label]: count for label, count in sorted(Counter(label for label, _ in pairs).items())}
+
+
 def _share(cases: Sequence[LabelledCase], patients_per_class: int) -> set[str]:
     labels_of: dict[str, set[int]] = defaultdict(set)
     for case in cases:

@@ -91,11 +91,18 @@ class Worker:
         if folder is None:
             cause = f"No domain {ref.name} was offered to the study {settings.name}."
             raise InputError("domain_not_offered", cause, "Offer it with `wardround site add`.")
-        kept = self._embeddings / settings.name / ref.name / preprocessing_key(settings)
+        kept = self._kept(study, ref.name)
         key = (folder, number, study, ref, policy)
         if kept not in self._open or self._open[kept][0] != key:
             self._open[kept] = key, self._check(study, ref, folder, on_progress, policy)
         return Embeddings(kept, study, self._open[kept][1], on_progress)
+
+    def embeddings_of(self, study: StudyState, name: str, domain: Domain, on_progress: OnProgress) -> Embeddings:
+        """For work that the site does for itself, on a `domain` that it has read."""
+        return Embeddings(self._kept(study, name), study, domain, on_progress)
+
+    def _kept(self, study: StudyState, name: str) -> Path:
+        return self._embeddings / study.settings.name / name / preprocessing_key(study.settings)
 
     def _replayed(self, task: Task, ref: DomainRef, on_progress: OnProgress) -> Embeddings:
         policy = self._find_policy(task.study.settings.name, ref.name)

@@ -22,7 +22,7 @@ from wardround_server.api.access import (
 )
 from wardround_server.api.paging import Page
 from wardround_server.refusals import Forbidden, Unavailable
-from wardround_server.store import leftovers, publication, studies, versions
+from wardround_server.store import domains, leftovers, publication, studies, versions
 from wardround_server.store.tables import StudyRow, VersionRow
 
 router = guarded_router("models")
@@ -86,16 +86,21 @@ def purge_version(study: NameInPath, version: NumberInPath, coordinator: TheCoor
 
 
 @router.get("/v1/studies/{study}/models/{version}/files/{name}", response_class=StreamingResponse)
-@allow("admin", "coordinator", "clinician")
+@allow("admin", "coordinator", "clinician", "site")
 def download_file(
     study: NameInPath, version: NumberInPath, name: PublicFile, coordinator: TheCoordinator, caller: Caller
 ) -> StreamingResponse:
-    """A folder with both files predicts offline. Clinicians get only the published version."""
+    """A folder with both files predicts offline. Clinicians get only the published version.
+
+    So does a site, while it offers a domain to the study.
+    """
     with coordinator.database.snapshot() as session:
         row = studies.get(session, study)
+        if caller.role == "site":
+            domains.require_offer(session, study, caller.name)
         versions.get(session, row, version)
         publication.require_not_leaving(row, version)
-        if caller.role == "clinician" and version != row.published_version:
+        if caller.role in ("clinician", "site") and version != row.published_version:
             cause = f"Version {version} is not the published one."
             raise Forbidden("version_unpublished", cause, "Download the published version, or ask a coordinator.")
         publication.require_not_superseded(session, row, version)

@@ -1,10 +1,11 @@
 """What a round and a prediction report to users."""
 
-from typing import Literal, get_args
+from typing import Literal, Self, get_args
 
 import numpy as np
 from pydantic import Field
 
+from wardround.learning.accuracy import accuracy, balanced_accuracy
 from wardround.protocol.base import Frozen
 from wardround.protocol.domains import DomainRef
 from wardround.protocol.replies import Comparison, FailureCode, PolicyName
@@ -82,6 +83,41 @@ class Trust(Frozen):
     support: tuple[Support, ...]
 
 
+class Contender(Frozen):
+    """A classifier's results on a hospital's `test` cases, in percent. An unfamiliar case counts as wrong."""
+
+    title: str
+    accuracy: float
+    balanced_accuracy: float
+
+    @classmethod
+    def of(cls, title: str, answers: np.ndarray) -> Self:
+        return cls(title=title, accuracy=accuracy(answers), balanced_accuracy=balanced_accuracy(answers))
+
+
+class OwnModel(Frozen):
+    """Marks a version that a hospital has joined with the exact statistics of its `domain`, which is `lacking` some
+    of the version's classes.
+    """
+
+    notice: str = (
+        "This model holds the hospital's exact statistics, with no noise. Keep it inside the hospital: whoever has it "
+        "and a patient's image can tell whether that patient was in the data."
+    )
+    domain: str
+    lacking: tuple[str, ...]
+    test_cases: int
+    contenders: tuple[Contender, ...]
+
+    @property
+    def warnings(self) -> list[str]:
+        seldom = (
+            f"This hospital has no cases of {', '.join(self.lacking)}. The model names such a class only on strong "
+            "evidence, and so misses it more often than the published version does."
+        )
+        return [self.notice, seldom] if self.lacking else [self.notice]
+
+
 class Manifest(Frozen):
     """`manifest.json` of a model version. A version has the number of the round that made it."""
 
@@ -94,6 +130,7 @@ class Manifest(Frozen):
     domains: tuple[DomainResult, ...]
     verdict: Verdict
     trust: Trust
+    own: OwnModel | None = Field(default=None, exclude_if=lambda own: own is None)
 
 
 class ClassScore(Frozen):

@@ -4,6 +4,7 @@ import hashlib
 import re
 import time
 from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from functools import cache
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Self, TypeVar
@@ -202,16 +203,23 @@ class Client:
     def download(self, study: str, folder: StrPath, number: int | None = None) -> VersionView:
         """Saves a version in the new `folder`, whole or not at all, for `wardround.load`."""
         version = self.version(study, number)
-        try:
-            with atomic_folder(Path(folder).expanduser().absolute()) as partial:
-                for name in ("manifest.json", "model.safetensors"):
-                    path = route("studies", study, "models", version.version, "files", name)
-                    self._connection.download(path, partial / name)
-                _require_hash(partial / "model.safetensors", version.weights_sha256)
-        except OSError as error:
-            cause = f"Cannot write the folder {folder}: {error.strerror}."
-            raise InputError("folder_unusable", cause, "Name a new or empty folder with --to.") from None
+        with _new_folder(folder) as partial:
+            self._download_files(study, version.version, partial)
+            _require_hash(partial / "model.safetensors", version.weights_sha256)
         return version
+
+    def download_for_site(self, study: str, folder: StrPath) -> None:
+        """The published version. A site may have its files, and no more, once it has offered a domain to the study."""
+        number = self.study(study).published_version
+        if not number:
+            cause = f"The study {study} has no published version."
+            raise InputError("no_published_model", cause, "Try again when its coordinator has run a round.")
+        with _new_folder(folder) as partial:
+            self._download_files(study, number, partial)
+
+    def _download_files(self, study: str, number: int, folder: Path) -> None:
+        for name in ("manifest.json", "model.safetensors"):
+            self._connection.download(route("studies", study, "models", number, "files", name), folder / name)
 
     # Predictions
 
@@ -306,6 +314,16 @@ def body_of(message: Enrolment | DomainOffer | Confirmation) -> bytes:
 def _unreadable(what: str, error: ValidationError) -> MismatchError:
     cause = f"This release cannot read {what}: {describe(error.errors())}."
     return MismatchError("protocol_mismatch", cause, "Install the coordinator's wardround release.")
+
+
+@contextmanager
+def _new_folder(folder: StrPath) -> Iterator[Path]:
+    try:
+        with atomic_folder(Path(folder).expanduser().absolute()) as partial:
+            yield partial
+    except OSError as error:
+        cause = f"Cannot write the folder {folder}: {error.strerror}."
+        raise InputError("folder_unusable", cause, "Name a new or empty folder with --to.") from None
 
 
 def _require_hash(weights: Path, sha256: str) -> None:
