@@ -5,11 +5,11 @@ import pytest
 
 from tests.drdn.tiny import TINY, learner_of, study_of
 from tests.site.conftest import coordinator, joined, newcomer, no_outside_settings  # noqa: F401
-from tests.site.hospital import Hospital, embed, score, scripted, study_state
+from tests.site.hospital import Hospital, score, scripted, study_state, summarise
 from wardround.model.drdn.network import pack
 from wardround.protocol.recipe import DrdnRecipe
 from wardround.protocol.replies import TrainedNetwork
-from wardround.protocol.tasks import Embed, TrainNetwork
+from wardround.protocol.tasks import Summarise, TrainNetwork
 from wardround_client.work.worker import Worker
 
 DRDN = study_state(method="drdn", backbone="none", drdn=DrdnRecipe(**TINY | {"patch_px": 8, "epochs": 1}))
@@ -57,7 +57,7 @@ def test_a_plain_yes_does_not_send_the_network(offered):
         "decoder",
         *(f"weights.{name}" for name in ("backbone", "tokens", "heads", "classes", "task_sizes")),
     }
-    assert offered.ask(embed()) == "policy_refused"
+    assert offered.ask(summarise()) == "policy_refused"
 
 
 def test_differential_privacy_is_refused_rather_than_pretended(offered):
@@ -69,10 +69,10 @@ def test_the_default_method_can_never_be_made_to_send_a_network(hospital):
     hospital.add()
     assert "whole network" not in hospital.approve("--accept-whole-network").text
     hospital.work = lambda *_: TAUGHT
-    assert hospital.ask(TrainNetwork()) == hospital.ask(Embed(weights=TAUGHT.weights)) == "policy_refused"
+    assert hospital.ask(TrainNetwork()) == hospital.ask(Summarise(weights=TAUGHT.weights)) == "policy_refused"
     assert hospital.ask(TrainNetwork(), study=DRDN) == "not_approved"
     assert hospital.worked == []
-    assert hospital.ask(embed()) == hospital.ask(score()) == "policy_refused", "even from a worker that made one"
+    assert hospital.ask(summarise()) == hospital.ask(score()) == "policy_refused", "even from a worker that made one"
 
     hospital.coordinator.studies["spots"] = DRDN
     assert "--accept-whole-network" in hospital.approve(status=2).text
@@ -99,7 +99,8 @@ def test_exemplars_need_their_own_domains_consent(two_domains):
 
 def test_a_network_stays_when_a_domain_that_lent_exemplars_is_withdrawn_meanwhile(two_domains):
     task, guard = two_domains.task(replaying(two_domains, "old")), two_domains.guard()
-    assert isinstance(taught := guard.perform(task, lambda progress: None), TrainedNetwork)
+    taught = guard.perform(task, lambda progress: None)
+    assert isinstance(taught, TrainedNetwork)
     two_domains.run("withdraw", "--name", "old", "--yes")
     assert guard.release(task, taught).code == "domain_not_offered"
     assert two_domains.spent("site") == 0
