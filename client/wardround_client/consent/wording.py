@@ -3,6 +3,7 @@
 from collections.abc import Iterable
 from dataclasses import dataclass
 
+from wardround.protocol.methods import method_of
 from wardround.protocol.replies import PolicyName
 from wardround_client.consent import trade
 from wardround_client.consent.policy import MAX_AUC
@@ -88,14 +89,11 @@ def in_words(proposal: Proposal, membership: Membership) -> Wording:
 def _method(terms: Terms) -> str:
     settings = terms.study.settings
     work = "summarises each class, and trains nothing"
-    if settings.drdn:
-        drdn = settings.drdn
-        work = (
-            f"trains a whole network ({drdn.depth} blocks, {drdn.width} wide) for {drdn.epochs} epoch(s), "
-            "and summarises each class"
-        )
-    elif settings.recipe.epochs and not terms.is_protected:
-        work = f"summarises each class, and may train a small adapter for {settings.recipe.epochs} epoch(s)"
+    recipe = method_of(settings).recipe(settings)
+    if terms.sends_network:
+        work = f"trains {recipe.trains}, and summarises each class"
+    elif recipe.epochs and not terms.is_protected:
+        work = f"summarises each class, and may train {recipe.trains}"
     return (
         f"{settings.method.upper()}, on {settings.kind}s at {settings.size_px} px. This machine {work}. "
         "It runs only the code installed here. A task with any other setting is refused."
@@ -138,15 +136,16 @@ def _sent(terms: Terms) -> str:
 
 
 def _refreshes(terms: Terms) -> str:
-    drdn = terms.study.settings.drdn
+    settings = terms.study.settings
     if terms.policy.epsilon:
         return "None. Whenever the domain is asked again, it repeats the same noised answer."
     if not terms.policy.refreshes:
         return "Not included: the domain answers one round. It judges no later one, and a rebuild needs a new approval."
-    if drdn:
+    if terms.sends_network:
+        replayed = method_of(settings).recipe(settings).replayed_cases
         return (
             "Included: in later rounds this machine renews its statistics or trains again without asking, until you "
-            f"withdraw. Up to {drdn.exemplars:,} of these cases are replayed when another domain of this site trains."
+            f"withdraw. Up to {replayed:,} of these cases are replayed when another domain of this site trains."
         )
     work = "repeats the same noised statistics" if terms.is_protected else "renews its statistics"
     return f"Included: in later rounds this machine {work} and judges the model without asking, until you withdraw."

@@ -20,6 +20,14 @@ class Recipe(Frozen):
     max_gain: float = Field(default=2.0, ge=1, le=4)
     prior_weight: float = Field(default=0.35, ge=0, le=1, description="Lower favours rare classes")
 
+    @property
+    def trains(self) -> str:
+        return f"a small adapter for {self.epochs} epoch(s)"
+
+    @property
+    def replayed_cases(self) -> int:
+        return 0
+
 
 class DrdnRecipe(Frozen):
     """The sizes and the schedule default to the paper's, which need a GPU."""
@@ -48,6 +56,14 @@ class DrdnRecipe(Frozen):
         if self.width % self.heads:
             raise ValueError("width must be a multiple of heads")
         return self
+
+    @property
+    def trains(self) -> str:
+        return f"a whole network ({self.depth} blocks, {self.width} wide) for {self.epochs} epoch(s)"
+
+    @property
+    def replayed_cases(self) -> int:
+        return self.exemplars
 
     @property
     def token_layers(self) -> int:
