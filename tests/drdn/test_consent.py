@@ -50,7 +50,8 @@ def test_a_plain_yes_does_not_send_the_network(offered):
     for refused in (offered.approve(status=2), offered.run("approve", typed="y\n", status=2)):
         assert "--accept-whole-network" in refused.text and "can memorise images" in refused.text
     assert (offered.ask(TrainNetwork()), offered.worked, offered.last_offer()) == ("not_approved", [], {"name": "site"})
-    assert "nothing is downloaded" in offered.approve("--accept-whole-network").text
+    terms = offered.approve("--accept-whole-network").text
+    assert "nothing is downloaded" in terms and "colour and texture" in terms and "(2 blocks, 16 wide)" in terms
     assert offered.ask(TrainNetwork()) == "network"
     fields = {each["name"] for each in offered.json("log")[-1]["fields"]}
     assert fields == {

@@ -129,6 +129,8 @@ def _sent(terms: Terms) -> str:
             "exact ones would pass the limit."
         )
     weights = "the whole network's weights" if terms.sends_network else "the adapter's weights"
+    if not method_of(terms.study.settings).has_backbone:
+        weights += ", the mean and the spread of all images' colour and texture"
     return (
         f"{counts} In a round, and with no noise: each class's mean features, the main directions in which patients "
         f"vary, {weights}, sums over patients of how sure and how often right the model is, and progress."
