@@ -9,6 +9,7 @@ from collections.abc import Callable, Collection, Iterator, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 from wardround.files import write_atomically
 from wardround.processes import Child, Supervisor
@@ -17,8 +18,10 @@ from wardround_server.chores import repeating
 from wardround_server.flower.presence import RETURN_S, SILENCE_S, Presence
 from wardround_server.flower.sites import FlowerSites, Patience, Watcher, cancel_at
 from wardround_server.flower.superlink import READY_LINE, LinkLost, SuperLink
-from wardround_server.rounds.roster import Sites
 from wardround_server.state import DEFAULT_SITE_TIMEOUT_S, StateFolder
+
+if TYPE_CHECKING:
+    from wardround_server.rounds.roster import Sites
 
 __all__ = ["Link", "LinkLost"]
 
@@ -115,7 +118,7 @@ class Link:
         return self.presence.online() if self.is_here else set(self.notice().online)
 
     @contextmanager
-    def attempt(self, study: str, nodes: Mapping[str, str], watcher: Watcher) -> Iterator[Sites]:
+    def attempt(self, study: str, nodes: Mapping[str, str], watcher: Watcher) -> Iterator["Sites"]:
         """One Flower run. `nodes` gives each site's node id."""
         began = self._round_began.setdefault(study, self._round_began.pop(_INHERITED, time.monotonic()))
         superlink = self.superlink()

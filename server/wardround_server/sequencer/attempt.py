@@ -9,6 +9,7 @@ from contextlib import suppress
 from dataclasses import dataclass
 from datetime import timedelta
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 from sqlalchemy.exc import OperationalError
 
@@ -19,11 +20,13 @@ from wardround.protocol.results import Manifest
 from wardround.protocol.tasks import Task
 from wardround.protocol.views import DomainProgress, Waiting
 from wardround_server.flower.link import Link, LinkLost
-from wardround_server.rounds.roster import Sites
 from wardround_server.store import domains, sites
 from wardround_server.store.database import Database
 from wardround_server.store.plans import Plan
 from wardround_server.store.tables import RoundRow, now
+
+if TYPE_CHECKING:
+    from wardround_server.rounds.roster import Sites
 
 SEE_LOG = "Read the coordinator's log and check its free disk and memory, then start the round again."
 # For a site to say what it has withdrawn, which it does as soon as it connects.
@@ -275,7 +278,7 @@ class _Tracker:
 
 @dataclass(frozen=True)
 class _TrackedSites:
-    sites: Sites
+    sites: "Sites"
     tracker: _Tracker
 
     def ask(self, tasks: Sequence[Task]) -> list[Reply]:
