@@ -23,14 +23,16 @@ def main() -> None:
         print(f"{time.monotonic() - started:5.0f} s  {news}", flush=True)
 
     report(f"The state and the logs are in {root}")
-    kinds = Counter(fault.kind for faults in plan.rounds for fault in faults) + Counter(drills)
+    kinds = Counter(fault.kind for fault in plan.faults) + Counter(drills)
     try:
         with consortium_for(plan, root, options.postgres) as consortium:
-            if plan.rounds:
-                outcome = survive(consortium, plan, report)
+            for policy in plan.studies:
+                outcome = survive(consortium, plan, policy, report)
                 report(f"The final weights are {outcome.weights_sha256}.")
                 report(f"Rounds started again after a site's full disk: {len(outcome.refused)}.")
-                report(f"A killed training resumed at step {', '.join(map(str, outcome.resumed_at))}.")
+                for step in outcome.resumed_at:
+                    report(f"A killed training resumed at step {step}.")
+            if plan.studies:
                 for seconds in time_cancels(consortium, options.cancels, options.seed):
                     report(f"A cancel stopped the site's training in {seconds:.1f} s.")
             if drills:
@@ -56,7 +58,7 @@ def _options() -> argparse.Namespace:
 
 def _chosen(options: argparse.Namespace) -> tuple[Plan, list[str]]:
     if options.drills:
-        return Plan(SITES, ()), [name for name in DRILLS if name in options.drills]
+        return Plan(SITES, {}), [name for name in DRILLS if name in options.drills]
     if options.short:
         return SHORT, []
     return full_plan(options.seed, options.faults - len(DRILLS), bool(options.postgres)), list(DRILLS)

@@ -128,8 +128,8 @@ class Consortium:
         """As a restart of the server or a failover does."""
         self._execute(f"SELECT pg_terminate_backend(pid) FROM pg_stat_activity WHERE datname = '{self._databases[-1]}'")
 
-    def offer(self, study: str, site: str, folder: Path, policy: str = "trusting") -> None:
-        """The domain has the folder's name. Only a `trusting` one trains, and gives the same bytes as a simulation."""
+    def offer(self, study: str, site: str, folder: Path, policy: str = "standard") -> None:
+        """The domain has the folder's name."""
         self.at_site(site, "add", folder, "--study", study)
         self.at_site(site, "approve", "--study", study, "--name", folder.name, "--policy", policy, "--yes")
 

@@ -23,7 +23,7 @@ class Drills:
         self._consortium = consortium
         self._data = consortium.root / "drills"
         consortium.network.holds_messages = False
-        for seed, name in enumerate(("north", "south", "beside"), start=100):
+        for seed, name in enumerate(("north", "south", "beside", "long"), start=100):
             write_pictures(self._data / name, LABELS, seed)
         self._create(_STUDY, epochs=1)
         for site in "north", "south":
@@ -47,20 +47,26 @@ class Drills:
         return f"version {version} has nothing of south"
 
     def rotated_labels_with_no_judge(self) -> str:
-        """The one earlier site is off. Rotated labels stay out, and honest ones still get in."""
+        """Rotated labels stay out while the one earlier site judges, has changed its folder, or is off.
+
+        Honest ones get in while it is off.
+        """
         consortium = self._consortium
         self._ended(consortium.ask(lambda client: client.withdraw(_STUDY, "south")).round)
-        consortium.services["north"].stop()
         write_pictures(self._data / "rotated", LABELS[1:] + LABELS[:1], seed=200)
-        consortium.offer(_STUDY, "south", self._data / "rotated", "standard")
-        before = consortium.ask(lambda client: client.study(_STUDY)).published_version
-        ended = self._ended(self._start("south/rotated"))
-        after = consortium.ask(lambda client: client.study(_STUDY)).published_version
-        _require((ended.state, after) == ("rejected", before), f"Rotated labels were not held back: {ended}")
+        consortium.offer(_STUDY, "south", self._data / "rotated")
+        self._require_rejection("south/rotated")
+        sheet = self._data / "north" / "labels.csv"
+        rows = sheet.read_text()
+        sheet.write_text(rows.rpartition("\n")[0])
+        self._require_rejection("south/rotated")
+        sheet.write_text(rows)
+        consortium.services["north"].stop()
+        self._require_rejection("south/rotated")
         self._teach("south")
         consortium.services["north"].start()
         consortium.wait_for_sites()
-        return "they were rejected, and an honest arrival was published"
+        return "they were rejected three times, and an honest arrival was published"
 
     def hung_disk_at_an_earlier_site(self) -> str:
         """South is withdrawn while north hangs in a read. Another study at north must end first."""
@@ -85,15 +91,15 @@ class Drills:
         """The coordinator is killed in a training. The round shows it again, and a cancel ends it at the site."""
         consortium = self._consortium
         self._create("long", epochs=200, batch_size=2)
-        consortium.offer("long", "north", self._data / "beside")
-        round_ = self._start("north/beside", "long")
+        consortium.offer("long", "north", self._data / "long", "trusting")
+        round_ = self._start("north/long", "long")
         self._when(round_, "train", _is_training)
         consortium.services["coordinator"].kill()
         self._when(round_, "show the training again", lambda now: now.attempts > 1 and _is_training(now))
         asked_at = time.monotonic()
         consortium.ask(lambda client: client.cancel_round("long", round_.number))
         ended = self._ended(round_)
-        has_stopped = consortium.services["north"].has_said("long, round 1, beside, step train: cancelled")
+        has_stopped = consortium.services["north"].has_said("long, round 1, long, step train: cancelled")
         _require(ended.state == "cancelled" and has_stopped, f"The round ended, and the site trains on: {ended}")
         shutil.rmtree(consortium.root / "north" / "embeddings" / "long")
         return f"the site stopped within {time.monotonic() - asked_at:.1f} s"
@@ -102,8 +108,14 @@ class Drills:
         self._consortium.command("study", "create", write_study(self._data / f"{study}.toml", study, LABELS, **recipe))
 
     def _teach(self, site: str) -> None:
-        self._consortium.offer(_STUDY, site, self._data / site, "standard")
+        self._consortium.offer(_STUDY, site, self._data / site)
         self._published(self._ended(self._start(f"{site}/{site}")))
+
+    def _require_rejection(self, domain: str) -> None:
+        before = self._consortium.ask(lambda client: client.study(_STUDY)).published_version
+        ended = self._ended(self._start(domain))
+        after = self._consortium.ask(lambda client: client.study(_STUDY)).published_version
+        _require((ended.state, after) == ("rejected", before), f"{domain} was not held back: {ended}")
 
     def _hang_cache(self, site: str) -> Path:
         """Puts a pipe in place of a cached picture. Opening it blocks, as on a dead mount."""

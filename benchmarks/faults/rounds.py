@@ -50,6 +50,11 @@ class Round:
     def cancel(self) -> None:
         self._consortium.ask(lambda client: client.cancel_round(self._study, self.view.number))
 
+    @property
+    def folder(self) -> Path | None:
+        """That of the round's version, once it is stored."""
+        return next(self._consortium.state.models.glob(f"{self._study}-*/{self.view.number}"), None)
+
     def has_ended(self) -> bool:
         return self.view.has_ended
 
@@ -96,7 +101,7 @@ class Round:
             return self._checkpoint() is not None
         if fault.phase == "store":
             # The version's files are in place, and the database is about to learn of them.
-            return any(self._consortium.state.models.glob(f"*/{self.view.number}"))
+            return self.folder is not None
         return (self._phase, step) == (fault.phase, fault.message)
 
     def _strike(self, fault: Fault, message: Message) -> None:
@@ -145,7 +150,8 @@ class Round:
         self._start()
 
     def _checkpoint(self) -> Path | None:
-        return next((self._consortium.root / self._site).glob(f"embeddings/*/{self._domain}/**/*.checkpoint"), None)
+        pattern = f"embeddings/{self._study}/{self._domain}/**/*.checkpoint"
+        return next((self._consortium.root / self._site).glob(pattern), None)
 
     def _require_resumption(self, site: Service) -> None:
         saved = int(safetensors.numpy.load_file(self._checkpoint())["done"])

@@ -1,6 +1,7 @@
 """A whole study under a plan of faults, and what must hold afterwards."""
 
 import hashlib
+import itertools
 import json
 import random
 import shutil
@@ -17,10 +18,11 @@ from benchmarks.faults.rounds import Round
 from benchmarks.tiny import write_backbone, write_pictures, write_study
 from wardround.model.version import WEIGHTS_FILE
 from wardround.protocol import wire
+from wardround.protocol.study import read_study
 from wardround.protocol.views import RoundView
+from wardround_cli.simulation.data_folder import noise_key_of
+from wardround_client.consent.account import set_noise_key
 from wardround_server.rounds.stored import read_contributions
-
-_STUDY = "noise"
 
 
 @dataclass(frozen=True)
@@ -34,11 +36,12 @@ class Outcome:
 @contextmanager
 def consortium_for(plan: Plan, root: Path, postgres: str | None = None) -> Iterator[Consortium]:
     write_backbone(root / "backbone")
-    (root / "data").mkdir()
-    for index in range(len(plan.rounds)):
-        # The third class arrives with the second domain.
-        write_pictures(root / "data" / _domain(index), LABELS[: 2 + index], seed=index)
-    write_study(root / "data" / "study.toml", _STUDY, LABELS, epochs=50, batch_size=6)
+    seeds = itertools.count()
+    for policy, rounds in plan.studies.items():
+        for index in range(len(rounds)):
+            # The third class arrives with the second domain.
+            write_pictures(root / "data" / policy / _domain(index), LABELS[: 2 + index], next(seeds))
+        write_study(root / "data" / policy / "study.toml", policy, LABELS, epochs=50, batch_size=6)
     consortium = Consortium(root, plan.sites, postgres)
     try:
         consortium.start()
@@ -47,27 +50,31 @@ def consortium_for(plan: Plan, root: Path, postgres: str | None = None) -> Itera
         consortium.stop()
 
 
-def survive(consortium: Consortium, plan: Plan, report: Callable[[str], None]) -> Outcome:
-    """Raises `NotSurvived` unless the study ends as an undisturbed one does."""
-    undisturbed = ThreadPoolExecutor(max_workers=1).submit(_simulate, consortium)
-    consortium.command("study", "create", consortium.root / "data" / "study.toml")
+def survive(consortium: Consortium, plan: Plan, policy: str, report: Callable[[str], None]) -> Outcome:
+    """Raises `NotSurvived` unless the study of this `policy` ends as an undisturbed one does."""
+    data = consortium.root / "data" / policy
+    undisturbed = ThreadPoolExecutor(max_workers=1).submit(_simulate, consortium, policy)
+    consortium.command("study", "create", data / "study.toml")
+    # With the simulation's key, noise that a fault had drawn anew would show in the weights.
+    for site in plan.sites:
+        set_noise_key(consortium.root / site, noise_key_of(read_study(data / "study.toml")))
     rounds = []
-    for index, faults in enumerate(plan.rounds):
+    for index, faults in enumerate(plan.studies[policy]):
+        title = f"Domain {index + 1} under {policy}"
         site = plan.sites[index % len(plan.sites)]
-        consortium.offer(_STUDY, site, consortium.root / "data" / _domain(index))
-        round_ = Round(consortium, _STUDY, site, _domain(index))
-        round_.suffer(faults, lambda fault, index=index: report(f"Domain {index + 1}: {fault}"))
+        consortium.offer(policy, site, data / _domain(index), policy)
+        round_ = Round(consortium, policy, site, _domain(index))
+        round_.suffer(faults, lambda fault, title=title: report(f"{title}: {fault}"))
         if round_.view.state != "succeeded":
             raise NotSurvived(f"The round did not succeed: {round_.view}")
-        [version] = consortium.state.models.glob(f"*/{round_.view.version}")
-        found = _fingerprint(version)
+        found = _fingerprint(round_.folder)
         expected = _fingerprint(undisturbed.result() / str(index + 1))
         if found != expected:
             raise NotSurvived(f"The version is {found}, and the undisturbed one {expected}.")
-        report(f"Domain {index + 1} is in, after {round_.view.attempts} attempt(s), with the undisturbed weights.")
+        report(f"{title} is in, after {round_.view.attempts} attempt(s), with the undisturbed weights.")
         rounds.append(round_)
     refused = [view for each in rounds for view in each.refused]
-    _require_each_once(consortium, [each.view for each in rounds], refused)
+    _require_each_once(consortium, policy, [each.view for each in rounds], refused)
     consortium.command("audit", "verify")
     resumed_at = [step for each in rounds for step in each.resumed_at]
     return Outcome([each.view for each in rounds], refused, resumed_at, str(found["weights"]))
@@ -80,10 +87,11 @@ def time_cancels(consortium: Consortium, count: int, seed: int) -> Iterator[floa
     site, chance = consortium.sites[0], random.Random(seed)
     endless = write_study(consortium.root / "endless.toml", "endless", LABELS, epochs=200, batch_size=2)
     consortium.command("study", "create", endless)
-    consortium.offer("endless", site, consortium.root / "data" / _domain(1))
+    write_pictures(consortium.root / "endless", LABELS, seed=50)
+    consortium.offer("endless", site, consortium.root / "endless", "trusting")
     lines = consortium.services[site].lines
     for _ in range(count):
-        round_ = Round(consortium, "endless", site, _domain(1))
+        round_ = Round(consortium, "endless", site, "endless")
         round_.carry_past(lambda step: step == "train")
         round_.carry_for(chance.uniform(2, 6))
         seen, asked_at = len(lines), time.monotonic()
@@ -99,26 +107,27 @@ def _domain(index: int) -> str:
     return f"scanner-{index + 1}"
 
 
-def _simulate(consortium: Consortium) -> Path:
+def _simulate(consortium: Consortium, policy: str) -> Path:
     """The folder of the versions that the same rounds make with no network and no fault."""
-    root = consortium.root
-    options = "--state", root / "undisturbed", "--policy", "trusting", "--json"
-    summary = json.loads(consortium.command("simulate", root / "data", *options))
+    options = "--policy", policy, "--state", consortium.root / "undisturbed", "--json"
+    summary = json.loads(consortium.command("simulate", consortium.root / "data" / policy, *options))
     return Path(summary["model"]).parent
 
 
 def _fingerprint(version: Path) -> dict[str, object]:
-    """Each domain's B counts too, since the weights do not hold it when the gate keeps the earlier adapter."""
-    trained = [
-        (each.domain.name, each.cases, hashlib.sha256(wire.encode(each.factors)).hexdigest())
+    """All that each domain sent counts too, since the weights do not hold a B that was not merged."""
+    sent = [
+        (each.domain.name, release.step, hashlib.sha256(wire.encode(release)).hexdigest())
         for each in read_contributions(version)
+        for release in (each.summary, each.projection, each.factors)
+        if release
     ]
-    return {"weights": hashlib.sha256((version / WEIGHTS_FILE).read_bytes()).hexdigest(), "domains": trained}
+    return {"weights": hashlib.sha256((version / WEIGHTS_FILE).read_bytes()).hexdigest(), "domains": sent}
 
 
-def _require_each_once(consortium: Consortium, accepted: list[RoundView], refused: list[RoundView]) -> None:
+def _require_each_once(consortium: Consortium, study: str, accepted: list[RoundView], refused: list[RoundView]) -> None:
     """Every round still stands as it ended, and the versions form one line that ends in the published one."""
-    rounds, versions = consortium.ask(lambda client: (client.rounds(_STUDY), client.versions(_STUDY)))
+    rounds, versions = consortium.ask(lambda client: (client.rounds(study), client.versions(study)))
     if rounds != sorted(accepted + refused, key=lambda view: view.number):
         raise NotSurvived(f"The rounds have changed since they ended: {rounds}")
     numbers = [view.version for view in accepted]
