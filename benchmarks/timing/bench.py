@@ -12,8 +12,11 @@ from wardround.protocol.recipe import Recipe
 from wardround.protocol.study import Study
 from wardround_cli.simulation.data_folder import DataFolder, read_data_folder
 from wardround_cli.simulation.federation import Simulation
+from wardround_client.consent.policy import Policy
 
 Figures = dict[str, float]
+# Only under this policy does a site train, and so it costs the most time and sends the most.
+TRUSTING = Policy(level="trusting")
 
 
 @dataclass(frozen=True)
@@ -24,8 +27,10 @@ class Bench:
     @cached_property
     def data(self) -> DataFolder:
         if self.source:
-            return read_data_folder(skin if (skin := self.source / "skin").is_dir() else self.source, None)
-        write_pictures(folder := self.scratch / "pictures", ["a", "b", "c"], seed=0)
+            skin = self.source / "skin"
+            return read_data_folder(skin if skin.is_dir() else self.source, None)
+        folder = self.scratch / "pictures"
+        write_pictures(folder, ["a", "b", "c"], seed=0)
         return DataFolder(Study(name="pictures", kind="image"), {"site": folder}, None)
 
     @cached_property
@@ -34,7 +39,8 @@ class Bench:
 
     def simulation(self, site: str, state: str, **recipe: float) -> Simulation:
         study = self.data.study.model_copy(update={"recipe": Recipe(**recipe)})
-        return Simulation(replace(self.data, study=study, sites={site: self.data.sites[site]}), self.scratch / state)
+        data = replace(self.data, study=study, sites={site: self.data.sites[site]})
+        return Simulation(data, self.scratch / state, TRUSTING)
 
 
 def in_turn(works: Mapping[str, Callable[[], object]], turns: int) -> dict[str, float]:

@@ -10,7 +10,7 @@ from wardround.rest.client import Client
 from wardround_cli.demo.federation import Federation
 from wardround_client import coordinator
 from wardround_client.consent.policy import DEFAULT_POLICY
-from wardround_client.consent.proposal import propose
+from wardround_client.consent.proposal import Accepted, propose
 from wardround_client.dataset.domain import open_domain
 
 TARGET_S = 45
@@ -19,7 +19,7 @@ _LABELS = ["a", "b"]
 
 
 def overhead(bench: Bench) -> Figures:
-    """A second site's round, and a twentieth's, in which all earlier sites refresh. They all share this machine.
+    """A second site's round, and a twentieth's, in which all earlier sites judge. They all share this machine.
 
     The ratio is the target of 45 s over the time.
     """
@@ -42,7 +42,7 @@ def _last_round_s(root: Path, study: Study, count: int) -> float:
                 pinned = coordinator.fetch_study(site, study.name)
                 domain = open_domain(folder, study, pinned.labels, site.cache)
                 offered = coordinator.offer(site, study.name, "main", folder, domain)
-                coordinator.approve(site, propose(site, offered, pinned, domain, DEFAULT_POLICY))
+                coordinator.approve(site, propose(site, offered, pinned, domain, DEFAULT_POLICY), Accepted())
             federation.wait_for_sites(client)
             *earlier, last = (f"{name}/main" for name in federation.sites)
             _publish(client, earlier)

@@ -10,17 +10,20 @@ from pathlib import Path
 import numpy as np
 import torch
 from fastapi.testclient import TestClient
-from wardround.learning.whitening import build_basis, build_head, pool_means
 
 from benchmarks.timing.bench import Bench, Figures, in_turn
 from benchmarks.tiny import write_backbone, write_pictures
 from wardround.files import read_line
+from wardround.learning.estimate import Estimate
 from wardround.learning.merge import merge_b
+from wardround.learning.releases import MAX_AXES
 from wardround.model.vit.adapter import DynamicRank, active_factors, expand_factors
 from wardround.protocol.domains import DomainOffer, DomainRef
 from wardround.protocol.recipe import Recipe
+from wardround.protocol.replies import Summary
 from wardround.protocol.results import DomainResult, Manifest
 from wardround.protocol.study import Study
+from wardround.protocol.tasks import Statistics
 from wardround_cli.demo import phantoms
 from wardround_cli.simulation.data_folder import DataFolder
 from wardround_cli.simulation.federation import Simulation, Version
@@ -78,22 +81,40 @@ def _model(folder: Path) -> Version:
 
 
 def _merge(sites: int, classes: int) -> None:
-    """The coordinator's arithmetic for ViT-B: B, the pooled means, the basis and the whitening."""
-    merge_b((expand_factors(*_factors()) for _ in range(sites)), [100] * sites, max_gain=2)
-    means = torch.randn(sites, classes, 3072, generator=torch.Generator().manual_seed(0)) / 40
-    pooled = pool_means(torch.full((sites, classes), 100), means, 4, torch.zeros(sites))
-    basis = build_basis(pooled, means[0])
-    build_head(pooled, basis, torch.eye(basis.shape[1]), prior_weight=1)
+    """The coordinator's arithmetic for ViT-B: the merged B, and the classifier from every site's statistics."""
+    merge_b([expand_factors(*_factors())] * sites, [100] * sites, max_gain=2)
+    Estimate([_statistics(seed, classes) for seed in range(sites)]).head(Recipe().prior_weight)
+
+
+@functools.cache
+def _statistics(seed: int, classes: int) -> Statistics:
+    rows = np.random.default_rng(seed).standard_normal((classes + MAX_AXES, 3072), np.float32)
+    counts = np.full(classes, 100)
+    summary = Summary(
+        policy="trusting",
+        patients=counts,
+        cases=counts,
+        means=rows[:classes] / 40,
+        deviations=np.zeros(classes, np.float32),
+        axes=rows[classes:] / 400,
+        within=2,
+    )
+    return Statistics(summary=summary)
 
 
 @functools.cache
 def _factors() -> tuple[torch.Tensor, ...]:
-    return active_factors(DynamicRank(12, 768, max_rank=32, min_rank=4))
+    recipe = Recipe()
+    generator = torch.Generator().manual_seed(0)
+    adapter = DynamicRank(torch.full((12, 4), 0.03), 768, recipe.max_rank, recipe.min_rank, generator)
+    torch.nn.init.normal_(adapter.u, std=0.01, generator=generator)
+    return active_factors(adapter, max_norms=torch.full((12, 4), 10.0))
 
 
 def _coordinator(root: Path, count: int, like: Manifest, stack: ExitStack) -> TestClient:
     """With so many sites, each of which brought a domain in a round of its own. Nothing of it runs but the routes."""
-    (state := StateFolder(root)).locks.mkdir(parents=True)
+    state = StateFolder(root)
+    state.locks.mkdir(parents=True)
     service = Coordinator(state, Link(root, set, "https://localhost"), "https://localhost")
     stack.callback(service.database.close)
     results: list[DomainResult] = []

@@ -18,7 +18,7 @@ import numpy as np
 import psutil
 import torch
 
-from benchmarks.timing.bench import Bench, Figures, in_turn, seconds
+from benchmarks.timing.bench import TRUSTING, Bench, Figures, in_turn, seconds
 from benchmarks.timing.peer_server import ENGINES
 from benchmarks.tiny import write_pictures
 from wardround.files import read_line
@@ -75,7 +75,8 @@ def sites(bench: Bench) -> Figures:
     for seed, folder in enumerate(folders.values()):
         write_pictures(folder, ["a", "b"], seed, ["train"] * 5 + ["val"] * 5 * (seed == 0))
     study = Study(name="sites", kind="image", labels=["a", "b"], recipe=Recipe(epochs=1))
-    simulation, predictors = Simulation(DataFolder(study, folders, None), bench.scratch / "sites-state"), {}
+    simulation = Simulation(DataFolder(study, folders, None), bench.scratch / "sites-state", TRUSTING)
+    predictors = {}
     for count in (1, SITES):
         refs, folder = [each.ref for each in simulation.arrivals[:count]], simulation.folder / str(count)
         run_round(simulation.arrivals[0].study, 1, refs, simulation.sites, None, folder)
@@ -133,8 +134,9 @@ def _ours(model: Path, study: str, root: Path) -> Iterator[Server]:
 
 @contextmanager
 def _peer(engine: str) -> Iterator[Server]:
+    port = free_port()
     with (
-        _running("benchmarks.timing.peer_server", engine, port := free_port()) as process,
+        _running("benchmarks.timing.peer_server", engine, port) as process,
         httpx.Client(base_url=f"http://{LOOPBACK}:{port}", timeout=_START_S, trust_env=False) as client,
     ):
         _wait(process, lambda: client.get("/docs").is_success)

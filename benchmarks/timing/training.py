@@ -3,31 +3,46 @@
 import functools
 import re
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from concurrent.futures import ProcessPoolExecutor
-from dataclasses import replace
+from dataclasses import dataclass
 from multiprocessing import get_context
 from pathlib import Path
 
 import torch
 import torch.nn.functional as F
 
-from benchmarks.observer import Observer
-from benchmarks.paper import EPOCHS, MAX_RANK
 from benchmarks.timing.bench import Bench, Figures, in_turn
-from wardround.learning.training import Inheritance, Training
+from wardround.learning.training import Inheritance, Training, TrainingSet
 from wardround.model.prototypes import Head
 from wardround.model.version import read_weights
 from wardround.model.vit.backbone import backbone_sha256, load_backbone
 from wardround.model.vit.embedding import autocast
 from wardround.protocol import wire
 from wardround.protocol.recipe import Recipe
+from wardround.protocol.replies import Reply
+from wardround.protocol.tasks import Task
+from wardround_server.rounds.roster import Sites
 
 _ON_GPU = torch.cuda.is_available()
 _BATCH_SIZE = Recipe().batch_size
 # A GPU runs ahead of the program, so it is timed over many steps.
 _STEPS_A_TURN = 20 if _ON_GPU else 1
 _TURNS = 4
+# The peer trains as the DK-DDIL paper does.
+_PEER_EPOCHS = 20
+_PEER_RANK = 128
+
+
+@dataclass
+class _CountedSites:
+    sites: Sites
+    sent_bytes: int = 0
+
+    def ask(self, tasks: Sequence[Task]) -> list[Reply]:
+        replies = self.sites.ask(tasks)
+        self.sent_bytes += sum(len(wire.encode(reply)) for reply in replies)
+        return replies
 
 
 @functools.cache
@@ -43,7 +58,7 @@ def train_step(bench: Bench) -> Figures:
 
 def round_time(bench: Bench) -> Figures:
     ours = _round(bench)
-    paper_s = EPOCHS * ours["cases"] / train_step(bench)["peer_images_per_s"]
+    paper_s = _PEER_EPOCHS * ours["cases"] / train_step(bench)["peer_images_per_s"]
     return {"ratio": paper_s / ours["seconds"], "paper_seconds": paper_s, **ours}
 
 
@@ -64,12 +79,13 @@ def _round(bench: Bench) -> Figures:
 
 def _run_round(bench: Bench) -> Figures:
     start = time.perf_counter()
-    observer = Observer(simulation := bench.simulation(bench.sites_by_size[-1], "round"))
-    list(simulation.run(observer))
+    simulation = bench.simulation(bench.sites_by_size[-1], "round")
+    counted = _CountedSites(simulation.sites)
+    list(simulation.run(counted))
     return {
         "seconds": time.perf_counter() - start,
         "cases": sum(case.split != "test" for case in simulation.arrivals[0].domain.cases),
-        "sent_bytes": sum(len(wire.encode(reply)) for _, reply in observer.exchanges),
+        "sent_bytes": counted.sent_bytes,
         # getrusage would give the parent's peak, which holds the peer's.
         "peak_gb": int(re.findall(r"VmHWM:\s*(\d+)", Path("/proc/self/status").read_text())[0]) * 1024 / 1e9,
     }
@@ -85,12 +101,15 @@ def _turn(step: Callable[[], None]) -> None:
 def _our_step(bench: Bench, **recipe: float) -> Callable[[], None]:
     """All of it: reading from the cache, augmenting, the losses and the optimiser."""
     simulation = bench.simulation(bench.sites_by_size[0], "frozen", epochs=0)
-    (version,), site = simulation.run(), Observer(simulation).embeddings(simulation.arrivals[0])
+    [version] = simulation.run()
     adapter, prototypes = read_weights(version.folder, version.manifest)
+    site = simulation.sites.embeddings(simulation.arrivals[0])
+    indices = site.splits["train"]
+    whole = len(indices) // _BATCH_SIZE * _BATCH_SIZE
+    embedded = site.sample(adapter.digest, "train")
+    read = functools.partial(site.read, indices)
+    cases = TrainingSet(read, embedded.labels[:whole], site.study.settings, embedded.embeddings[:whole])
     inherited = Inheritance(*(torch.tensor(array).float() for _, array in adapter), Head.from_message(prototypes))
-    cases = site.training_set(adapter.digest, lambda _: None)
-    whole = len(cases.labels) // _BATCH_SIZE * _BATCH_SIZE
-    cases = replace(cases, labels=cases.labels[:whole])
     return Training(site.backbone, inherited, cases, Recipe(epochs=200, **recipe), seed=0).step
 
 
@@ -102,7 +121,7 @@ def _peers_step() -> Callable[[], None]:
     device, plain = torch.device("cuda" if _ON_GPU else "cpu"), ViTForImageClassification(ViTConfig(num_labels=7))
     attention = [name for name, each in plain.named_modules() if "attention" in name and type(each) is torch.nn.Linear]
     assert len(attention) == 4 * plain.config.num_hidden_layers
-    model = get_peft_model(plain, LoraConfig(r=MAX_RANK, target_modules=attention, modules_to_save=["classifier"]))
+    model = get_peft_model(plain, LoraConfig(r=_PEER_RANK, target_modules=attention, modules_to_save=["classifier"]))
     optimizer = torch.optim.AdamW([each for each in model.to(device).parameters() if each.requires_grad], fused=True)
     pixels, labels = torch.rand(_BATCH_SIZE, 3, 224, 224).to(device), torch.randint(7, (_BATCH_SIZE,)).to(device)
 
