@@ -21,16 +21,18 @@ def write_dicom(path, pixels, patient):
     file.save_as(path, enforce_file_format=True)
 
 
-def write_site(folder, labels, rng):
+def write_site(folder, labels, rng, training=8, named=None):
+    """`named` gives the label that the sheet has for each colour, where it is another."""
     folder.mkdir(parents=True)
     rows = ["front,side,label,patient,split"]
     for label in labels:
-        for index, split in enumerate(["train"] * 8 + ["val"] * 5 + ["test"] * 3):
+        for index, split in enumerate(["train"] * training + ["val"] * 5 + ["test"] * 3):
             files = [f"SECRET-FILE-{label}-{index}-{view}" for view in ("front.png", "side.dcm")]
             front, side = rng.normal(COLOURS[label], 30, (2, 32, 32, 3)).clip(0, 255).astype(np.uint8)
             Image.fromarray(front).save(folder / files[0])
-            write_dicom(folder / files[1], side, patient := f"SECRET-PATIENT-{folder.name}-{label}-{index}")
-            rows.append(",".join([*files, label, patient, split]))
+            patient = f"SECRET-PATIENT-{folder.name}-{label}-{index}"
+            write_dicom(folder / files[1], side, patient)
+            rows.append(",".join([*files, named[label] if named else label, patient, split]))
     (folder / "labels.csv").write_text("\n".join(rows))
 
 

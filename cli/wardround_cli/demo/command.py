@@ -31,8 +31,7 @@ def demo(
         exit_on_signal(stack.close, interrupted=True)
         from wardround_cli.demo.study import Demo
 
-        level = policy or (Level.standard if data else Level.trusting)
-        running = Demo.begin(stack, data, study, state, level.value)
+        running = Demo.begin(stack, data, study, state, policy.value if policy else None)
         running.run_rounds()
         exit_on_signal(stack.close, interrupted=False)
         running.finish(serve=not then_exit)

@@ -15,8 +15,8 @@ from filelock import FileLock, Timeout
 
 from wardround.errors import InputError, RoundError
 from wardround.files import write_atomically
-from wardround.model.vit.backbone import pin_backbone
 from wardround.protocol.labels import MAX_LABELS, Label, NewLabel, numbered
+from wardround.protocol.methods import method_of
 from wardround.protocol.replies import PolicyName
 from wardround.protocol.results import Manifest
 from wardround.protocol.study import Study, read_study
@@ -25,8 +25,7 @@ from wardround.rest.client import Client, route
 from wardround_cli.coordinator.round import watch_round
 from wardround_cli.demo.example import curl_command, write_example
 from wardround_cli.demo.federation import Federation
-from wardround_cli.simulation.data_folder import DataFolder, read_data_folder
-from wardround_cli.simulation.federation import noise_key_of
+from wardround_cli.simulation.data_folder import DataFolder, noise_key_of, read_data_folder
 from wardround_cli.simulation.report import print_results
 from wardround_cli.site.options import read_domain
 from wardround_cli.terminal import note, say
@@ -38,6 +37,13 @@ from wardround_client.dataset.domain import Domain, label_names, label_refusal, 
 
 _ANOTHER_STATE = "Name a new folder with --state, or leave --state out."
 _ACCEPTED = Accepted(subtraction=True, exposure=True, whole_network=True)
+_NOISE = "they add noise that hides each patient, and train no adapter. Small sites teach little under it"
+_NETWORK = "but in this study they send a whole network, which no policy protects"
+_MEANINGS: dict[PolicyName, str] = {
+    "strict": _NOISE,
+    "standard": _NOISE,
+    "trusting": "they send exact statistics and train an adapter, from which patients can be recognised",
+}
 
 
 @dataclass
@@ -52,7 +58,12 @@ class Demo:
 
     @classmethod
     def begin(
-        cls, stack: ExitStack, folder: Path | None, study_file: Path | None, state: Path | None, level: PolicyName
+        cls,
+        stack: ExitStack,
+        folder: Path | None,
+        study_file: Path | None,
+        state: Path | None,
+        level: PolicyName | None,
     ) -> Self:
         """Checks the data, and reads its images while the processes start. `stack` stops them."""
         data = _checked(read_data_folder(folder, study_file)) if folder else None
@@ -60,9 +71,10 @@ class Demo:
             read_study(study_file)
         root = _claim(stack, state)
         data = data or _checked(read_data_folder(_phantoms(root), study_file))
-        # Whoever runs the demo holds all the data, so no number of labels or rounds should stop it.
-        policy = Policy(level=level, new_labels=MAX_LABELS, budget=10**6)
         federation = Federation(root, data.sites)
+        policy, why = _policy(federation, level, is_synthetic=not folder)
+        meaning = _NETWORK if method_of(data.study).sends_network else _MEANINGS[policy.level]
+        say(f"The sites run under the policy {policy.level}, {why}: {meaning}.")
         stack.callback(federation.stop)
         say(f"Starting a coordinator and {len(data.sites)} site(s), over Flower and TLS on loopback.")
         started = ThreadPoolExecutor(max_workers=1).submit(_start, federation, data.study)
@@ -80,18 +92,26 @@ class Demo:
         say(
             "The demo approves the study's terms for its own sites. A hospital does that with `wardround site approve`."
         )
-        for name in self.data.sites:
-            round_ = self._earlier_round(name) or self._start_round(name)
+        arriving: list[str] = []
+        for number, name in enumerate(self.data.sites, start=1):
+            arriving.append(name)
+            round_ = self._earlier_round(arriving) or self._start_round(arriving)
             is_new = round_.version is None
             round_ = watch_round(self.client, self.data.study.name, round_.number)
+            if _lacked_a_class(round_) and number < len(self.data.sites):
+                say(f"A classifier needs two classes, so {name} waits, and arrives with the next site.")
+                continue
             if round_.version is None and round_.error:
                 self.federation.require_alive()
                 error = round_.error
                 raise RoundError(error.code, error.cause, f"{error.remedy} The logs are in {self.root}.")
             self.manifests.append(self.client.version(round_.study, round_.version))
             ending = round_.state if is_new else f"{round_.state} in an earlier run"
-            say(f"Round {round_.number}, for {name}, {ending}. {self.manifests[-1].verdict.reason}")
+            say(f"Round {round_.number}, for {', '.join(arriving)}, {ending}. {self.manifests[-1].verdict.reason}")
+            arriving = []
         print_results(self.manifests)
+        if any(result.blurred or result.withheld for manifest in self.manifests for result in manifest.domains):
+            say("To protect their patients, sites added noise to these or kept some back. `simulate` gives exact ones.")
 
     def finish(self, serve: bool) -> None:
         tokens = {"admin": self.federation.coordinator.admin_token_file.read_text().strip()}
@@ -116,11 +136,12 @@ class Demo:
             time.sleep(1)
             self.federation.require_alive()
 
-    def _earlier_round(self, name: str) -> RoundView | None:
-        """The site's round from an earlier run with this state, if it made a version or still may."""
+    def _earlier_round(self, arriving: list[str]) -> RoundView | None:
+        """These sites' round from an earlier run with this state, unless another try could end differently."""
         for round_ in self.client.rounds(self.data.study.name):
-            if round_.domains == [f"{name}/{name}"] and round_.state not in ("failed", "cancelled"):
-                self._require_same_data(name)
+            stands = round_.state not in ("failed", "cancelled") or _lacked_a_class(round_)
+            if round_.domains == _domain_ids(arriving) and stands:
+                self._require_same_data(arriving[-1])
                 return round_
         return None
 
@@ -132,7 +153,9 @@ class Demo:
                 raise InputError("state_mismatch", cause, _ANOTHER_STATE)
             site.record(offered.model_copy(update={"folder": self.data.sites[name]}))
 
-    def _start_round(self, name: str) -> RoundView:
+    def _start_round(self, arriving: list[str]) -> RoundView:
+        """All but the last have approved already."""
+        name = arriving[-1]
         site, folder, study = self.federation.sites[name], self.data.sites[name], self.data.study
         if self.data.labels_grow:
             self.client.add_labels(study.name, label_names(folder, study, self.client.labels(study.name)))
@@ -141,7 +164,7 @@ class Demo:
         offered = coordinator.offer(site, study.name, name, folder, domain)
         set_noise_key(site.root, noise_key_of(study))
         coordinator.approve(site, propose(site, offered, pinned, domain, self.policy), _ACCEPTED)
-        return self.client.start_round(study.name, [f"{name}/{name}"])
+        return self.client.start_round(study.name, _domain_ids(arriving))
 
     def _example(self, ca_file: Path, token: str) -> list[str]:
         cases = [(name, case) for name in reversed(self.domains) for case in self.domains[name].cases]
@@ -155,6 +178,32 @@ class Demo:
                 self.client.url + route("studies", self.data.study.name, "predictions"), ca_file, token, files
             ),
         ]
+
+
+def _policy(federation: Federation, level: PolicyName | None, is_synthetic: bool) -> tuple[Policy, str]:
+    """The sites' policy, and why it is that one."""
+    offers = [offered for site in federation.sites.values() if site.has_joined() for offered in site.offers()]
+    approved = [offered.terms.policy for offered in offers if offered.terms]
+    if approved and level in (None, approved[0].level):
+        return approved[0], "as in the earlier run"
+    if approved:
+        cause = f"{federation.coordinator.root.parent} holds a study under the policy {approved[0].level}."
+        raise InputError("state_mismatch", cause, _ANOTHER_STATE)
+    # Whoever runs the demo holds all the data, so no number of labels or rounds should stop it.
+    policy = Policy(new_labels=MAX_LABELS, budget=10**6)
+    if level:
+        return policy.changed(level=level), "as --policy asks"
+    if is_synthetic:
+        return policy.changed(level="trusting"), "because phantoms need no protection"
+    return policy, "which is a hospital's default"
+
+
+def _domain_ids(sites: list[str]) -> list[str]:
+    return [f"{name}/{name}" for name in sites]
+
+
+def _lacked_a_class(round_: RoundView) -> bool:
+    return round_.error is not None and round_.error.code == "too_few_classes"
 
 
 def _claim(stack: ExitStack, state: Path | None) -> Path:
@@ -206,7 +255,14 @@ def _start(federation: Federation, study: Study) -> Client:
     existing = [view.settings for view in client.studies()]
     if not existing:
         client.create_study(study)
-    elif study not in existing and pin_backbone(study)[0] not in existing:
+    elif study not in existing and _as_pinned(study) not in existing:
         cause = f"{federation.coordinator.root} holds a study with other settings."
         raise InputError("state_mismatch", cause, _ANOTHER_STATE)
     return client
+
+
+def _as_pinned(study: Study) -> Study:
+    # This loads torch, which the demo's own process otherwise does without.
+    from wardround.model.vit.backbone import pin_backbone
+
+    return pin_backbone(study)[0]

@@ -1,5 +1,6 @@
 """A folder with one subfolder per site, and the study that it is for."""
 
+import hashlib
 from collections import Counter
 from dataclasses import dataclass
 from itertools import count, islice
@@ -43,6 +44,11 @@ def read_data_folder(folder: Path, study_file: Path | None) -> DataFolder:
         return DataFolder(read_study(study_file), sites, None)
     study, note = default_study(folder, subfolders[0])
     return DataFolder(study, sites, note)
+
+
+def noise_key_of(study: Study) -> bytes:
+    """Where one person holds all the data, a run can be repeated. The noise also depends on the cases themselves."""
+    return hashlib.sha256(f"noise {study.seed}".encode()).digest()
 
 
 def find_study_file(*folders: Path) -> Path | None:

@@ -19,9 +19,8 @@ from wardround.protocol.domains import DomainRef
 from wardround.protocol.labels import Label, label_key, numbered
 from wardround.protocol.replies import Progress, Reply
 from wardround.protocol.results import DomainResult, Manifest
-from wardround.protocol.study import Study
 from wardround.protocol.tasks import StudyState, Task
-from wardround_cli.simulation.data_folder import DataFolder
+from wardround_cli.simulation.data_folder import DataFolder, noise_key_of
 from wardround_client.consent.account import set_noise_key
 from wardround_client.consent.policy import DEFAULT_POLICY, Policy
 from wardround_client.dataset.domain import Domain, label_names, open_domain
@@ -144,11 +143,6 @@ class Simulation:
             exact = {"confusion": table[:, :labels].tolist(), "unfamiliar": table[:, -1].tolist(), "blurred": False}
             results.append(DomainResult.model_validate(dict(result) | exact | {"deviation": 0}))
         return manifest.model_copy(update={"domains": tuple(results)})
-
-
-def noise_key_of(study: Study) -> bytes:
-    """Where one person holds all the data, a run can be repeated. The noise also depends on the cases themselves."""
-    return hashlib.sha256(f"noise {study.seed}".encode()).digest()
 
 
 def _read_arrivals(
