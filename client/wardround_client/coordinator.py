@@ -20,6 +20,7 @@ from wardround.rest.client import Client, body_of
 from wardround.rest.connection import Connection, trusting
 from wardround_client.consent import proposal as consent
 from wardround_client.consent.sent_messages import departure
+from wardround_client.consent.terms import Terms
 from wardround_client.state import Membership, NodeKey, Offered, SiteState
 
 if TYPE_CHECKING:
@@ -109,7 +110,7 @@ def offer(site: SiteState, study: str, name: str, folder: Path, domain: "Domain"
         site.delete_unused_copies()
     if not terms:
         site.delete_embeddings(study, name)
-    send_offer(site, study, terms.offer(name) if terms else DomainOffer(name=name))
+    send_offer(site, study, name, terms)
     return offered
 
 
@@ -117,13 +118,20 @@ def approve(site: SiteState, proposal: consent.Proposal, accepted: consent.Accep
     """Approves the terms at the site, and then tells the coordinator."""
     consent.approve(site, proposal, accepted, by)
     try:
-        send_offer(site, proposal.offered.study, proposal.terms.offer(proposal.offered.name))
+        send_offer(site, proposal.offered.study, proposal.offered.name, proposal.terms)
     except WardroundError as error:
         remedy = f"{error.remedy} The approval stands: run `wardround site approve` again to tell the coordinator."
         raise WardroundError(error.code, error.cause, remedy) from None
 
 
-def send_offer(site: SiteState, study: str, domain: DomainOffer) -> None:
+def _with_budget(site: SiteState, terms: Terms, name: str) -> DomainOffer:
+    with site.ledger() as ledger:
+        spent = ledger.spent(ledger.overlapping(terms.digest))
+    return terms.offer(name).model_copy(update={"answers_left": max(terms.policy.budget - spent, 0)})
+
+
+def send_offer(site: SiteState, study: str, name: str, terms: Terms | None) -> None:
+    domain = _with_budget(site, terms, name) if terms else DomainOffer(name=name)
     _log_sending(site, "offer", domain, study=study, domain=domain.name)
     with _client(site) as client:
         client.offer_domain(study, domain)

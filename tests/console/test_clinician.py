@@ -108,6 +108,20 @@ def test_from_signing_in_to_a_report(hub, visit, blue, tmp_path, monkeypatch):
     expect(page.get_by_role("heading")).to_have_text("Sign in")
 
 
+def test_an_answer_names_the_labels_that_its_version_has_not_learnt(hub, visit, blue):
+    hub.ok("POST", f"{STUDY}/models/1/publish")
+    try:
+        page = visit(hub.url, hub.token("clinician", study="colours"))
+        choose(page, page.get_by_label("Choose a file"), blue)
+        assert classify(page).json()["not_learnt"] == [MARKUP]
+        expect(page.locator("#warnings")).to_contain_text(f"has not learnt {MARKUP}")
+        report = hub.post(f"{STUDY}/predictions?format=fhir", files={"file": blue.read_bytes()})
+        notes = [note["text"] for each in report.json()["contained"] for note in each.get("note", ())]
+        assert f"has not learnt {MARKUP}" in notes[-1]
+    finally:
+        hub.ok("POST", f"{STUDY}/models/2/publish")
+
+
 def test_a_report_never_comes_from_another_version_or_file(hub, visit, blue):
     page, saved = visit(f"{hub.url}{PAGES}/classify", hub.token("clinician")), []
     page.on("download", saved.append)
@@ -163,7 +177,8 @@ def test_a_series_with_named_inputs_and_a_mask_is_shown_in_three_planes(hub, vis
     expect(page.locator("figcaption strong")).to_have_text(titles)
     expect(page.locator("figcaption", has_text="hottest")).to_have_count(1)
     expect(page.locator("#notes li")).to_have_count(1)
-    expect(page.get_by_role("list", name="Warnings")).to_contain_text("not calibrated")
+    # With no held-out patients, the site calibrates by leaving out its own in turn.
+    expect(page.get_by_role("list", name="Warnings")).to_have_count(0)
     check_page(page)
 
     picture, shown = page.locator("figure img").first, []

@@ -28,13 +28,13 @@ def with_results(hub, *changes):
     """Version 2, as if its domains had reported this."""
     manifest = {name: value for name, value in hub.version(2).items() if name in Manifest.model_fields}
     domains = [
-        domain | {"unfamiliar": None} | change for domain, change in zip(manifest["domains"], changes, strict=True)
+        domain | {"unfamiliar": [0, 0, 0]} | change for domain, change in zip(manifest["domains"], changes, strict=True)
     ]
     return Manifest.model_validate(manifest | {"domains": domains})
 
 
 def card(manifest):
-    contents = {"model": manifest, "results": Results(manifest), "traces": [], "min_patients": 5}
+    contents = {"model": manifest, "results": Results(manifest), "traces": [], "min_patients": 3}
     return templates.get_template("card_sections.html").render(contents)
 
 
@@ -69,22 +69,14 @@ def test_the_card_pools_the_sites_and_sets_each_against_itself_alone(hub):
     ]
     hidden = "\N{MULTIPLICATION SIGN}withheld"
     assert [row[1:] for row in table(html, "Confusion matrix")[1:]] == [
-        ["15", "5", "0"],
-        [hidden, "17", hidden],
-        ["5", "0", "15"],
+        ["15", "5", "0", "0"],
+        [hidden, "17", hidden, "0"],
+        ["5", "0", "15", "0"],
     ]
     assert table(html, "Gain over a site alone")[1:] == [
         ["north/main", "85.0% 17 of 20", "75.0% 15 of 20", "\N{MINUS SIGN}10.0"],
         ["south/main", "50.0% 20 of 40", "80.0% 32 of 40", "+30.0"],
     ]
-
-
-def test_an_unfamiliar_case_counts_as_wrong_and_noise_is_named(hub):
-    north = {"confusion": [[9, 0, 0], [0, 5, 0], [0, 0, 0]], "unfamiliar": [0, 6, 0], "blurred": True}
-    manifest = with_results(hub, north, {"confusion": None})
-    assert Results(manifest).domains["north/main"] == Share(14, 20)
-    html = card(manifest)
-    assert [row[-1] for row in table(html, "Confusion matrix")] == ["Unfamiliar", "0", "6"] and "added noise" in html
 
 
 def test_a_thin_site_is_in_no_figure_and_a_thin_class_hides_the_balanced_accuracy(hub):
@@ -94,14 +86,55 @@ def test_a_thin_site_is_in_no_figure_and_a_thin_class_hides_the_balanced_accurac
     assert results.domains == {"north/main": "withheld", "south/main": Share(40, 41)}
     assert results.accuracy == Share(40, 41) and list(results.gains) == ["south/main"]
     assert results.recalls == {"red": Share(30, 30), "green": "withheld", MARKUP: "withheld"}
-    assert results.balanced_accuracy == "withheld" and results.confusion["green"] == [None] * 3
+    assert results.balanced_accuracy == "withheld" and results.confusion["green"] == [None] * 4
 
 
 def test_a_card_with_no_results_says_why(hub):
     silent = {"confusion": None, "right_alone": None}
     html = card(with_results(hub, silent | {"epsilon": 2.5}, silent | {"absent": "site_offline"}))
-    assert [row[3:] for row in table(html, "Sites")[1:]] == [["private", "ε = 2.5"], ["did not report", "None"]]
+    assert [row[3:] for row in table(html, "Sites")[1:]] == [
+        ["private", "private, epsilon 2.5"],
+        ["did not answer (site_offline)", "trusting"],
+    ]
     assert "no results to show" in html and "south/main took no part in this round (site offline)" in html
+
+
+def words(html):
+    return " ".join(BeautifulSoup(html, "html.parser").text.split())
+
+
+def test_an_unfamiliar_case_counts_as_wrong_and_has_its_column(hub):
+    north = {"confusion": [[10, 0, 0], [0, 10, 0], [0, 0, 0]], "unfamiliar": [10, 0, 0], "right_alone": 24}
+    manifest = with_results(hub, north, {"confusion": None, "unfamiliar": None})
+    results, html = Results(manifest), card(manifest)
+    assert results.accuracy == results.domains["north/main"] == Share(20, 30)
+    assert (results.recalls["red"], results.balanced_accuracy) == (Share(10, 20), 0.75)
+    assert results.gains == {"north/main": (Share(24, 30), Share(20, 30))}
+    assert [row[-1] for row in table(html, "Confusion matrix")] == ["Unfamiliar: no label", "10", "0"]
+    older = with_results(hub, north | {"unfamiliar": None}, {"confusion": None, "unfamiliar": None})
+    assert "Unfamiliar" not in card(older), "a version that did not count them claims none"
+
+
+def test_noise_is_marked_and_a_site_that_protects_its_patients_is_not_called_silent(hub):
+    noisy = {"confusion": [[15, 5, 0], [5, 15, 0], [0, 0, 0]], "blurred": True, "deviation": 3, "policy": "standard"}
+    manifest = with_results(hub, noisy, {"confusion": None, "withheld": True, "policy": "strict"})
+    html = card(manifest)
+    assert [row[3:] for row in table(html, "Sites")[1:]] == [
+        ["about 75.0% 30 of 40, with noise", "standard"],
+        ["kept back to protect its patients", "strict"],
+    ]
+    assert table(html, "Recall per class")[1] == ["red", "about 75.0% 15 of 20, with noise"]
+    assert Results(manifest).accuracy.interval[0] < Share(30, 40).interval[0] - 0.05
+    assert "These counts are blurred" in html and "blurred" not in card(with_results(hub, {}, {}))
+
+
+def test_the_card_says_what_protects_each_domain_and_what_became_of_the_training(hub):
+    manifest = with_results(hub, {"policy": "standard"}, {})
+    said = words(card(manifest))
+    assert "north/main: noise that each site measured" in said and "south/main: no noise" in said
+    assert said.count(manifest.verdict.training) == 1 and "<dt>Training</dt>" in card(manifest)
+    assert "fewer than 3 patients" in words(hub.get(f"{STUDY}/models/2/card").text)
+    assert f"has not learnt {MARKUP}" in words(hub.get(f"{STUDY}/models/1/card").text)
 
 
 def test_a_card_of_the_second_method_has_its_recipe_and_no_gain(hub):
@@ -125,7 +158,8 @@ def test_the_grid_has_every_site_at_every_version(hub):
     assert "not in this version" in grid[2][1]
     for version in 1, 2:
         for row, domain in enumerate(hub.version(version)["domains"], 1):
-            assert grid[row][version].endswith(f" {np.trace(domain['confusion'])} of {np.sum(domain['confusion'])}")
+            cases = np.sum(domain["confusion"]) + sum(domain["unfamiliar"])
+            assert grid[row][version].endswith(f" {np.trace(domain['confusion'])} of {cases}")
 
 
 def test_ranks_are_for_coordinators_and_a_version_may_have_none(hub):

@@ -7,6 +7,7 @@ import shutil
 import signal
 import stat
 
+import numpy as np
 import pytest
 from flwr.app import ConfigRecord, Message, RecordDict
 from flwr.proto import message_pb2
@@ -15,6 +16,7 @@ from sqlalchemy import MetaData, NullPool, create_engine
 
 from tests.drdn.tiny import TINY
 from tests.end_to_end.commands import wardround
+from tests.end_to_end.conftest import COLOURS, write_site
 from tests.end_to_end.relay import Relay
 from tests.flower.fleet import PATIENCE_S, eventually, is_gone
 from tests.operations.databases import database_environment, database_url
@@ -29,9 +31,10 @@ from wardround.protocol import exchange, wire
 from wardround.protocol.domains import DomainOffer
 from wardround.protocol.enrolment import Invitation
 from wardround.protocol.study import Study, read_study
+from wardround_cli.simulation.data_folder import noise_key_of
+from wardround_client.consent.account import set_noise_key
 from wardround_server.flower.superlink import FLEET_CALLS, write_loopback_certificate
 
-STUDY = "/v1/studies/colours"
 MARKER = re.compile(rb"secret-(folder|file-|patient|name|hospital|upload)", re.IGNORECASE)
 
 # Spelled out, so that a new field in a reply has to be added here on purpose.
@@ -40,14 +43,13 @@ MAY_LEAVE_A_SITE = {
     "unknown": set(),
     "progress": {"activity", "done", "total"},
     "failure": {"code"},
-    "means": {"counts", "means", "left_out", "noise"},
-    "directions": {"directions"},
-    "scatter": {"scatter", "mean_variance"},
-    "losses": {"cases", "sums"},
+    "summary": {"policy", "epsilon", "patients", "cases", "means", "deviations", "axes", "axes_deviation"}
+    | {"within", "between", "reach", "held_out", "left_out"},
+    "projection": {"basis", "means", "deviations", "scatter", "scatter_patients"},
+    "curve": {"patients", "sums", "deviation"},
     "factors": {"mask", "u_columns", "v_rows"},
-    "comparison": {"patients", "better", "worse", "taken_for_new"},
-    "histograms": {"surprises", "distances", "patients"},
-    "scores": {"confusion", "right_alone"},
+    "comparison": {"patients", "better", "worse", "taken_for_new", "harmed", "gain", "squared_gain"},
+    "scores": {"answers", "blurred", "deviation", "right_alone", "answers_left"},
 }
 
 
@@ -90,9 +92,9 @@ class Consortium:
         env = self.environments.get(name)
         self.sites[name] = self.background("site", "run", "--state", self.folder / name, env=env)
 
-    def contribute(self, name, folder, domain):
-        self.site(name, "add", folder, "--study", "colours", "--name", domain)
-        self.site(name, "approve", "--name", domain, "--yes")
+    def contribute(self, name, folder, domain, *options, study="colours"):
+        self.site(name, "add", folder, "--study", study, "--name", domain)
+        self.site(name, "approve", "--study", study, "--name", domain, "--yes", *options)
 
     def token(self, name):
         return json.loads((self.folder / name / "site.json").read_text())["token"]
@@ -110,12 +112,19 @@ class Consortium:
     def wait_for_sites(self):
         eventually(lambda: {site.name for site in self.api.sites() if site.online} == set(self.sites))
 
-    def start_round(self, domain):
-        return self.api.start_round("colours", [domain]).number
+    def start_round(self, domain, study="colours"):
+        return self.api.start_round(study, [domain]).number
 
-    def ended(self, number):
-        eventually(lambda: self.api.round("colours", number).ended_at, 5 * PATIENCE_S)
-        return self.api.round("colours", number)
+    def ended(self, number, study="colours"):
+        eventually(lambda: self.api.round(study, number).ended_at, 5 * PATIENCE_S)
+        return self.api.round(study, number)
+
+    def run_round(self, domain, study):
+        return self.ended(self.start_round(domain, study), study)
+
+    def create_like(self, data, name):
+        settings = read_study(data / "study.toml").model_dump() | {"name": name, "labels": list(COLOURS)}
+        self.api.create_study(Study(**settings))
 
 
 @pytest.fixture(scope="module")
@@ -128,10 +137,13 @@ def consortium(data, background, tmp_path_factory):
     invitation = Invitation.from_text(it.invite("south")).model_copy(update=by_name)
     it.environments["south"]["WARDROUND_INVITATION"] = invitation.to_text()
     it.start_site("south")
-    it.api.create_study(read_study(data / "study.toml"))
+    study = read_study(data / "study.toml")
+    it.api.create_study(study)
     it.api.add_labels("colours", ["green", "red"])
     it.contribute("north", data / "north", "north")
     it.wait_for_sites()
+    for name in it.sites:
+        set_noise_key(it.folder / name, noise_key_of(study))
     it.first = it.ended(it.start_round("north/north"))
 
     it.too_early = it.site("south", "add", data / "south", "--study", "colours", status=2)
@@ -157,13 +169,47 @@ def failed_round(consortium, data, tmp_path_factory):
     return consortium.ended(consortium.start_round("north/scanner-2"))
 
 
+@pytest.fixture(scope="module")
+def other_policies(consortium, data, tmp_path_factory):
+    """The last version of a study in which north is trusting, and south then arrives under differential privacy."""
+    folder, rng = tmp_path_factory.mktemp("policies"), np.random.default_rng(1)
+    write_site(folder / "open", ["green", "red"], rng, training=12)
+    write_site(folder / "private", ["blue", "red"], rng, training=40)
+    consortium.create_like(data, "policies")
+    consortium.contribute("north", folder / "open", "open", "--policy", "trusting", "--budget", 30, study="policies")
+    consortium.contribute("south", folder / "private", "private", "--epsilon", 8, study="policies")
+    assert [each.answers_left for each in consortium.api.domains("policies")] == [30, 1000]
+    for domain in "north/open", "south/private":
+        assert consortium.run_round(domain, "policies").error is None
+    return consortium.api.version("policies")
+
+
+def test_a_private_domain_teaches_a_class_and_reports_nothing_else(consortium, other_policies, data):
+    trusting, private = other_policies.domains
+    assert (trusting.policy, trusting.mean_rank > 0, trusting.blurred) == ("trusting", True, False)
+    assert (private.epsilon, private.confusion, private.mean_rank, private.absent) == (8, None, None, None)
+    case = {view: next(data.glob(f"south/SECRET-FILE-blue-15-{view}.*")) for view in ("front", "side")}
+    assert consortium.api.predict("policies", case).label == "blue"
+    log = json.loads(consortium.site("south", "log", "--json").stdout)
+    steps = {each["step"] for each in log if each["study"] == "policies"}
+    assert steps - {"offer", "progress", "accepted"} == {"summary", "projection"}
+
+
+def test_the_coordinator_learns_what_rounds_have_left_of_a_budget(consortium, other_policies):
+    left = consortium.api.domains("policies")[0].answers_left
+    assert 30 - 2 * 8 <= left == other_policies.domains[0].answers_left < 30
+    consortium.site("north", "approve", "--study", "policies", "--yes", "--budget", 130)
+    assert consortium.api.domains("policies")[0].answers_left == left + 100
+
+
 def test_the_second_round_adds_a_class_and_outlives_its_coordinator(consortium):
     rounds = consortium.first, consortium.second
     assert [(each.state, each.attempts) for each in rounds] == [("succeeded", 1), ("succeeded", 2)]
     versions = [consortium.api.version("colours", each.version) for each in rounds]
     labels = [[label.name for label in version.study.labels] for version in versions]
     assert labels == [["green", "red"], ["green", "red", "blue"]]
-    assert [result.confusion is not None for result in versions[1].domains] == [True, True]
+    assert [(result.policy, result.absent) for result in versions[1].domains] == [("standard", None)] * 2
+    assert all(result.answers_left for result in versions[1].domains), "both were asked for their scores"
 
 
 def test_the_api_predicts_what_the_simulation_predicts(consortium, data, simulated_model):
@@ -186,7 +232,7 @@ def test_a_sites_error_reaches_the_coordinator_as_a_code(consortium, failed_roun
     assert "SECRET-FOLDER" in consortium.sites["north"].output
 
 
-def test_sites_send_only_the_fields_of_a_contribution(consortium, failed_round):
+def test_sites_send_only_the_fields_of_a_contribution(consortium, failed_round, other_policies):
     steps = set()
     for method, path, body in consortium.relay.requests():
         if path.startswith("/v1/fleet/"):
@@ -196,10 +242,11 @@ def test_sites_send_only_the_fields_of_a_contribution(consortium, failed_round):
         elif path.endswith("/confirm"):
             assert json.loads(body) == {"withdrawals": []}
         elif method == "PUT":
-            assert set(json.loads(body)) <= {"name", "approved", "refreshes", "digest", "classes", "left_out"}
+            offer = {"name", "approved", "refreshes", "digest", "classes", "left_out", "answers_left"}
+            assert set(json.loads(body)) <= offer
         else:
-            assert (method, path, body) == ("GET", STUDY, b"")
-    assert steps >= {"means", "scatter", "factors", "scores", "failure"}
+            assert (method, path.rpartition("/")[0], body) == ("GET", "/v1/studies", b"")
+    assert steps >= {"summary", "projection", "curve", "comparison", "factors", "scores", "failure"}
     for stream in consortium.relay.streams:
         assert b"secret-" not in stream.lower()
         assert b"PRIVATE KEY" not in stream
@@ -247,8 +294,11 @@ def checked_step(answer):
     fields = dict(answer)
     step = fields.pop("step")
     assert set(fields) == MAY_LEAVE_A_SITE[step]
-    if step in ("means", "directions", "scores"):
-        assert all(len(value) <= 3 for value in fields.values() if hasattr(value, "shape")), "one row per class"
+    by_class = {"patients", "cases", "means", "deviations", "answers"}
+    arrays = [value for name, value in fields.items() if name in by_class and hasattr(value, "shape")]
+    assert all(len(array) <= 3 for array in arrays), "one row per class"
+    if step == "summary":
+        assert len(answer.axes) <= answer.patients.sum() // 2
     return step
 
 
@@ -323,11 +373,36 @@ def test_the_same_sites_teach_a_drdn_study_and_the_api_predicts_with_it(consorti
     assert not any(b"secret-" in stream.lower() for stream in consortium.relay.streams)
 
 
+def test_rotated_labels_stay_out_without_a_judge_and_honest_ones_get_in(consortium, data, tmp_path):
+    rng = np.random.default_rng(2)
+    rotation = {"red": "green", "green": "blue", "blue": "red"}
+    consortium.create_like(data, "gate")
+    for site, name, named in ("north", "first", None), ("south", "rotated", rotation), ("south", "honest", None):
+        write_site(tmp_path / name, list(COLOURS), rng, training=20, named=named)
+        consortium.contribute(site, tmp_path / name, name, study="gate")
+    assert consortium.run_round("north/first", "gate").version == 1
+    assert consortium.run_round("south/rotated", "gate").state == "rejected"
+
+    sheet = tmp_path / "first" / "labels.csv"
+    sheet.write_text(sheet.read_text().rpartition("\n")[0])
+    again = consortium.run_round("south/rotated", "gate")
+    assert (again.state, consortium.api.study("gate").published_version) == ("rejected", 1)
+    assert consortium.api.version("gate", again.version).domains[0].absent == "domain_changed"
+
+    consortium.sites["north"].end()
+    try:
+        assert consortium.run_round("south/honest", "gate").error is None
+        assert [each.absent for each in consortium.api.version("gate").domains] == ["site_offline", None]
+    finally:
+        consortium.start_site("north")
+        consortium.sites["north"].wait_for("Connected")
+
+
 def test_one_site_runs_per_state_folder_and_a_killed_one_leaves_nothing(consortium):
     second = consortium.site("south", "run", status=1).stderr
     assert ("Another" in second, "invitation" in second) == (True, False), "the spent invitation is passed over"
     status = json.loads(consortium.site("south", "status", "--json", "--check").stdout)
-    assert (status["connected"], status.domains[0]["training_cases"]) == (True, 24)
+    assert (status["connected"], status["domains"][0]["training_cases"]) == (True, 24)
     assert len(consortium.sites["south"].family()) == 1
     orphans = consortium.sites["south"].end(signal.SIGKILL)
     eventually(lambda: all(map(is_gone, orphans)))

@@ -15,6 +15,7 @@ from tests.flower.fleet import PATIENCE_S, eventually
 from tests.operations.databases import database_environment
 from tests.released.cases import write_site
 from tests.released.conftest import BACKBONE, PREDICTIONS, RELEASED, assert_same_answer
+from wardround_client.consent.account import set_noise_key
 
 STUDY = "/v1/studies/grain"
 SAID = json.loads((RELEASED / "said.json").read_text())
@@ -132,6 +133,7 @@ def test_the_stored_sites_and_a_new_one_take_another_round(federation):
     at_site(west, "approve", "--yes")
     with ExitStack() as processes:
         for state in (*federation.sites.values(), west):
+            set_noise_key(state, b"the same noise in every run")
             processes.enter_context(running(state.with_suffix(".log"), "site", "run", "--state", state))
         eventually(lambda: all(site["online"] for site in ask(client, "GET", "/v1/sites")))
         number = ask(client, "POST", f"{STUDY}/rounds", json={"domains": ["west/scans"]})["number"]

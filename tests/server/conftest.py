@@ -4,6 +4,7 @@ import pytest
 
 from tests.operations.databases import copy_state
 from tests.server.harness import STUDY, InProcessLink, coordinator, study_settings, write_domain, write_picture
+from wardround.rest.client import Client
 from wardround_cli.main import main
 
 
@@ -75,6 +76,21 @@ def wardround(monkeypatch, capsys):
         return printed
 
     return run
+
+
+@pytest.fixture
+def command_at(wardround, monkeypatch):
+    """Points the commands at a coordinator in this process."""
+
+    def point_at(hub):
+        def request(method, path, **options):
+            return hub.request(method, path, **options).raise_for_status().json()
+
+        client = Client(SimpleNamespace(url="https://hub", request=request, close=lambda: None))
+        monkeypatch.setattr("wardround_cli.coordinator.connection.connect", lambda *_: client)
+        return wardround
+
+    return point_at
 
 
 @pytest.fixture

@@ -23,6 +23,7 @@ from wardround.protocol.enrolment import Invitation
 from wardround.protocol.replies import Failure, Progress
 from wardround.protocol.tasks import StudyState
 from wardround.protocol.versions import Versions
+from wardround_client.consent.account import set_noise_key
 from wardround_client.consent.policy import Policy
 from wardround_client.state import NodeKey
 from wardround_server.api.app import create_app
@@ -34,14 +35,17 @@ from wardround_server.tls.certificates import ensure_certificate
 
 COLOURS = {"red": (200, 40, 40), "green": (40, 200, 40), "blue": (40, 40, 200)}
 STUDY = "/v1/studies/colours"
+TRUSTING = Policy(level="trusting")
 
 
 def wait_for(condition, what):
     deadline = time.monotonic() + 120
-    while not (result := condition()):
+    while True:
+        result = condition()
+        if result:
+            return result
         assert time.monotonic() < deadline, f"gave up waiting for {what}"
         time.sleep(0.03)
-    return result
 
 
 def write_picture(path, colour, seed):
@@ -65,12 +69,16 @@ def write_domain(folder, colours, seed, held_out=0):
 
 
 class InProcessLink:
-    """Holds every `ask` while `go` is clear (or only those of `held_study`), and loses the next `losses` attempts."""
+    """Holds every `ask` while `go` is clear (or only those of `held_study`), and loses the next `losses` attempts.
+
+    A site is trusting, so that it trains and its figures are exact, unless it is in `policies`.
+    """
 
     def __init__(self, site_states):
         self.site_states, self.folders = site_states, {}
         self.offline, self.tasks, self.losses = set(), [], 0
         self.held_study, self.called_off = None, []
+        self.policies = {}
         self.go, self.stopped = threading.Event(), threading.Event()
         self.go.set()
 
@@ -115,7 +123,9 @@ class InProcessLink:
         if site in self.offline or site not in nodes:
             return Failure(code="site_offline")
         worker = Worker(self.site_states / site, lambda study, name: self.folders.get((study, site, name)))
-        return worker.perform(task, partial(watcher.report, task.domain), Policy(level="trusting"))
+        if site in self.policies:
+            set_noise_key(self.site_states / site, site.encode())
+        return worker.perform(task, partial(watcher.report, task.domain), self.policies.get(site, TRUSTING))
 
 
 class Running(TestClient):

@@ -93,9 +93,9 @@ def test_a_sheet_lists_many_cases_with_their_inputs_and_masks(lesions, wardround
     assert (absent["path"], absent["error"]["code"]) == (f"{sheet}, row 5", "missing")
     assert unmasked["error"]["cause"] == "The mask is empty."
     sheet.write_text("t1,mask\na,b")
-    assert "t1, t2, mask" in wardround(*predict, status=2).err
+    assert 'has no column "t2"' in wardround(*predict, status=2).err
     sheet.write_text("t1,t2,T2,mask\na,b,c,d")
-    assert "several columns" in wardround(*predict, status=2).err
+    assert "could each be the t2" in wardround(*predict, status=2).err
 
 
 def test_python_takes_named_inputs_and_a_mask(lesions):

@@ -40,7 +40,7 @@ def held_withdrawal(client, site):
 def test_a_site_withdraws_and_no_byte_of_its_release_stays(both, history, red_picture):
     folder = both.service.study("colours")[1]
     north = read_contributions(folder)[0]
-    released = [north.summary.means[0].tobytes(), north.summary.axes.tobytes()]
+    released = [north.summary.means[0].tobytes(), north.factors.u_columns.tobytes()]
 
     def files_holding_it():
         files = both.service.state.models.rglob("*.*")

@@ -41,18 +41,23 @@ def show(
     as_json: AsJson = False,
 ) -> None:
     """Show a version, and how it does at each site."""
+    from wardround.protocol.views import Score
+
     found = client.version(study, version)
     if as_json:
         print_json(found)
         return
     say(f"Version {found.version} of {study}: {_state(found)}. {found.verdict.reason}")
     say(f"Labels: {', '.join(label.name for label in found.study.labels)}")
+    if found.not_learnt:
+        say(f"Not learnt, and never answered: {', '.join(found.not_learnt)}")
     columns: Columns[DomainResult] = {
         "Domain": lambda result: result.domain.id,
         "Cases": lambda result: result.cases,
         "Left out": lambda result: result.left_out,
-        "Test accuracy": lambda result: _accuracy([result]),
-        "Note": lambda result: f"private, epsilon {result.epsilon:g}" if result.epsilon else result.absent,
+        "Policy": lambda result: result.protection,
+        "Test accuracy": lambda result: Score.of(result) or result.why_unscored,
+        "Unfamiliar": _unfamiliar,
     }
     print_rows(found.domains, columns, False, "It holds no domain.")
     if found.traces:
@@ -152,6 +157,13 @@ def _note(version: "VersionView") -> str | None:
 
 def _traces(version: "VersionView") -> str | None:
     return f"It may bear traces of what {', '.join(version.traces)} sent earlier." if version.traces else None
+
+
+def _unfamiliar(result: "DomainResult") -> str | None:
+    """The test cases that got no label, and so count as wrong."""
+    if result.unfamiliar is None:
+        return None
+    return f"{'about ' if result.blurred else ''}{sum(result.unfamiliar)}"
 
 
 def _accuracy(results: Sequence["DomainResult"]) -> str:

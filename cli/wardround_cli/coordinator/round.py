@@ -1,6 +1,7 @@
 """`wardround round`."""
 
 import sys
+from collections.abc import Iterable
 from typing import TYPE_CHECKING, Annotated
 
 import typer
@@ -10,7 +11,7 @@ from wardround_cli.coordinator.connection import StudyName, connected
 from wardround_cli.terminal import AsJson, Columns, note, print_json, print_rows, print_table, say
 
 if TYPE_CHECKING:
-    from wardround.protocol.views import Change, RoundView
+    from wardround.protocol.views import Change, DomainView, RoundView
     from wardround.rest.client import Client
 
 app = typer.Typer(help="Start, follow and cancel rounds.", no_args_is_help=True)
@@ -41,6 +42,7 @@ def start(
         raise InputError("options_conflict", cause, f"Run `wardround model purge {study}` afterwards.")
     number = client.start_round(study, domains, key).number
     say(f"Queued round {number} of {study}.")
+    warn_of_budgets(each for each in client.domains(study) if each.id in domains or each.state == "in_model")
     if watch:
         follow(client, study, number)
         offer_purge(client, study, purge)
@@ -66,7 +68,22 @@ def follow(client: "Client", study: str, number: int) -> None:
         if round_.note:
             note(round_.note)
         raise RoundError(round_.error.code, round_.error.cause, round_.error.remedy)
-    say(round_.note or f"Version {round_.version} is published. For its results: wardround model show {study}")
+    if round_.version is not None:
+        say(f"Version {round_.version} is published. For its results: wardround model show {study}")
+    if round_.note:
+        say(round_.note)
+
+
+def warn_of_budgets(domains: Iterable["DomainView"]) -> None:
+    from wardround.protocol.domains import ANSWERS_A_ROUND
+
+    for domain in domains:
+        if domain.is_running_out:
+            note(
+                f"{domain.id} has {domain.answers_left} answer(s) left in its budget, and a round takes up to "
+                f"{ANSWERS_A_ROUND}. After that it can neither judge nor score a version. Its site can allow more with "
+                "`wardround site approve --budget N`."
+            )
 
 
 def offer_purge(client: "Client", study: str, purge: bool | None) -> None:

@@ -10,7 +10,7 @@ import typer
 from wardround.errors import InputError
 from wardround.protocol.methods import method_of
 from wardround_cli.coordinator.connection import StudyName, connected
-from wardround_cli.coordinator.round import Watch, follow
+from wardround_cli.coordinator.round import Watch, follow, warn_of_budgets
 from wardround_cli.terminal import AsJson, Columns, note, print_json, print_rows, say
 
 if TYPE_CHECKING:
@@ -106,8 +106,11 @@ def domains(client: "Client", study: StudyName, as_json: AsJson = False) -> None
         "Classes": lambda domain: len(domain.classes) or None,
         "Training cases": lambda domain: sum(domain.classes.values()) or None,
         "Left out": lambda domain: domain.left_out if domain.classes else None,
+        "Answers left": lambda domain: domain.answers_left,
     }
     print_rows(offered, columns, as_json, "No domain yet. A site offers one with `wardround site add`.")
+    if not as_json:
+        warn_of_budgets(offered)
 
 
 @app.command()

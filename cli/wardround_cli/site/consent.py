@@ -137,7 +137,7 @@ def _approve_one(site: "SiteState", proposal: "Proposal", accepted: "Accepted", 
     study, name = proposal.offered.study, proposal.offered.name
     print_terms(in_words(proposal, site.membership()))
     if proposal.is_in_force:
-        coordinator.send_offer(site, study, proposal.terms.offer(name))
+        coordinator.send_offer(site, study, name, proposal.terms)
         return say(f"{name} is already approved for {study} on these terms.")
     require_accepted(proposal, accepted)
     if not agrees("Approve these terms?", yes):

@@ -37,7 +37,13 @@ _BODIES: dict[str, dict[str, Json]] = {
     },
     f"PUT {_STUDY}/domains/{{name}}": {
         "Offered": {"name": "dermoscopy"},
-        "Approved": {"name": "dermoscopy", "approved": True, "digest": "5f" * 32, "classes": {"0": 410, "1": 65}},
+        "Approved": {
+            "name": "dermoscopy",
+            "approved": True,
+            "digest": "5f" * 32,
+            "classes": {"0": 410, "1": 65},
+            "answers_left": 1000,
+        },
     },
     "POST /v1/sites/{name}/confirm": {"It has withdrawn nothing": {"withdrawals": []}},
     f"POST {_STUDY}/rounds": {"One domain": {"domains": ["north/dermoscopy"]}},
@@ -72,6 +78,7 @@ _PROBLEMS = {
     "label_conflict": (409, "Two labels would share a name or an alias.", "Choose another."),
     "invitation_used": (403, "The invitation has been used.", "Ask the coordinator for a new one."),
     "not_approved": (409, "north/dermoscopy is not approved.", "Ask the site to run `wardround site approve`."),
+    "budget_spent": (409, "north/dermoscopy has 9 answers left, and may need 24.", "Ask its site to allow more."),
     "round_ended": (409, "Round 1 has ended.", "Start another."),
     "version_rejected": (409, "The gate rejected version 1.", "Give override_reason to publish it all the same."),
     "version_purged": (410, "Version 1 is purged.", "Choose another."),
@@ -84,6 +91,7 @@ _OWN_PROBLEMS = {
     f"POST {_STUDY}/labels": ("label_conflict",),
     "POST /v1/sites": ("invitation_used",),
     f"POST {_STUDY}/rounds": ("not_approved",),
+    f"POST {_STUDY}/rebuilds": ("no_published_model", "budget_spent"),
     f"POST {_STUDY}/rounds/{{number}}/cancel": ("round_ended",),
     f"GET {_STUDY}/models/{{version}}": ("version_purged",),
     f"POST {_STUDY}/models/{{version}}/publish": ("version_rejected", "version_purged"),
@@ -165,12 +173,16 @@ def _answers() -> dict[str, Prediction]:
         model_version=3,
     )
     warning = "unfamiliar image: it is unlike those that the study learnt from, so its probabilities mean nothing."
+    not_learnt = "This version has not learnt vascular lesion. It gives such a case another label."
     pictures = {"picture_png": "iVBORw0KGgo...", "overlay_png": "iVBORw0KGgo..."}
     view = HeatView(input="path", plane=None, slice=1, heat=((0.0, 0.31), (0.12, 1.0)), **pictures)
     return {
         "An answer": answer,
         "An unfamiliar image": answer.model_copy(
             update={"label": None, "unfamiliar": True, "label_set": (), "warnings": (warning,)}
+        ),
+        "From a version that has not learnt a label": answer.model_copy(
+            update={"not_learnt": ("vascular lesion",), "warnings": (not_learnt,)}
         ),
         "With a heat map, shortened": answer.model_copy(update={"heat_map": (view,)}),
     }

@@ -21,6 +21,7 @@ from wardround_server.store import studies as stored_studies
 from wardround_server.store import versions
 
 _PARTS = ("Query, key and value", "Projection")
+_MIN_PATIENTS_IN_FORMAT_1 = 5
 
 log = logging.getLogger(__name__)
 pages = page_router()
@@ -54,7 +55,8 @@ def _contents(service: Service, study: str, version: int) -> dict[str, Any]:
     else:
         manifest = view = models.show_version(study, version, cast(Coordinator, service))
         traces = view.traces
-    return {"model": manifest, "results": Results(manifest), "traces": traces, "min_patients": MIN_PATIENTS_PER_CLASS}
+    min_patients = _MIN_PATIENTS_IN_FORMAT_1 if manifest.format == 1 else MIN_PATIENTS_PER_CLASS
+    return {"model": manifest, "results": Results(manifest), "traces": traces, "min_patients": min_patients}
 
 
 @dataclass(frozen=True)

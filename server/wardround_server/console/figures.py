@@ -15,27 +15,29 @@ from wardround.protocol.views import Change, Score, Tombstone
 MIN_CASES = 5
 WITHHELD = "withheld"
 NO_CASES = "no test cases"
+NO_RESULTS = "no results"
 _Z = NormalDist().inv_cdf(0.975)
 
 
 @dataclass(frozen=True)
 class Share:
+    """`deviation` is that of the noise on `right`. It is infinite where the site does not say how much there is."""
+
     right: int
     cases: int
-
-    @classmethod
-    def of(cls, confusion: np.ndarray) -> "Share":
-        return cls(int(confusion.trace()), int(confusion.sum()))
+    deviation: float = 0
 
     @property
     def value(self) -> float:
         return self.right / self.cases
 
     @property
-    def interval(self) -> tuple[float, float]:
-        """Wilson's, at 95%."""
+    def interval(self) -> tuple[float, float] | None:
+        """Wilson's, at 95%, widened by the noise."""
+        if math.isinf(self.deviation):
+            return None
         centre = self.right + _Z**2 / 2
-        reach = _Z * math.sqrt(self.right * (1 - self.value) + _Z**2 / 4)
+        reach = _Z * math.sqrt(self.right * (1 - self.value) + self.deviation**2 + _Z**2 / 4)
         return max(0, (centre - reach) / (self.cases + _Z**2)), min(1, (centre + reach) / (self.cases + _Z**2))
 
 
@@ -53,19 +55,22 @@ class Results:
         gains = {each.domain.id: _gain(each) for each in shown}
         self.gains = {domain: gain for domain, gain in gains.items() if gain}
         self.leaves_domains_out = WITHHELD in self.domains.values()
-        self.labels, self._confusion = _pool(manifest, shown)
-        self.answers = [*self.labels, "Unfamiliar"][: self._confusion.shape[1]]
-        self.is_blurred = any(result.blurred for result in shown)
+        self.labels, answers = _pool(manifest, shown)
+        self.counts_unfamiliar = any(result.unfamiliar for result in shown)
+        self._confusion = answers if self.counts_unfamiliar else answers[:, :-1]
         self._withheld = withheld_classes(self._confusion.sum(axis=1))
-        nothing = WITHHELD if self.leaves_domains_out else NO_CASES
-        self.accuracy: Figure = Share.of(self._confusion) if shown else nothing
+        self.is_blurred = any(result.blurred for result in shown)
+        nothing = WITHHELD if self.leaves_domains_out else NO_RESULTS
+        pooled = Score.pooled(filter(None, map(Score.of, shown)))
+        self.accuracy: Figure = figure_of(pooled) if pooled else nothing
         self.recalls = {label: self._recall(row) if shown else nothing for row, label in enumerate(self.labels)}
 
     def _recall(self, row: int) -> Figure:
         if self._withheld[row]:
             return WITHHELD
         cases = int(self._confusion[row].sum())
-        return Share(int(self._confusion[row, row]), cases) if cases else NO_CASES
+        deviation = math.inf if self.is_blurred else 0
+        return Share(int(self._confusion[row, row]), cases, deviation) if cases else NO_CASES
 
     @property
     def balanced_accuracy(self) -> float | str:
@@ -76,7 +81,10 @@ class Results:
 
     @property
     def confusion(self) -> dict[str, list[Share | None]]:
-        """For each true class, the share of its cases that got each label, or None where that is withheld."""
+        """For each true class, the share of its cases that got each answer, or None where that is withheld.
+
+        The last answer is "unfamiliar", if the version `counts_unfamiliar`.
+        """
         rows = zip(self.labels, self._confusion.tolist(), withheld_cells(self._confusion), strict=True)
         return {
             label: [None if hide else Share(count, sum(counts)) for count, hide in zip(counts, hidden, strict=True)]
@@ -121,7 +129,7 @@ def _change_row(change: Change) -> ChangeRow:
 def figure_of(score: Score | None) -> Figure:
     if score is None:
         return "\N{EN DASH}"
-    return Share(score.right, score.cases) if score.cases >= MIN_CASES else WITHHELD
+    return Share(score.right, score.cases, score.deviation) if score.cases >= MIN_CASES else WITHHELD
 
 
 def in_order(groups: Iterable[Iterable[str]]) -> list[str]:
@@ -130,34 +138,26 @@ def in_order(groups: Iterable[Iterable[str]]) -> list[str]:
 
 
 def _accuracy(result: DomainResult) -> Figure:
-    if result.answers is None:
-        return "private" if result.epsilon else "did not report"
-    share = Share.of(result.answers)
-    if share.cases < MIN_CASES:
-        return WITHHELD if share.cases else NO_CASES
-    return share
+    score = Score.of(result)
+    return figure_of(score) if score else result.why_unscored
 
 
 def _gain(result: DomainResult) -> tuple[Share, Share] | None:
     """Alone, and with the study's model."""
-    if result.answers is None or result.right_alone is None:
+    together = _accuracy(result)
+    if result.right_alone is None or isinstance(together, str):
         return None
-    together = Share.of(result.answers)
-    return (Share(result.right_alone, together.cases), together)
+    return Share(result.right_alone, together.cases), together
 
 
 def _pool(manifest: Manifest, results: Iterable[DomainResult]) -> tuple[list[str], np.ndarray]:
-    """The labels that the model has or that a test case has, and the summed [true, answered] among them.
-
-    If any case was called unfamiliar, a last column counts those.
-    """
+    """The labels that the model has or that a test case has, and the summed [true, answer] among them."""
     labels = manifest.study.labels
-    tables = [each.answers for each in results if each.answers is not None]
+    tables = (each.answers for each in results if each.answers is not None)
     answers = sum(tables, np.zeros((len(labels), len(labels) + 1), int))
-    tested = np.flatnonzero(answers[:, :-1].sum(axis=0) + answers.sum(axis=1)).tolist()
+    tested = np.flatnonzero(answers.sum(axis=0)[:-1] + answers.sum(axis=1)).tolist()
     ids = sorted({support.label_id for support in manifest.trust.support}.union(tested))
-    columns = [*ids, len(labels)] if answers[:, -1].any() else ids
-    return [labels[place].name for place in ids], answers[np.ix_(ids, columns)]
+    return [labels[place].name for place in ids], answers[np.ix_(ids, [*ids, len(labels)])]
 
 
 def withheld_classes(cases: np.ndarray) -> np.ndarray:
@@ -175,7 +175,7 @@ def withheld_cells(confusion: np.ndarray) -> np.ndarray:
     """[true, predicted] to a mask. A class's recall tells how many of its cases went wrong, so a lone thin cell
     takes the smallest other mistake of its row with it, even if that is zero.
     """
-    is_mistake = ~np.eye(len(confusion), confusion.shape[1], dtype=bool)
+    is_mistake = ~np.eye(*confusion.shape, dtype=bool)
     withheld = _is_thin(confusion) & is_mistake
     for true in np.flatnonzero(withheld.sum(axis=1) == 1):
         others = np.flatnonzero(is_mistake[true] & ~withheld[true])

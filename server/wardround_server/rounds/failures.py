@@ -42,8 +42,8 @@ _EXPLANATIONS: dict[FailureCode, tuple[str, str]] = {
         "Ask it to run `wardround site approve --refreshes`.",
     ),
     "budget_spent": (
-        "has released all that its policy allows for this domain",
-        "Leave the domain out, or ask whether the site will allow more (`wardround site approve --budget N`).",
+        "has given all the answers that its budget allows",
+        "Ask whether it will allow more answers, with `wardround site approve --budget N`.",
     ),
     "policy_refused": (
         "was asked for something that its policy does not allow",

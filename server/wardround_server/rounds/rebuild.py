@@ -21,10 +21,13 @@ def rebuild(
     """One version from the arrivals of each round in `history`. It resumes from the stages kept beside `folder`."""
     if folder.exists():
         return read_manifest(folder)
-    stages, published, notes = folder.with_name(f"{folder.name}.rebuild"), None, []
+    stages = folder.with_name(f"{folder.name}.rebuild")
+    published = None
+    notes = []
     arrivals: list[DomainRef] = []
     for index, arriving in enumerate(history):
-        stage, arrivals = stages / str(index), [*arrivals, *arriving]
+        stage = stages / str(index)
+        arrivals = [*arrivals, *arriving]
         try:
             manifest = run_round(study, number, arrivals, sites, published, stage)
         except RoundError as error:
@@ -39,6 +42,8 @@ def rebuild(
             notes.append(f"Left out: {', '.join(each.id for each in arrivals)}. {manifest.verdict.reason}")
         arrivals = []
     manifest = read_manifest(published or stage)
+    if manifest.verdict.training:
+        notes.append(manifest.verdict.training)
     reason = " ".join([f"Rebuilt from nothing, in {len(history)} round(s).", *notes])
     verdict = manifest.verdict.model_copy(update={"reason": reason, "comparison": None})
     manifest = manifest.model_copy(update={"parent": None, "verdict": verdict})

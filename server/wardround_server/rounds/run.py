@@ -134,6 +134,7 @@ def _score(chosen: Candidate, domain: DomainRef, familiar: Familiar) -> Score:
 
 def _result(roster: Roster, contribution: Contribution, scores: Scores | None) -> DomainResult:
     summary, factors = contribution.summary, contribution.factors
+    withheld = scores is not None and scores.answers is None
     scores = scores or Scores(answers=None)
     return DomainResult(
         domain=contribution.domain,
@@ -142,6 +143,7 @@ def _result(roster: Roster, contribution: Contribution, scores: Scores | None) -
         mean_rank=float(factors.mask.sum(axis=-1).mean()) if factors else None,
         confusion=None if scores.answers is None else scores.answers[:, :-1].tolist(),
         unfamiliar=None if scores.answers is None else scores.answers[:, -1].tolist(),
+        withheld=withheld,
         absent=roster.absent.get(contribution.domain),
         policy=summary.policy,
         epsilon=summary.epsilon,

@@ -8,6 +8,7 @@ from sqlalchemy.orm import Session
 
 from wardround.errors import InputError
 from wardround.protocol.domains import DomainOffer, DomainRef
+from wardround.protocol.results import DomainResult
 from wardround.protocol.views import DomainState
 from wardround_server.refusals import Conflict, Forbidden
 from wardround_server.store import audit
@@ -38,7 +39,7 @@ def state_of(domain: DomainRow, study: StudyRow, held: Mapping[str, str]) -> Dom
 
 
 def put(session: Session, actor: str, study: StudyRow, site: str, offer: DomainOffer) -> DomainRow:
-    """Replaces an earlier offer of the same name, a withdrawn one too. The same offer again changes nothing."""
+    """Replaces an earlier offer of the same name, a withdrawn one too. The same offer again only renews its budget."""
     unknown = [label for label in offer.classes if label >= len(study.labels)]
     if unknown:
         raise InputError(
@@ -49,12 +50,23 @@ def put(session: Session, actor: str, study: StudyRow, site: str, offer: DomainO
     content = offer.model_dump(mode="json")
     key = {"study": study.name, "site": site, "name": offer.name}
     earlier = session.get(DomainRow, key)
-    if earlier and earlier.offer == content and not earlier.withdrawn_at:
+    if earlier and earlier.offer | {"answers_left": offer.answers_left} == content and not earlier.withdrawn_at:
+        earlier.offer = content
         return earlier
     domain = session.merge(DomainRow(**key, offer=content, offered_at=now(), withdrawn_at=None))
     action = "domain.approve" if offer.approved else "domain.offer"
     audit.record(session, actor, action, study.name, domain=domain.id, digest=offer.digest, refreshes=offer.refreshes)
     return domain
+
+
+def record_budgets(session: Session, study: str, results: Iterable[DomainResult]) -> None:
+    """Keeps what each domain has said of its budget in a round, unless it offers other cases by now."""
+    known = offered(session, study)
+    for result in results:
+        domain = known[result.domain.id]
+        left = 0 if result.absent == "budget_spent" else result.answers_left
+        if left is not None and domain.offer["digest"] == result.domain.digest:
+            domain.offer = domain.offer | {"answers_left": left}
 
 
 def withdraw(session: Session, actor: str, domain: DomainRow) -> None:

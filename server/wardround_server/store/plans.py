@@ -3,7 +3,7 @@
 from sqlalchemy.orm import Session
 
 from wardround.protocol.base import Frozen
-from wardround.protocol.domains import DomainRef
+from wardround.protocol.domains import ANSWERS_A_ROUND, DomainRef
 from wardround.protocol.methods import method_of
 from wardround.protocol.tasks import StudyState
 from wardround_server.refusals import Conflict
@@ -45,10 +45,13 @@ def make(session: Session, study: StudyRow, round_: RoundRow) -> Plan:
     gone = {*study.leaving, *(name for name in held.keys() & arriving if held[name] != arriving[name])}
     traces = [] if parent is None else versions.find(session, study, parent).traces
     from_nothing = bool(gone) and not method_of(state.settings).can_unlearn
+    history = _history(session, study, without=gone) + ((arrivals,) if arrivals else ())
+    if from_nothing:
+        _require_budgets(session, study, history)
     return Plan(
         study=state,
         parent=parent,
-        history=_history(session, study, without=gone) + ((arrivals,) if arrivals else ()),
+        history=history,
         arrivals=arrivals,
         leaving=tuple(name for name in study.leaving if name not in arriving),
         traces=() if from_nothing else tuple(sorted(gone.union(traces))),
@@ -88,4 +91,23 @@ def _history_to_repeat(session: Session, study: StudyRow) -> History:
                 f"The site {domain.site} has changed the domain {domain.name} since the model learnt from it.",
                 f"Run `wardround round start {study.name} {domain.id}` first, then rebuild.",
             )
+    _require_budgets(session, study, history)
     return history
+
+
+def _require_budgets(session: Session, study: StudyRow, history: History) -> None:
+    """A repeat of the `history` that failed halfway would have cost every site answers, for nothing."""
+    offered = domains.offered(session, study.name)
+    shortfalls = []
+    for domain_id in ids_in(history):
+        first = min(index for index, arrivals in enumerate(history) if domain_id in ids_in((arrivals,)))
+        needed = ANSWERS_A_ROUND * (len(history) - first)
+        left = offered[domain_id].offer.get("answers_left")
+        if left is not None and left < needed:
+            shortfalls.append(f"{domain_id} may need {needed} answers, and has {left} left in its budget.")
+    if shortfalls:
+        raise Conflict(
+            "budget_spent",
+            f"The rounds cannot be repeated, and no site was asked anything. {' '.join(shortfalls)}",
+            "Ask each of those sites to allow more answers with `wardround site approve --budget N`, and try again.",
+        )

@@ -11,7 +11,7 @@ from wardround.errors import RoundError, WardroundError
 from wardround.protocol.results import Manifest
 from wardround.protocol.views import RoundState
 from wardround_server.refusals import Conflict
-from wardround_server.store import audit, rounds, scores, studies, versions
+from wardround_server.store import audit, domains, rounds, scores, studies, versions
 from wardround_server.store.plans import Plan
 from wardround_server.store.tables import RoundRow, StudyRow, VersionRow, now
 
@@ -22,12 +22,23 @@ def end_with_version(session: Session, round_: RoundRow, plan: Plan, manifest: M
     round_.version = manifest.version
     before = None if plan.parent is None else versions.manifest_of(versions.get(session, study, plan.parent))
     round_.changes = [change.model_dump() for change in scores.changes(before, manifest, study.leaving)]
+    domains.record_budgets(session, study.name, manifest.domains)
     objection = _objection(study, plan, manifest)
     if objection:
-        _end_unsuccessfully(session, round_, "rejected", objection)
+        _end_unsuccessfully(session, round_, "rejected", objection, _budget_note(manifest))
     else:
-        rounds.end(session, round_, "succeeded", None)
+        rounds.end(session, round_, "succeeded", None, _budget_note(manifest))
         publish(session, audit.SYSTEM, study, manifest.version)
+
+
+def _budget_note(manifest: Manifest) -> str | None:
+    spent = [result.domain.id for result in manifest.domains if result.absent == "budget_spent"]
+    if not spent:
+        return None
+    return (
+        f"The budget of {', '.join(spent)} has run out, so this version has no score there, and no later one will be "
+        "judged on those patients. The site can allow more answers with `wardround site approve --budget N`."
+    )
 
 
 def _objection(study: StudyRow, plan: Plan, manifest: Manifest) -> RoundError | None:
@@ -60,7 +71,9 @@ def end_with_error(session: Session, round_: RoundRow, error: WardroundError) ->
         _end_unsuccessfully(session, round_, "failed", error)
 
 
-def _end_unsuccessfully(session: Session, round_: RoundRow, state: RoundState, error: WardroundError) -> None:
+def _end_unsuccessfully(
+    session: Session, round_: RoundRow, state: RoundState, error: WardroundError, note: str | None = None
+) -> None:
     """A withdrawal that cannot make a new version still takes the old one out of use."""
     study = studies.get(session, round_.study)
     if round_.kind == "withdrawal" and study.leaving:
@@ -68,7 +81,7 @@ def _end_unsuccessfully(session: Session, round_: RoundRow, state: RoundState, e
         again = f"wardround study withdraw {study.name} {study.leaving[0]}"
         remedy = f"{error.remedy} The study has no published model until `{again}`, or any other round, succeeds."
         error = RoundError(error.code, error.cause, remedy)
-    rounds.end(session, round_, state, error)
+    rounds.end(session, round_, state, error, note)
 
 
 def publish(session: Session, actor: str, study: StudyRow, version: int, override_reason: str | None = None) -> None:

@@ -5,7 +5,7 @@ from collections.abc import Collection
 from sqlalchemy import select
 from sqlalchemy.orm import Session, defer
 
-from wardround.protocol.results import DomainResult, Manifest, Verdict
+from wardround.protocol.results import DomainResult, Manifest
 from wardround.protocol.views import Change, Score
 from wardround_server.store.tables import RoundRow, StudyRow, VersionRow
 
@@ -19,7 +19,7 @@ def changes(before: Manifest | None, after: Manifest, withdrawn: Collection[str]
     """One for each domain of `after`. What `before` holds of the `withdrawn` domains is not shown."""
     earlier = {result.domain.id: result for result in before.domains} if before else {}
     return [
-        _change(None if result.domain.id in withdrawn else earlier.get(result.domain.id), result, after.verdict)
+        _change(None if result.domain.id in withdrawn else earlier.get(result.domain.id), result)
         for result in after.domains
     ]
 
@@ -31,13 +31,13 @@ def forget(session: Session, study: StudyRow, ids: Collection[str]) -> None:
         round_.changes = [change for change in round_.changes if change["domain"] not in ids]
 
 
-def _change(earlier: DomainResult | None, result: DomainResult, verdict: Verdict) -> Change:
+def _change(earlier: DomainResult | None, result: DomainResult) -> Change:
     before = Score.of(earlier) if earlier else None
     after = Score.of(result)
     points = None
     note = None
     if after is None:
-        note = _why_unscored(result, verdict)
+        note = result.why_unscored
     elif earlier is None:
         note = "new in this round"
     elif before is None:
@@ -47,13 +47,3 @@ def _change(earlier: DomainResult | None, result: DomainResult, verdict: Verdict
     else:
         points = 100 * (after.share - before.share)
     return Change(domain=result.domain.id, before=before, after=after, points=points, note=note)
-
-
-def _why_unscored(result: DomainResult, verdict: Verdict) -> str:
-    if result.epsilon:
-        return "private"
-    if result.absent:
-        return f"did not answer ({result.absent})"
-    if result.confusion is not None:
-        return "no test cases"
-    return "withheld to protect its patients" if verdict.accepted else "not scored, as the version was rejected"

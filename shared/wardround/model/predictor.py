@@ -73,8 +73,7 @@ class Predictor:
         judgement = self._judge(torch.from_numpy(case.pixels))
         classes = self._scores(judgement)
         unfamiliar = judgement.unfamiliar
-        learnt = {support.label_id for support in trust.support}
-        not_learnt = tuple(label.name for label in study.labels if label.id not in learnt)
+        not_learnt = self.manifest.not_learnt
         possible = [classes[0], *(each for each in classes[1:] if each.probability >= trust.min_probability)]
         warnings = {
             _UNFAMILIAR: unfamiliar,

@@ -7,6 +7,9 @@ from pydantic import AwareDatetime, Field, NonNegativeInt, model_validator
 from wardround.protocol.base import Frozen, Name, Sha256
 from wardround.protocol.labels import MAX_LABELS
 
+# What a round takes of a domain's budget at most: with a training, and the statistics and comparison that follow it.
+ANSWERS_A_ROUND = 8
+
 
 class DomainRef(Frozen):
     """A domain, pinned by a hash of its cases."""
@@ -33,6 +36,9 @@ class DomainOffer(Frozen):
         description="Training cases by label id, for classes with enough patients. Empty under differential privacy.",
     )
     left_out: NonNegativeInt = Field(default=0, description="Cases that are unusable, or in a class that is too small")
+    answers_left: NonNegativeInt | None = Field(
+        default=None, description="Of its budget, as its site last said: on approving, or at the end of a round"
+    )
 
     @model_validator(mode="after")
     def _figures_follow_approval(self) -> Self:

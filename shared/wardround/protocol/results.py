@@ -22,9 +22,10 @@ CandidateKind = Literal["merged", "statistics", "heads", "prototypes"]
 class DomainResult(Frozen):
     """`confusion[true][predicted]` counts `test` cases by label id, and `unfamiliar[true]` those that got no label.
 
-    They are None if `absent` says why, or if they would expose the domain's patients. Where they are `blurred`, each
-    cell holds noise, and the number of right answers has this `deviation`. `right_alone` counts the cases that the
-    domain's own prototypes get right on the frozen backbone. `answers_left` is what remains of its budget.
+    They are None if `absent` says why, if the site `withheld` them to protect its patients, or if it was not asked.
+    Where they are `blurred`, each cell holds noise, and the number of right answers has this `deviation`. `right_alone`
+    counts the cases that the domain's own prototypes get right on the frozen backbone. `answers_left` is what remains
+    of its budget.
     """
 
     domain: DomainRef
@@ -33,6 +34,7 @@ class DomainResult(Frozen):
     mean_rank: float | None
     confusion: tuple[tuple[int, ...], ...] | None
     unfamiliar: tuple[int, ...] | None = None
+    withheld: bool = False
     blurred: bool = False
     deviation: float = 0
     right_alone: int | None = None
@@ -47,6 +49,24 @@ class DomainResult(Frozen):
         if self.confusion is None:
             return None
         return np.column_stack([self.confusion, self.unfamiliar or [0] * len(self.confusion)])
+
+    @property
+    def why_unscored(self) -> str:
+        """For a domain of which no test case is counted."""
+        if self.epsilon:
+            return "private"
+        if self.withheld:
+            return "kept back to protect its patients"
+        if self.absent:
+            return f"did not answer ({self.absent})"
+        return "not asked in this round" if self.confusion is None else "no test cases"
+
+    @property
+    def protection(self) -> str:
+        """A version of format 1 names no policy. Its statistics are exact, unless it has an epsilon."""
+        if self.epsilon:
+            return f"private, epsilon {self.epsilon:g}"
+        return self.policy or "no noise"
 
 
 class Verdict(Frozen):
@@ -131,6 +151,12 @@ class Manifest(Frozen):
     verdict: Verdict
     trust: Trust
     own: OwnModel | None = Field(default=None, exclude_if=lambda own: own is None)
+
+    @property
+    def not_learnt(self) -> tuple[str, ...]:
+        """The study's labels that this version cannot give."""
+        learnt = {support.label_id for support in self.trust.support}
+        return tuple(label.name for label in self.study.labels if label.id not in learnt)
 
 
 class ClassScore(Frozen):

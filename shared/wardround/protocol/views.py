@@ -8,7 +8,7 @@ from typing import Any, Literal, Self
 from pydantic import Field
 
 from wardround.protocol.base import Frozen
-from wardround.protocol.domains import DomainOffer
+from wardround.protocol.domains import ANSWERS_A_ROUND, DomainOffer
 from wardround.protocol.results import DomainResult, Manifest
 from wardround.protocol.tasks import StudyState
 from wardround.protocol.versions import Versions
@@ -18,6 +18,8 @@ RoundKind = Literal["arrival", "withdrawal", "rebuild"]
 RoundState = Literal["queued", "running", "succeeded", "rejected", "failed", "cancelled"]
 WaitReason = Literal["offline", "no_progress", "unconfirmed"]
 Role = Literal["admin", "coordinator", "clinician", "site"]
+
+_FEW_ROUNDS = 3
 
 
 class Alive(Frozen):
@@ -61,6 +63,11 @@ class DomainView(DomainOffer):
     withdrawn_at: datetime | None
     state: DomainState
 
+    @property
+    def is_running_out(self) -> bool:
+        """Whether its budget may end within the next few rounds."""
+        return self.answers_left is not None and self.answers_left < _FEW_ROUNDS * ANSWERS_A_ROUND
+
 
 class Waiting(Frozen):
     """A site that a round is waiting for."""
@@ -84,19 +91,19 @@ class DomainProgress(Frozen):
 
 
 class Score(Frozen):
-    """How many of a domain's `test` cases a version got right."""
+    """How many of a domain's `test` cases a version got right. An unfamiliar one counts as wrong."""
 
     right: int
     cases: int
-    deviation: float = Field(default=0, description="Of the noise that a protected site has added to `right`")
+    deviation: float = Field(default=0, description="Of the noise that protects the patients counted in `right`")
 
     @classmethod
     def of(cls, result: DomainResult) -> Self | None:
         """None for a domain that scored no case."""
-        confusion = result.confusion or ()
-        cases = sum(map(sum, confusion)) + sum(result.unfamiliar or ())
-        right = sum(row[label] for label, row in enumerate(confusion))
-        return cls(right=right, cases=cases, deviation=result.deviation) if cases else None
+        answers = result.answers
+        if answers is None or not answers.any():
+            return None
+        return cls(right=int(answers.trace()), cases=int(answers.sum()), deviation=result.deviation)
 
     @classmethod
     def pooled(cls, scores: Iterable[Self]) -> Self | None:
@@ -111,7 +118,9 @@ class Score(Frozen):
         return self.right / self.cases
 
     def __str__(self) -> str:
-        return f"{'about ' if self.deviation else ''}{100 * self.share:.1f}% of {self.cases}"
+        if self.deviation:
+            return f"about {self.share:.0%} of {self.cases} (noise: {100 * self.deviation / self.cases:.1f} points)"
+        return f"{self.share:.1%} of {self.cases}"
 
 
 class Change(Frozen):
@@ -154,7 +163,7 @@ class RoundView(Frozen):
     domains: list[str] = Field(description="Those that arrive, that are withdrawn, or that are learnt again")
     state: RoundState
     progress: list[DomainProgress] = Field(description="Empty while the coordinator itself computes")
-    note: str | None = Field(description="Why the round waits, or why it succeeded without a version")
+    note: str | None = Field(description="Why the round waits, why it needed no version, or whose budget ran out")
     error: Why | None = Field(description="Why the round was rejected, failed or was cancelled")
     version: int | None
     changes: list[Change] = Field(default=[], description="Before and after, for each domain of the round's version")
