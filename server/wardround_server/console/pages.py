@@ -11,6 +11,7 @@ from fastapi.responses import HTMLResponse
 from jinja2 import Environment, FileSystemLoader, StrictUndefined
 from sqlalchemy.exc import OperationalError
 
+from wardround.protocol.methods import method_of
 from wardround_server.api import predictions, rounds, sites, studies
 from wardround_server.api.access import GuardedRoute, may_call
 from wardround_server.api.cookies import clear_cookie
@@ -39,7 +40,7 @@ templates = Environment(
     trim_blocks=True,
     lstrip_blocks=True,
 )
-templates.globals["MIN_CASES"] = MIN_CASES
+templates.globals |= {"MIN_CASES": MIN_CASES, "method_of": method_of}
 templates.filters |= {
     "percent": lambda share: f"{100 * share:.1f}%",
     "points": lambda change: f"{100 * change:+.1f}".replace("-", "\N{MINUS SIGN}") if round(change, 3) else "0.0",
