@@ -33,8 +33,8 @@ RADII_MM = (6.0, 10.0)
 _BRIGHT_PERCENTILE = 97
 _IRREGULARITY = 0.12
 _REACH_MM = 16.0
-# A dark lesion in a dark place would not be there at all.
-_MIN_TISSUE = {"ring": 0.1, "bright": 0.1, "dark": 0.5}
+# The signal that the tissue around each kind must keep within. A lesion that merges with its like cannot be seen.
+_SURROUNDINGS = {"ring": (0.05, 0.9), "bright": (0.05, 0.9), "dark": (0.4, np.inf)}
 _NOISE = 0.01
 
 
@@ -83,7 +83,7 @@ def _write_case(path: Path, volume: Volume, kind: str | None, rng: np.random.Gen
     facts = [0.0] * 4
     if kind:
         radius_mm = rng.uniform(*RADII_MM)
-        centre = _place(voxels, volume.spacing_mm, _MIN_TISSUE[kind], rng)
+        centre = _place(voxels, volume.spacing_mm, _SURROUNDINGS[kind], rng)
         _paint(voxels, volume.spacing_mm, centre, radius_mm, kind, rng)
         facts = [radius_mm, *volume.to_world(centre)]
     noisy = np.abs(voxels + _NOISE * rng.standard_normal(voxels.shape))
@@ -91,11 +91,14 @@ def _write_case(path: Path, volume: Volume, kind: str | None, rng: np.random.Gen
     return np.round(facts, 1).tolist()
 
 
-def _place(voxels: np.ndarray, spacing_mm: np.ndarray, min_tissue: float, rng: np.random.Generator) -> np.ndarray:
-    """A random place [3] in tissue, as indices with a fraction, with room for a lesion inside the scan."""
+def _place(
+    voxels: np.ndarray, spacing_mm: np.ndarray, surroundings: tuple[float, float], rng: np.random.Generator
+) -> np.ndarray:
+    """Indices [3], with a fraction: a random place with room for a lesion, and with such surroundings."""
     margin = np.ceil(RADII_MM[1] / spacing_mm).astype(int)
-    tissue = uniform_filter(voxels, 2 * margin - 1)[tuple(slice(each, -each) for each in margin)]
-    places = np.argwhere(tissue >= min(min_tissue, tissue.max()))
+    is_suitable = (voxels > surroundings[0]) & (voxels < surroundings[1])
+    shares = uniform_filter(is_suitable.astype(float), 2 * margin - 1)[tuple(slice(each, -each) for each in margin)]
+    places = np.argwhere(shares >= 0.95 * shares.max())
     return rng.choice(places) + margin + rng.uniform(-0.5, 0.5, 3)
 
 

@@ -25,6 +25,7 @@ _FIELDS_MM = {0: 0, 100: 100, 130: _HEAD_FIELD_MM, 240: _HEAD_FIELD_MM, 290: 2 *
 # Thick slices are few, so they can be searched more finely in the same time.
 _SEARCH_STEPS_A_FIELD = 104
 _THICK_SEARCH_STEPS_A_FIELD = 140
+_FINEST_STEP_VOXELS = 0.65
 _MAX_SLICES = 512
 _CLOSE_UP_SHARE = 0.21
 # Without a window, white is only a percentile, and a small bright finding lies above it.
@@ -56,7 +57,7 @@ def cut_whole(study: Study, whole: WholeVolume, volume: Volume) -> tuple[np.ndar
     field_mm = study.field_of_view_mm or _field_mm(volume, axes, high_mm - low_mm)
     extent_mm = np.minimum(high_mm - low_mm, study.field_of_view_mm or np.inf)
     steps = _THICK_SEARCH_STEPS_A_FIELD if slice_mm else _SEARCH_STEPS_A_FIELD
-    step_mm = max(field_mm / steps, volume.spacing_mm.min())
+    step_mm = max(field_mm / steps, _FINEST_STEP_VOXELS * volume.spacing_mm.min())
     search = _search_grid(volume, axes, (low_mm + high_mm) / 2 @ axes, extent_mm, step_mm, slice_mm)
     ceiling = 1.0 if study.is_windowed else _HEADROOM
 

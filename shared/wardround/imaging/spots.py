@@ -16,9 +16,9 @@ from torch import Tensor
 from wardround.protocol.study import MAX_CLOSE_UPS
 
 # A slope well above this counts in full, so that a clear edge is worth no less than a glaring one.
-_CLEAR_SLOPE = 0.08
-_SCREENING_RADII = (1.5, 2.3, 3.5, 5.3, 8.0)
-_CANDIDATES = 200
+_CLEAR_SLOPE = 0.07
+_SCREENING_RADII = (1.4, 2.0, 2.8, 4.0, 5.6, 8.0)
+_CANDIDATES = 400
 _FINALISTS = 32
 _CENTRING_STEPS = (0.6, 0.35)
 _RADII = 1.15 ** torch.arange(16)
@@ -120,17 +120,17 @@ def _centred(roundness: _Roundness, centres: Tensor, axes: tuple[int, ...]) -> t
 
 
 def _convergence(edges: Tensor, axes: tuple[int, ...]) -> Tensor:
-    """[slices, rows, columns]: a quick, lenient score, which is the flux of `edges` through the best sphere."""
+    """[slices, rows, columns]: a quick, lenient score, which is the flux of `edges` through the best spheres."""
     sides = edges.shape[1:]
     padded = tuple(16 * math.ceil((sides[axis] + 4) / 16) for axis in axes)
     edges = F.pad(edges, [1] * 6)
     divergence = sum(edges[axis].roll(-1, axis) - edges[axis].roll(1, axis) for axis in axes)
     spectrum = torch.fft.rfftn(torch.as_tensor(divergence)[1:-1, 1:-1, 1:-1], padded, axes)
-    best = torch.zeros(sides)
+    outwards, inwards = torch.zeros(2, *sides)
     for ball in _balls(padded):
         flux = torch.fft.irfftn(spectrum * ball, padded, axes)[: sides[0], : sides[1], : sides[2]]
-        best = torch.maximum(best, flux.abs())
-    return best
+        outwards, inwards = torch.maximum(outwards, flux), torch.minimum(inwards, flux)
+    return torch.hypot(outwards, inwards)
 
 
 @lru_cache(maxsize=4)
@@ -140,7 +140,7 @@ def _balls(sides: tuple[int, ...]) -> list[Tensor]:
     distances = offsets.norm(dim=0)
     spectra = []
     for radius in _SCREENING_RADII:
-        ball = ((radius - distances) / (0.3 * radius + 0.5) + 0.5).clamp(0, 1)
+        ball = ((radius - distances) / (0.2 * radius + 0.5) + 0.5).clamp(0, 1)
         surface = ball.sum() * len(sides) / radius
         spectra.append(torch.fft.rfftn(ball / surface * _credit(torch.tensor(radius))).real.contiguous())
     return spectra
