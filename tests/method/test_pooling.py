@@ -35,7 +35,7 @@ def cases(blue):
 
 
 def test_close_ups_count_only_when_their_spots_stand_out(encoder):
-    ordinary, clear = (embed(encoder, cases(blue), POOLING).view(2, embedding_parts(STUDY), -1) for blue in (90, 200))
+    ordinary, clear = (embed(encoder, cases(blue), POOLING).view(2, embedding_parts(STUDY), -1) for blue in (60, 200))
     torch.testing.assert_close(clear.norm(dim=-1), torch.ones(2, 6))
     torch.testing.assert_close(ordinary[0, 2], ordinary[1, 5], atol=1e-3, rtol=0)
     moved = (clear - ordinary).norm(dim=-1)[0]

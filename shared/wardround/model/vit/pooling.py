@@ -16,10 +16,10 @@ _WIDE_SPREAD = 0.25
 _NARROW_SPREAD = 0.1
 _DEPTH_SPREAD = 0.3
 # A close-up counts half when its spot stands out by this much, and hardly at all when it is ordinary.
-_HALF_PROMINENCE = 0.14
-_PROMINENCE_SOFTNESS = 0.05
+_HALF_PROMINENCE = 0.16
+_PROMINENCE_SOFTNESS = 0.07
 # How far one clear spot moves its part: enough to be told through privacy noise, and too little to drown the shape.
-_SPOT_GAIN = 0.5
+_SPOT_GAIN = 0.35
 
 
 class AveragedViews:
