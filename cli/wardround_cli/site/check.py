@@ -77,7 +77,7 @@ def _save_contact_sheet(found: "Review", path: Path) -> Path | None:
     if not found.domain.cases:
         return None
     try:
-        write_atomically(path, contact_sheet(found.domain, found.names))
+        write_atomically(path, contact_sheet(found.domain, found.names, found.listing.study))
     except OSError as error:
         cause = f"Cannot write {path}: {error.strerror}."
         raise InputError("file_unwritable", cause, "Name another file with --contact-sheet.") from None

@@ -88,16 +88,16 @@ def _listed(listing: Listing, loader: Loader) -> Iterator[str]:
                 yield from listing.examination(row, loader.cache)
 
 
-def contact_sheet(domain: Domain, names: Mapping[int, str]) -> bytes:
+def contact_sheet(domain: Domain, names: Mapping[int, str], study: Study) -> bytes:
     """What the model will see, as a PNG with one line per class.
 
-    A volume shows the middle slice of each plane, for each input.
+    A volume shows three views of each input: the middle of each plane, or of each third of its slabs.
     """
     members: dict[int, list[int]] = {}
     for index, case in enumerate(domain.cases):
         if len(members.setdefault(case.label, [])) < TILES_PER_LINE:
             members[case.label].append(index)
-    tiles = len(_tiles(domain.pixels([0])[0]))
+    tiles = len(_tiles(domain.pixels([0])[0], study))
     per_line, case_px = max(MIN_CASES_PER_CLASS, TILES_PER_LINE // tiles), tiles * TILE_PX + GAP_PX
     line_px = 2 * CAPTION_PX + TILE_PX + GAP_PX
     sheet = Image.new("RGB", (per_line * case_px + GAP_PX, len(members) * line_px), "white")
@@ -107,7 +107,7 @@ def contact_sheet(domain: Domain, names: Mapping[int, str]) -> bytes:
         draw.text((GAP_PX, top + 2), names[label], "black", font_size=13)
         for place, index in enumerate(members[label][:per_line]):
             case, left = domain.cases[index], GAP_PX + place * case_px
-            for step, tile in enumerate(_tiles(domain.pixels([index])[0])):
+            for step, tile in enumerate(_tiles(domain.pixels([index])[0], study)):
                 sheet.paste(tile, (left + step * TILE_PX, top + CAPTION_PX))
             caption = f"row {case.row}" if case.row else case.path[-18 * tiles :]
             draw.text((left, top + CAPTION_PX + TILE_PX + 2), caption, "dimgray")
@@ -116,8 +116,10 @@ def contact_sheet(domain: Domain, names: Mapping[int, str]) -> bytes:
     return content.getvalue()
 
 
-def _tiles(pixels: np.ndarray) -> list[Image.Image]:
-    """`pixels` is [inputs, views, 3, size, size]; a volume's views go plane by plane."""
+def _tiles(pixels: np.ndarray, study: Study) -> list[Image.Image]:
+    """`pixels` is [inputs, views, 3, size, size]."""
+    if study.whole:
+        pixels = pixels[:, : study.whole.slab_pictures]
     per_plane = max(1, pixels.shape[1] // 3)
     views = pixels[:, per_plane // 2 :: per_plane].reshape(-1, *pixels.shape[2:])
     return [Image.fromarray(view.transpose(1, 2, 0)).resize((TILE_PX, TILE_PX)) for view in views]
