@@ -18,11 +18,12 @@ from wardround.protocol.study import MAX_CLOSE_UPS
 # A slope well above this counts in full, so that a clear edge is worth no less than a glaring one.
 _CLEAR_SLOPE = 0.07
 _SCREENING_RADII = (1.4, 2.0, 2.8, 4.0, 5.6, 8.0)
-_CANDIDATES = 400
-_FINALISTS = 32
+_CANDIDATES = 300
+_FINALISTS = 24
 _CENTRING_STEPS = (0.6, 0.35)
 _RADII = 1.15 ** torch.arange(16)
-_RAYS = 48
+_RAYS = 34
+_UNEVENNESS_PENALTY = 0.7
 # Below this radius, texture is often round by chance.
 _TELLING_RADIUS = 3.0
 _MIN_DISTANCE = 6.0
@@ -83,11 +84,13 @@ class _Roundness:
     def __call__(self, centres: Tensor) -> Tensor:
         """[centres, 3] to [centres]."""
         met = _at(self.edges, centres[:, None, None] + self.rays[:, None] * _RADII[:, None])
-        outwards = (met * self.rays[:, None]).sum(dim=-1)
-        head_on = outwards * (outwards.abs() / met.norm(dim=-1).clamp(min=1e-6)) ** 3
+        outwards = (met * self.rays.T[:, None, :, None]).sum(dim=0)
+        head_on = outwards * (outwards.abs() * (met.square().sum(dim=0) + 1e-12).rsqrt()) ** 3
         # [rising or falling, centres, rays, radii]. Nothing is a true sphere, so an edge may be a step early or late.
         evidence = torch.stack([F.max_pool1d(sign * head_on, 3, stride=1, padding=1) for sign in (1, -1)])
-        all_around = (evidence.mean(dim=2) - 0.7 * evidence.std(dim=2)).relu() * _credit(_RADII)
+        mean = evidence.mean(dim=2)
+        unevenness = (evidence - mean[:, :, None]).square().mean(dim=2).sqrt()
+        all_around = (mean - _UNEVENNESS_PENALTY * unevenness).relu() * _credit(_RADII)
         if self.thickness:
             all_around *= 1 + _ENDING_BONUS * self._ending(centres, self.thickness)
         return all_around.amax(dim=2).norm(dim=0)
@@ -96,16 +99,15 @@ class _Roundness:
         """[dark or bright, centres, radii], from 0 to 1. It is 0 for a vessel, or the cap of a large round organ."""
         inside = centres[:, None, None] + self.rays[:8, None] * 0.65 * _RADII[:, None]
         beyond = (_RADII / thickness + 0.5).ceil()[:, None] * torch.tensor([1, 0, 0])
-        before, own, after = (_at(self.grey[None], inside + side * beyond)[..., 0].mean(dim=1) for side in (-1, 0, 1))
+        before, own, after = (_at(self.grey[None], inside + side * beyond)[0].mean(dim=1) for side in (-1, 0, 1))
         contrasts = torch.stack([torch.minimum(before, after) - own, own - torch.maximum(before, after)])
         return (contrasts / _CLEAR_CONTRAST).tanh().relu()
 
 
 def _at(values: Tensor, points: Tensor) -> Tensor:
-    """`values` [channels, slices, rows, columns] at `points` [a, b, c, 3], as [a, b, c, channels]."""
+    """`values` [channels, slices, rows, columns] at `points` [a, b, c, 3], as [channels, a, b, c]."""
     grid = (2 * points + 1) / torch.tensor(values.shape[1:]) - 1
-    found = F.grid_sample(values[None], grid.flip(-1)[None], padding_mode="border", align_corners=False)
-    return found[0].permute(1, 2, 3, 0)
+    return F.grid_sample(values[None], grid.flip(-1)[None], padding_mode="border", align_corners=False)[0]
 
 
 def _centred(roundness: _Roundness, centres: Tensor, axes: tuple[int, ...]) -> tuple[Tensor, Tensor]:
