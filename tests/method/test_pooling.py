@@ -13,7 +13,7 @@ from tests.imaging.writers import write_nifti
 from tests.rounds.federation import simulation_of
 from wardround.learning.augmentation import augment
 from wardround.model.predictor import Predictor
-from wardround.model.vit.adapter import fold, make_a
+from wardround.model.vit.adapter import fold
 from wardround.model.vit.backbone import backbone_sha256, load_backbone
 from wardround.model.vit.embedding import embed, embed_with_gradient
 from wardround.model.vit.pooling import embedding_parts, pooling_of
@@ -45,7 +45,8 @@ def test_close_ups_count_only_when_their_spots_stand_out(encoder):
 @pytest.mark.parametrize("at_once", [5, 32])
 def test_training_sees_the_embedding_that_is_served(encoder, at_once):
     shape, pixels = encoder.shape, cases(160)
-    a, b = make_a(shape, 4, seed=0), (0.05 * torch.randn(shape.depth, 4, shape.width, 4)).requires_grad_()
+    a = 0.2 * torch.randn(shape.depth, 2, 4, shape.width)
+    b = (0.05 * torch.randn(shape.depth, 4, shape.width, 4)).requires_grad_()
     kept = torch.arange((32 // shape.patch_px) ** 2).expand(32, -1)
     embeddings = embed_with_gradient(encoder, pixels, POOLING, a, b, kept, at_once)
     torch.testing.assert_close(embeddings, embed(fold(encoder, a, b.detach()), pixels, POOLING), atol=1e-5, rtol=0)
