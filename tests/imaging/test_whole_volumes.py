@@ -46,7 +46,7 @@ def test_a_lesion_anywhere_gets_the_first_close_up(prepared, kind, spacing_mm):
     place_mm = np.random.default_rng([len(kind), int(spacing_mm[0])]).uniform(-28, 28, 3)
     case = prepared(*head(spacing_mm, [place_mm], kind))
     assert np.linalg.norm(case.layouts[0].spots_mm[0] - place_mm) < 10
-    assert prominences(case)[0] > 0.14
+    assert prominences(case)[0] > max(0, prominences(prepared(*head(spacing_mm)))[0] + 0.15)
     assert int(case.pixels[0, SLABS, 0, 32, 32]) == pytest.approx(255 if kind == "bright" else 40, abs=20)
 
 

@@ -2,6 +2,7 @@
 
 import math
 from dataclasses import dataclass, replace
+from functools import reduce
 
 import numpy as np
 import torch
@@ -142,7 +143,8 @@ def _shrunk(volume: Volume, pixel_mm: float) -> Volume:
         factor = min(int(pixel_mm / volume.spacing_mm[axis] + 0.413), voxels.shape[axis])
         if factor > 1:
             rows = np.moveaxis(voxels, axis, 0)[: voxels.shape[axis] // factor * factor]
-            voxels = np.moveaxis(sum(rows[start::factor] for start in range(factor)) / np.float32(factor), 0, axis)
+            total = reduce(np.add, (rows[start::factor] for start in range(factor)))
+            voxels = np.moveaxis(total / np.float32(factor), 0, axis)
             affine[:3, 3] += affine[:3, axis] * (factor - 1) / 2
             affine[:3, axis] *= factor
     return replace(volume, voxels=voxels, affine=affine)
