@@ -38,7 +38,7 @@ def test_the_leverages_give_the_exposure_of_leaving_each_patient_out(seed, varia
 
 
 def test_patients_who_are_nothing_alike_need_the_noise_of_the_worst_case():
-    assert Influence(4 * torch.eye(5)).least_variance(0.5, 5) == pytest.approx(4 / 0.5, rel=1e-4)
+    assert Influence(4 * torch.eye(5)).least_variance(0.5, 5, share=1) == pytest.approx(4 / 0.5, rel=1e-4)
     assert auc_at(Protection.at_auc(0.67).limit) == pytest.approx(0.67)
 
 

@@ -23,6 +23,8 @@ from wardround_client.work.releases import Releases
 
 # Noise that is smaller than the sampling error, of about this variance for each patient, would be no more useful.
 _SAMPLING_VARIANCE = 0.15
+# Those who are answered wrongly stand out most, and a rare class may have no others.
+_EXPOSED_SHARE = 0.25
 
 
 @dataclass(frozen=True)
@@ -50,7 +52,8 @@ class Judge:
             return Curve(patients=patients, sums=by_patient.sum(dim=0).numpy())
 
         def release(allowance: float, noise_key: bytes) -> NoisySum:
-            return noisy_sum(by_patient, allowance, SecretNoise(noise_key), math.sqrt(_SAMPLING_VARIANCE * patients))
+            least_deviation = math.sqrt(_SAMPLING_VARIANCE * patients)
+            return noisy_sum(by_patient, allowance, SecretNoise(noise_key), least_deviation, _EXPOSED_SHARE)
 
         summed = self.releases.account.spend(
             "judges", self.releases.judging_limit, by_patient.numpy().tobytes(), release

@@ -92,12 +92,18 @@ class Influence:
         leverages = self._shares @ (hidden / (hidden + max(variance, _LEAST_VARIANCE * self._scale)))
         return leverages / (1 - leverages).clamp(min=_LEAST_VARIANCE) / cover
 
-    def least_variance(self, allowance: float, summed: float, among: Tensor | slice = slice(None)) -> float:
-        """The noise at which the mean exposure `among` some of the patients is `allowance`."""
+    def exposure(self, variance: float, summed: float, share: float, among: Tensor | None = None) -> float:
+        """The mean of the most exposed `share` of the patients, or of those `among` them."""
+        exposures = self.exposures(variance, summed)
+        exposures = exposures if among is None else exposures[among]
+        return float(exposures.topk(math.ceil(share * len(exposures))).values.mean())
+
+    def least_variance(self, allowance: float, summed: float, share: float, among: Tensor | None = None) -> float:
+        """The noise at which that `exposure` is `allowance`."""
         low, high = _LEAST_VARIANCE * self._scale, self._scale / allowance
         for _ in range(_SEARCH_STEPS):
             middle = math.sqrt(low * high)
-            if self.exposures(middle, summed)[among].mean() > allowance:
+            if self.exposure(middle, summed, share, among) > allowance:
                 low = middle
             else:
                 high = middle
@@ -122,13 +128,17 @@ class NoisySum:
     exposure: float
 
 
-def noisy_sum(vectors: Tensor, allowance: float, noise: SecretNoise, least_deviation: float = 0) -> NoisySum:
-    """The sum of `vectors` [patients, entries], with the least noise that keeps their mean exposure in `allowance`."""
+def noisy_sum(
+    vectors: Tensor, allowance: float, noise: SecretNoise, least_deviation: float = 0, share: float = 1
+) -> NoisySum:
+    """The sum of `vectors` [patients, entries], with the least noise that keeps the most exposed `share` of the
+    patients within `allowance`.
+    """
     total = vectors.double().sum(dim=0)
     if math.isinf(allowance):
         return NoisySum(total, 0, 0)
     centred = (vectors.double() - total / len(vectors))[measured_rows(torch.zeros(len(vectors), dtype=torch.long))]
     influence = Influence(centred @ centred.T)
-    variance = max(influence.least_variance(allowance, len(vectors)), least_deviation**2)
-    exposure = float(influence.exposures(variance, len(vectors)).mean())
+    variance = max(influence.least_variance(allowance, len(vectors), share), least_deviation**2)
+    exposure = influence.exposure(variance, len(vectors), share)
     return NoisySum(total + math.sqrt(variance) * noise.normal(*total.shape), math.sqrt(variance), exposure)

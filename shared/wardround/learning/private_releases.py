@@ -22,7 +22,7 @@ _SHARES = {"counts": 0.06, "means": 0.59, "projected means": 0.28, "scatter": 0.
 _CENTRE_SHARE = 0.2
 # Squared lengths, as shares of an embedding's, and as multiples of the basis's width.
 _MEANS_CLIP = 0.3
-_PROJECTED_CLIP = 1.5
+_PROJECTED_CLIP = 1.2
 _CHANCE_OF_A_FALSE_CLASS = 0.02
 _CLEAR_OF_NOISE = 3.2
 

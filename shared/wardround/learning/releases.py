@@ -21,7 +21,10 @@ _AXES_SHARE = 0.4
 _SCATTER_SHARE = 0.45
 _HALF_LARGE_PATIENTS = 30
 # An outlier would otherwise be far more exposed than the mean patient.
-_CLIP_OVER_USUAL = 1.2
+_CLIP_OVER_USUAL = 1.1
+# The size of the noise can be read from a release. Were it measured on a small class alone, it would tell of its
+# patients. So it is measured on all classes, and suits this share of their patients, the most exposed.
+_EXPOSED_SHARE = 0.6
 # A noisy axis is sent if its noise is at most this many times its own squared length.
 _AXIS_NOISE = 2.0
 _LEAST_SPREAD = 1e-6
@@ -105,7 +108,7 @@ def _noisy_means(patients: Sample, counts: Tensor, allowances: Tensor, noise: Se
     deviations = torch.zeros(len(counts))
     for label in counts.nonzero().flatten().tolist():
         count = int(counts[label])
-        variance = influence.least_variance(float(allowances[label]), count, among=labels[rows] == label)
+        variance = influence.least_variance(float(allowances[label]), count, _EXPOSED_SHARE)
         deviations[label] = math.sqrt(variance) / count
     return means + deviations[:, None] * noise.normal(*means.shape), deviations
 
@@ -140,7 +143,7 @@ def _noisy_axes(patients: Sample, counts: Tensor, allowance: float, noise: Secre
         # A patient turns each axis towards themselves, by their own score on it.
         scores = weights[rows, None] * (offsets[rows] @ axes[:count].T) / variances[:count]
         influence = Influence(scores @ scores.T * gram)
-        variance, spent = _within_allowances(influence, labels[rows], len(labels), allowance * _largeness(counts))
+        variance, spent = _for_all_classes(influence, labels[rows], counts, allowance * _largeness(counts))
         if variance * axes.shape[1] > _AXIS_NOISE * variances[count - 1]:
             break
         chosen = axes[:count], math.sqrt(variance), spent
@@ -158,20 +161,21 @@ def _noisy_scatter(
     scatter = (offsets * weights[:, None]).T @ offsets
     rows = measured_rows(labels)
     weighted = offsets[rows] * weights[rows, None].sqrt()
-    variance, spent = _within_allowances(Influence((weighted @ weighted.T) ** 2), labels[rows], len(labels), allowances)
+    variance, spent = _for_all_classes(Influence((weighted @ weighted.T) ** 2), labels[rows], counts, allowances)
     draws = math.sqrt(variance) * noise.normal(*scatter.shape)
     noisy = scatter + (draws + draws.T) / 2
     usual_variance = max(float(noisy.diagonal().mean()), math.sqrt(variance), _LEAST_SPREAD)
     return noisy, 1 / (1 / len(labels) + variance / 2 / usual_variance**2), spent
 
 
-def _within_allowances(influence: Influence, labels: Tensor, summed: int, allowances: Tensor) -> tuple[float, Tensor]:
-    """The least noise for a sum over all classes that keeps each in its allowance, and their exposures [labels]."""
-    variance = max(
-        influence.least_variance(float(allowances[label]), summed, among=labels == label)
-        for label in labels.unique().tolist()
-    )
-    return variance, group_means(influence.exposures(variance, summed)[:, None], labels, len(allowances))[:, 0]
+def _for_all_classes(influence: Influence, labels: Tensor, counts: Tensor, allowances: Tensor) -> tuple[float, Tensor]:
+    """The least noise for a sum in which patients weigh by their class's largeness, and the exposures [labels].
+
+    The largest class weighs most, so its allowance decides.
+    """
+    largest, summed = int(counts.argmax()), int(counts.sum())
+    variance = influence.least_variance(float(allowances[largest]), summed, _EXPOSED_SHARE, labels == largest)
+    return variance, allowances[largest] * (_largeness(counts) / _largeness(counts)[largest]) ** 2
 
 
 def _spreads(sample: Sample, centre: Tensor, allowance: float, noise: SecretNoise) -> tuple[float, float, float]:
