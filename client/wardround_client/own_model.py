@@ -39,6 +39,9 @@ def make_own_model(
         ref = DomainRef(site=site.membership().site, name=offered.name, digest=site.keyed(domain.digest)[0])
         embeddings = Worker(site.root, site.find_folder).embeddings_of(study, offered.name, domain, on_progress)
         made = own_model(embeddings, published, ref)
+    if not site.is_offered(offered.study, offered.name):
+        # It was withdrawn meanwhile, and this work has made new copies of its cases.
+        site.delete_unused_copies()
     try:
         with atomic_folder(folder) as partial:
             made.write(partial)

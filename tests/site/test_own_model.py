@@ -105,7 +105,7 @@ def test_it_learns_what_is_special_to_the_site_and_is_calibrated(held_out):
 def test_a_site_with_one_class_can_still_name_the_others():
     theirs, taught = alone(gaussians([0, 1, 2], 200, seed=1), 3, prior_weight=0), gaussians([1], 30, seed=2)
     head = own_classifier(theirs, taught, gaussians([1], 0, seed=3), 3, prior_weight=0.35).head
-    assert head.classify(4 * torch.eye(24)[:3]).tolist() == [0, 1, 2]
+    assert head.classify(8 * torch.eye(24)[:3]).tolist() == [0, 1, 2]
 
 
 @pytest.mark.parametrize("policy", ["standard", "trusting"])

@@ -102,7 +102,9 @@ def exact_summary(own: Sample, label_count: int) -> Summary:
 def _joined_head(published: Head, own: Sample, label_count: int, prior_weight: float) -> Head:
     """It has every class of either, and is not calibrated. One that the site lacks has no prior yet."""
     theirs = _Space.of(published, _PUBLISHED_WEIGHT)
-    ours = _Space.of(alone(own, label_count, prior_weight), 1)
+    by_itself = alone(own, label_count, prior_weight)
+    # With one class, the site's own head tells nothing apart.
+    ours = _Space.of(by_itself, 1 if len(by_itself.label_ids) > 1 else 0)
     their_points = theirs.points(own.embeddings)
     # A class that only the site has lies where its cases do, and one that it lacks where its cases suggest.
     in_theirs = group_means(their_points, own.labels, label_count).index_copy(0, theirs.label_ids, theirs.prototypes)
@@ -133,8 +135,9 @@ def _with_lacking_classes(left_out: Judged, lacking: Tensor, sharpness: float) -
     held = replace(left_out, log_prior=left_out.log_prior.index_fill(0, lacking, -torch.inf))
     margins = held.logits(sharpness).amax(dim=1) - sharpness * left_out.evidence[:, lacking].amax(dim=1)
     most = margins.kthvalue(max(int(_TAKEN_BY_LACKING * len(margins)), 1)).values
-    of_the_rarest = held.log_prior[held.known].min()
-    return replace(left_out, log_prior=left_out.log_prior.index_fill(0, lacking, most.minimum(of_the_rarest)))
+    # Where all of its cases are far from those classes, the border goes halfway.
+    halfway = (most + held.log_prior[held.known].min()) / 2
+    return replace(left_out, log_prior=left_out.log_prior.index_fill(0, lacking, most.minimum(halfway)))
 
 
 def _regressed(given: Tensor, wanted: Tensor, at: Tensor) -> Tensor:
