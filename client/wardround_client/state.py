@@ -48,11 +48,12 @@ class Offered(Frozen):
 
 
 class _Approvals(Frozen):
-    """The last `policy` that was approved, and the digests of all `releases`, by which a lost ledger is noticed."""
+    """The last `policy` that was approved, the digests of all `releases`, and a mark of each key that hashed them."""
 
     format: int = STATE_FORMAT
     policy: Policy
     releases: tuple[Sha256, ...] = ()
+    key_marks: tuple[Sha256, ...] = ()
 
 
 Stored = TypeVar("Stored", Membership, Offered, _Approvals)
@@ -148,13 +149,13 @@ class SiteState:
             return offered.policy
         return self._approvals().policy.for_a_new_domain()
 
-    def approved_releases(self) -> set[str]:
-        """The digest of each release that was ever approved. The ledger should know them all."""
-        return {*self._approvals().releases, *(each.terms.digest for each in self.offers() if each.terms)}
+    def has_forgotten(self, recorded: set[str]) -> bool:
+        """Whether a release is not among those `recorded` in the ledger, or its patients' hashes had another key."""
+        return not self._releases() <= recorded or len(self._key_marks()) > 1
 
     def keep_approval(self, offered: Offered, terms: Terms) -> None:
-        releases = sorted({*self.approved_releases(), terms.digest})
-        _write(self._policy_file, _Approvals(policy=terms.policy, releases=releases))
+        releases = sorted({*self._releases(), terms.digest})
+        _write(self._policy_file, _Approvals(policy=terms.policy, releases=releases, key_marks=self._key_marks()))
         self.record(offered.model_copy(update={"policy": terms.policy, "terms": terms}))
 
     def record(self, offered: Offered) -> None:
@@ -214,6 +215,12 @@ class SiteState:
 
     def _approvals(self) -> _Approvals:
         return _read(self._policy_file, _Approvals) if self._policy_file.exists() else _Approvals(policy=Policy())
+
+    def _releases(self) -> set[str]:
+        return {*self._approvals().releases, *(each.terms.digest for each in self.offers() if each.terms)}
+
+    def _key_marks(self) -> list[str]:
+        return sorted({*self._approvals().key_marks, *self.keyed("mark")})
 
     def _offer_file(self, study: str, name: str) -> Path:
         return self.root / "offers" / study / f"{name}.json"

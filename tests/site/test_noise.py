@@ -168,11 +168,14 @@ def test_an_approval_that_has_sent_nothing_yet_counts_as_a_release(approved):
     assert "--accept-exposure" in approved.approve("--study", "other", "--policy", "strict", status=2).text
 
 
-def test_a_lost_ledger_holds_every_new_release_even_after_a_withdrawal(released):
+@pytest.mark.parametrize("lost", ["ledger.db", "site.json"])
+def test_lost_records_hold_every_new_release_even_after_a_withdrawal(released, lost):
     released.run("withdraw", "--yes")
-    (released.state.root / "ledger.db").unlink()
+    (released.state.root / lost).unlink()
+    released.run("join", released.coordinator.invitation(secret="twice"))
+    released.data.rows.pop(0)
     released.add("renamed")
-    assert "Restore ledger.db" in released.approve(status=2).text
+    assert "Restore its state folder" in released.approve(status=2).text
     assert released.ask(summarise(), name="renamed") == "not_approved"
     released.approve("--accept-exposure")
     assert released.ask(summarise(), name="renamed") == "summary"

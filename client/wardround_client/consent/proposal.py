@@ -35,7 +35,7 @@ class Proposal:
 
     `others` are the other releases of any of its patients that have left, or still may. It `is_new`
     unless it only repeats one of those. The `exact` releases of its patients have no noise. It `is_forgotten` if the
-    ledger has lost a release, which may have been of these patients.
+    site has lost a release, which may have been of these patients.
     """
 
     offered: Offered
@@ -139,8 +139,8 @@ def require_accepted(proposal: Proposal, accepted: Accepted) -> None:
         cause = f"{name} is held, because some of its patients are in an earlier release, and two would pass the limit."
         raise InputError("held_for_exposure", cause, f"Offer only the new patients. Or: {repeat} --accept-exposure.")
     if proposal.is_forgotten and not accepted.exposure:
-        cause = f"{name} is held, because the site's ledger has lost the record of what was sent before."
-        raise InputError("held_for_exposure", cause, f"Restore ledger.db. Or: {repeat} --accept-exposure.")
+        cause = f"{name} is held, because the site has lost the record of what was sent before."
+        raise InputError("held_for_exposure", cause, f"Restore its state folder. Or: {repeat} --accept-exposure.")
     if proposal.draws_again and not accepted.epsilon >= total:
         cause = f"{name} is held, because it would raise its patients' epsilon to {total:g}."
         raise InputError("held_for_epsilon", cause, f"{repeat} --accept-epsilon {total}.")
@@ -205,7 +205,7 @@ def _with_history(
         others=others,
         exact=exact,
         is_new=is_new,
-        is_forgotten=is_new and not site.approved_releases() <= {each.digest for each in recorded},
+        is_forgotten=is_new and site.has_forgotten({each.digest for each in recorded}),
         has_patient_ids=has_patient_ids,
     )
 

@@ -10,8 +10,8 @@ from wardround_client.consent.policy import MAX_AUC
 # The precision of a mean's noise, over that of its sampling error, for one patient and an exposure of 1.
 _PRECISION_OF_NOISE = 0.01
 # A class that is worth fewer patients than this is hardly learnt.
-LITTLE_PATIENTS = 10
-WAYS_OUT = (
+_LITTLE_PATIENTS = 10
+_WAYS_OUT = (
     "Partners under a contract can do without the noise, with `--policy trusting`. And under any policy "
     "`wardround site model` gives each hospital a model of its own, from its exact statistics."
 )
@@ -28,24 +28,24 @@ def worth(patients: int, level: PolicyName) -> float:
     return patients / (1 + 1 / (_PRECISION_OF_NOISE * patients * exposure_limit(level)))
 
 
-def learns_little(domains: Iterable[Mapping[str, int]], level: PolicyName) -> bool:
+def _learns_little(domains: Iterable[Mapping[str, int]], level: PolicyName) -> bool:
     """Whether noise leaves little of half the classes or more. Each of the `domains` has its patients by label."""
     worths: dict[str, float] = defaultdict(float)
     for patients in domains:
         for label, count in patients.items():
             worths[label] += worth(count, level)
-    return level != "trusting" and statistics.median_low(worths.values()) < LITTLE_PATIENTS
+    return level != "trusting" and statistics.median_low(worths.values()) < _LITTLE_PATIENTS
 
 
 def forecast(domains: list[dict[str, int]], level: PolicyName) -> str | None:
     """In words, that a study of these `domains` will learn little, if that is so."""
-    if not learns_little(domains, level):
+    if not _learns_little(domains, level):
         return None
     sizes = [count for patients in domains for count in patients.values()]
     return (
         f"Under the policy {level}, a study of only these patients will learn little. Their classes are small, and a "
-        f"small class needs much noise: as a rough guide, the {sum(sizes):,} will teach as much as "
-        f"{in_words(sum(worth(count, level) for count in sizes))} would without it. {WAYS_OUT}"
+        f"small class needs much noise: as a rough guide, these {sum(sizes):,} patients are worth "
+        f"{in_words(sum(worth(count, level) for count in sizes))} without noise. {_WAYS_OUT}"
     )
 
 

@@ -177,8 +177,7 @@ def _trade(terms: Terms, patients: dict[str, int]) -> list[Section]:
         Section("By whom", _BY_WHOM),
         Section("Protection", _protection(terms)),
     ]
-    # Differential privacy leaves less than the standard policy does, at any epsilon that protects as well.
-    forecast = trade.forecast([patients], chosen or "standard")
+    forecast = trade.forecast([patients], chosen) if chosen else None
     return [*sections, Section("Too small", forecast)] if forecast else sections
 
 
@@ -201,7 +200,7 @@ def _protection(terms: Terms) -> str:
 def _not_hidden(proposal: Proposal) -> str:
     terms, limits = proposal.terms, ["That this hospital takes part, and how long it computes."]
     if not terms.policy.epsilon:
-        limits.append("How many patients it has in each class.")
+        limits.append("How many patients it has in each class, and how much noise they need, if any.")
     if terms.is_protected and not proposal.has_patient_ids:
         limits.append("Some cases have no patient id: for those the noise protects each image, not each patient.")
     if terms.is_protected and proposal.exact:
@@ -216,8 +215,8 @@ def _earlier_releases(proposal: Proposal) -> Iterable[Section]:
     if proposal.is_forgotten:
         yield Section(
             "HELD",
-            "The site's ledger has lost the record of an earlier approval, so it cannot tell what these patients "
-            "have been exposed to already. Restore ledger.db from a backup, if there is one.",
+            "The site has lost the record of an earlier approval, so it cannot tell what these patients have been "
+            "exposed to already. Restore its state folder from a backup, if there is one.",
         )
     if noised:
         yield Section("HELD" if proposal.exposed_again or proposal.draws_again else "Earlier", _again(proposal, noised))
