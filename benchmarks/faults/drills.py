@@ -7,15 +7,19 @@ import json
 import os
 import shutil
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from pathlib import Path
 
+import numpy as np
+from PIL import Image
+
 from benchmarks.faults.consortium import SITE_TIMEOUT_S, Consortium, NotSurvived
-from benchmarks.faults.plan import LABELS
-from benchmarks.tiny import write_pictures, write_study
+from benchmarks.tiny import write_study
 from wardround.protocol.views import RoundView
 
 _STUDY = "drills"
+_LABELS = ("red", "green", "blue")
+_SPLITS = ["train"] * 24 + ["val"] * 8 + ["test"] * 4
 
 
 class Drills:
@@ -24,7 +28,7 @@ class Drills:
         self._data = consortium.root / "drills"
         consortium.network.holds_messages = False
         for seed, name in enumerate(("north", "south", "beside", "long"), start=100):
-            write_pictures(self._data / name, LABELS, seed)
+            _write_colours(self._data / name, _LABELS, seed)
         self._create(_STUDY, epochs=1)
         for site in "north", "south":
             self._teach(site)
@@ -53,7 +57,7 @@ class Drills:
         """
         consortium = self._consortium
         self._ended(consortium.ask(lambda client: client.withdraw(_STUDY, "south")).round)
-        write_pictures(self._data / "rotated", LABELS[1:] + LABELS[:1], seed=200)
+        _write_colours(self._data / "rotated", _LABELS[1:] + _LABELS[:1], seed=200)
         consortium.offer(_STUDY, "south", self._data / "rotated")
         self._require_rejection("south/rotated")
         sheet = self._data / "north" / "labels.csv"
@@ -105,7 +109,7 @@ class Drills:
         return f"the site stopped within {time.monotonic() - asked_at:.1f} s"
 
     def _create(self, study: str, **recipe: float) -> None:
-        self._consortium.command("study", "create", write_study(self._data / f"{study}.toml", study, LABELS, **recipe))
+        self._consortium.command("study", "create", write_study(self._data / f"{study}.toml", study, _LABELS, **recipe))
 
     def _teach(self, site: str) -> None:
         self._consortium.offer(_STUDY, site, self._data / site)
@@ -163,6 +167,20 @@ DRILLS = {
     "hung-disk": Drills.hung_disk_at_an_earlier_site,
     "cancel": Drills.cancel_after_a_restart,
 }
+
+
+def _write_colours(folder: Path, labels: Sequence[str], seed: int) -> None:
+    """Red, green and blue pictures under these `labels`. Even a tiny backbone tells them apart, as the gate needs."""
+    folder.mkdir(parents=True)
+    random = np.random.default_rng(seed)
+    rows = ["path,label,patient,split"]
+    for label, colour in zip(labels, 40 + 160 * np.eye(3), strict=True):
+        for split in _SPLITS:
+            name = f"{seed}-{len(rows)}"
+            pixels = random.normal(colour, 20, (32, 32, 3))
+            Image.fromarray(pixels.clip(0, 255).astype(np.uint8)).save(folder / f"{name}.png")
+            rows.append(f"{name}.png,{label},{name},{split}")
+    (folder / "labels.csv").write_text("\n".join(rows))
 
 
 def _waits_for(round_: RoundView, site: str, reason: str) -> bool:

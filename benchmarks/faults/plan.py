@@ -79,7 +79,8 @@ SHORT = Plan(
 
 def phase_at(step: str, before: str) -> str:
     """The phase that a message belongs to, given the phase of the one `before`."""
-    has_trained = PHASES.index(before) > PHASES.index("train")
+    # Factors that are sent a second time may not show, since Flower skips content that it already holds.
+    has_trained = PHASES.index(before) >= PHASES.index("train")
     if step in ("summarise", "compare"):
         return f"{step} again" if has_trained else step
     return "merge" if step == "factors" else step if step in PHASES else before
