@@ -28,12 +28,14 @@ def _model() -> torch.nn.Module:
 
 
 def _exported() -> bytes:
-    torch.onnx.export(_model(), (torch.zeros(1, 3, 224, 224),), file := io.BytesIO(), input_names=["x"], dynamo=False)
+    file = io.BytesIO()
+    torch.onnx.export(_model(), (torch.zeros(1, 3, 224, 224),), file, input_names=["x"], dynamo=False)
     return file.getvalue()
 
 
 def with_transformers() -> Engine:
-    model = _model().to(device := "cuda" if torch.cuda.is_available() else "cpu")
+    device = "cuda" if torch.cuda.is_available() else "cpu"
+    model = _model().to(device)
     return torch.inference_mode()(lambda pixels: model(torch.from_numpy(pixels).to(device)).logits.cpu().numpy())
 
 

@@ -49,7 +49,9 @@ def test_every_body_and_refusal_has_examples_that_fit_the_schema(schema):
 
 def test_a_prediction_is_shown_in_each_format(schema):
     content = schema["paths"][PREDICTIONS]["post"]["responses"]["200"]["content"]
-    assert [answer["label"] for answer in values(content["application/json"])] == ["melanoma", None, "melanoma"]
+    answers = values(content["application/json"])
+    assert [answer["label"] for answer in answers] == ["melanoma", None, "melanoma", "melanoma"]
+    assert [bool(answer["not_learnt"]) for answer in answers] == [False, False, True, False]
     (report,) = values(content["application/fhir+json"])
     assert DiagnosticReport.model_validate_json(json.dumps(report)).conclusionCode[0].text == "melanoma"
     assert "application/dicom" in content

@@ -175,7 +175,7 @@ def withheld_cells(confusion: np.ndarray) -> np.ndarray:
     """[true, predicted] to a mask. A class's recall tells how many of its cases went wrong, so a lone thin cell
     takes the smallest other mistake of its row with it, even if that is zero.
     """
-    is_mistake = ~np.eye(*confusion.shape, dtype=bool)
+    is_mistake = ~np.eye(len(confusion), confusion.shape[1], dtype=bool)
     withheld = _is_thin(confusion) & is_mistake
     for true in np.flatnonzero(withheld.sum(axis=1) == 1):
         others = np.flatnonzero(is_mistake[true] & ~withheld[true])
