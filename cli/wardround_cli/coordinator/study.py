@@ -8,7 +8,6 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 
 from wardround.errors import InputError
-from wardround.protocol.methods import method_of
 from wardround_cli.coordinator.connection import StudyName, connected
 from wardround_cli.coordinator.round import Watch, follow, warn_of_budgets
 from wardround_cli.terminal import AsJson, Columns, note, print_json, print_rows, say
@@ -134,6 +133,8 @@ def withdraw(
     watch: Watch = True,
 ) -> None:
     """Publish a version without a site's contribution, and purge all that hold it. This cannot be undone."""
+    from wardround.protocol.methods import method_of
+
     site, slash, domain = who.strip().partition("/")
     answer = client.withdraw(study, site, domain if slash else None)
     say(f"Withdrew {', '.join(answer.domains)}. {answer.note}")
