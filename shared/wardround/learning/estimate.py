@@ -24,6 +24,7 @@ _MAX_BETWEEN_AXES = 64
 _UNEXPLAINED_SHARE = 0.03
 _LEAST_SHARE = 0.002
 _SAMPLING_SHARE = 0.004
+_UNSEEN_SHARE = 0.4
 # A domain's class mean strays from the study's by this share of the covariance, however many patients it has.
 _DOMAIN_EFFECT = 0.01
 # Class means are expected to spread by at least this share of the covariance.
@@ -92,7 +93,7 @@ class Estimate:
         projections = {place: each.projection for place, each in enumerate(statistics) if each.projection}
         views = {place: self._view(self.restricted(each)) for place, each in projections.items()}
         views = {place: view for place, view in views.items() if len(view.basis)}
-        expected = _expected_covariance(points[mean_count:], signal, rows.spread, self.span.shape[1])
+        expected = _expected_covariance(points[mean_count:], signal, rows)
         self.within = _completed(expected, list(views.values()))
         self.domain_means = points[:mean_count].clone()
         self._known = [self._refine(row, views.get(domain)) for row, domain in enumerate(rows.domains.tolist())]
@@ -239,10 +240,13 @@ def _denoised(rows: _Rows) -> tuple[Tensor, Tensor, Tensor]:
     return span[kept], mixes[:, kept] * lengths[kept] * signal * deviations, signal
 
 
-def _expected_covariance(axes: Tensor, signal: Tensor, spread: float, features: int) -> Tensor:
+def _expected_covariance(axes: Tensor, signal: Tensor, rows: _Rows) -> Tensor:
     """What the `axes` explain, and a guess at the rest. Patients differ far more along signal than along noise."""
+    spread, features = rows.spread, rows.points.shape[1]
     unexplained = 1 - min(float(axes.square().sum()) / spread, 1)
-    along_signal = spread * max(_UNEXPLAINED_SHARE * unexplained**2, _LEAST_SHARE)
+    # The axes of few patients explain those patients far better than they will the next.
+    least_share = max(_LEAST_SHARE, _UNSEEN_SHARE / float(rows.patients.sum()))
+    along_signal = spread * max(_UNEXPLAINED_SHARE * unexplained**2, least_share)
     return axes.T @ axes + torch.diag(along_signal * signal + spread / features * (1 - signal))
 
 
