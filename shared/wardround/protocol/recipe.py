@@ -1,4 +1,4 @@
-"""How a study learns. docs/method.md and docs/drdn.md give the equations behind each setting."""
+"""How a study learns. docs/explanation/method.md and docs/drdn.md give the equations behind each setting."""
 
 from typing import Literal, Self
 
