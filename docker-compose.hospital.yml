@@ -1,5 +1,5 @@
 # One hospital. It enrols and connects, but offers and computes nothing until someone adds a folder and approves.
-# docs/hospital-guide.md has the steps.
+# docs/guides/hospital-it.md has the steps.
 name: wardround-hospital
 
 services:

@@ -78,6 +78,6 @@ def test_the_routes_accept_their_examples(client, schema, tiny_backbone, monkeyp
 
 
 def test_each_problem_has_the_status_that_the_manual_gives():
-    manual = (Path(__file__).parents[2] / "docs" / "api.md").read_text()
+    manual = (Path(__file__).parents[2] / "docs" / "reference" / "api.md").read_text()
     for code, (status, _, _) in examples._PROBLEMS.items():
         assert re.search(rf"^\| {status}\b.*`{code}`", manual, re.MULTILINE), code

@@ -12,7 +12,7 @@ FIELDS = ("id", "at", "actor", "action", "subject", "detail")
 
 
 def chain_hash(previous: str, entry: Mapping[str, Any]) -> str:
-    """`entry` is as the API gives it. docs/api.md states this format, for other verifiers."""
+    """`entry` is as the API gives it. docs/reference/formats.md states this format, for other verifiers."""
     text = json.dumps([previous, *(entry[field] for field in FIELDS)], sort_keys=True, separators=(",", ":"))
     return hashlib.sha256(text.encode()).hexdigest()
 

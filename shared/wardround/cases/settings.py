@@ -24,7 +24,7 @@ MAX_SETTINGS_MIB = 1
 RECORD_KEYWORDS = {"study_uid": "StudyInstanceUID", "accession": "AccessionNumber"}
 PLACEHOLDER = re.compile(r"\{([^{}]+)\}")
 _BY_ROW = ("number", "b_value", "echo", "phase", "segment")
-_REMEDY = "Correct the file; docs/data.md lists every setting."
+_REMEDY = "Correct the file; docs/reference/folders.md lists every setting."
 
 
 class DomainSettings(Frozen):

@@ -1,4 +1,4 @@
-"""How a study learns. docs/explanation/method.md and docs/drdn.md give the equations behind each setting."""
+"""How a study learns. docs/explanation/method.md and docs/explanation/drdn.md explain each setting."""
 
 from typing import Literal, Self
 

@@ -156,7 +156,7 @@ class Study(Frozen):
 
 
 def read_study(path: Path) -> Study:
-    remedy = "Correct the file; docs/studies.md lists every setting."
+    remedy = "Correct the file; docs/reference/studies.md lists every setting."
     try:
         if path.stat().st_size > MAX_STUDY_FILE_BYTES:
             raise InputError("study_invalid", f"{path} is over 1 MiB, too large for a study file.", remedy)
