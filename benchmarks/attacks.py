@@ -42,10 +42,9 @@ class Population:
 
     def along(self, basis: Tensor) -> tuple[Self, Tensor]:
         """As seen along the rows of `basis` [width, dimensions], and the rotation [width, width] to its coordinates."""
-        variances, rotation = torch.linalg.eigh(basis * self.variances @ basis.T)
-        rotation = rotation.flip(1)
+        variances, rotation = spectrum(basis * self.variances @ basis.T)
         means = self.means @ basis.T @ rotation
-        return type(self)(variances.flip(0).clamp(min=0), means, self.counts, len(basis)), rotation
+        return type(self)(variances, means, self.counts, len(basis)), rotation
 
 
 @dataclass(frozen=True)
@@ -70,10 +69,10 @@ class Tester:
         top = torch.eye(min(2 * _MAIN_AXES, len(variances)), len(variances)) * variances.sqrt()
         own = residuals(known.embeddings, known.labels) * (_OWN_WEIGHT / total) ** 0.5
         factor = torch.cat([top, own])
-        sizes, mixes = torch.linalg.eigh(factor @ factor.T)
-        count = min(int((sizes > 1e-5 * sizes[-1]).sum()), _MAIN_AXES)
-        sizes = sizes.flip(0)[:count]
-        self._main = F.normalize(mixes.flip(1)[:, :count].T @ factor)
+        sizes, mixes = spectrum(factor @ factor.T)
+        count = min(int((sizes > 1e-5 * sizes[0]).sum()), _MAIN_AXES)
+        sizes = sizes[:count]
+        self._main = F.normalize(mixes[:, :count].T @ factor)
         self._variances = torch.cat([sizes, variances.clamp(max=float(sizes[-1]) if count else 0)])
         self.spread = float(variances.sum() + own.square().sum()) + _TINY
         self._mean_variance = self.spread / population.features
@@ -144,8 +143,8 @@ class Tester:
         for ridge in RIDGES:
             scales = self._ridged(ridge).rsqrt()
             white = F.normalize(vectors * scales)
-            sizes, mixes = torch.linalg.eigh(white @ white.T)
-            kept = sizes > 1e-5 * sizes[-1]
+            sizes, mixes = spectrum(white @ white.T)
+            kept = sizes > 1e-5 * sizes[0]
             span = (mixes[:, kept] / sizes[kept].sqrt()).T @ white
             scores.append((self._offsets @ (span * scales).T).square().sum(dim=1) / (self._squares @ scales.square()))
         return _standardised(torch.stack(scores, dim=1))
@@ -231,6 +230,12 @@ def margins(logits: Tensor, labels: Tensor) -> Tensor:
     is_true = F.one_hot(labels, logits.shape[1]).bool()
     odds = logits[is_true] - logits.masked_fill(is_true, -torch.inf).logsumexp(dim=1)
     return _standardised(odds.nan_to_num(0, 0, 0)[:, None])
+
+
+def spectrum(covariance: Tensor) -> tuple[Tensor, Tensor]:
+    """Its eigenvalues, the largest first, and its eigenvectors as columns. Single precision may not converge."""
+    sizes, axes = torch.linalg.eigh(covariance.double())
+    return sizes.flip(0).clamp(min=0).to(covariance.dtype), axes.flip(1).to(covariance.dtype)
 
 
 def _standardised(scores: Tensor) -> Tensor:

@@ -41,19 +41,19 @@ class Target:
         rows = cases.by_patient() if others else nobody
         points = rows.embeddings @ span
         spread = residuals(points, rows.labels)
-        variances, axes = torch.linalg.eigh(spread.T @ spread / max(len(spread), 1))
-        self.rotation = span @ axes.flip(1)
-        means = group_means(points, rows.labels, label_count) @ axes.flip(1)
+        variances, axes = attacks.spectrum(spread.T @ spread / max(len(spread), 1))
+        self.rotation = span @ axes
+        means = group_means(points, rows.labels, label_count) @ axes
         counts = rows.labels.bincount(minlength=label_count)
-        self.population = Population(variances.flip(0).clamp(min=0), means, counts, len(span))
+        self.population = Population(variances, means, counts, len(span))
         own = cohort.sample.by_patient()
         self.rows = replace(own, embeddings=own.embeddings @ self.rotation)
         self.raw_rows = own
         order = torch.randperm(len(cases.labels), generator=torch.Generator().manual_seed(0))
         self.with_references = join([cohort.sample, cases.where(order[:_REFERENCE_CASES])])
 
-    def placed(self, vectors: np.ndarray | Tensor) -> Tensor:
-        return torch.as_tensor(np.array(vectors), dtype=torch.float32) @ self.rotation
+    def placed(self, vectors: np.ndarray) -> Tensor:
+        return torch.tensor(vectors) @ self.rotation
 
 
 class Statistics:
@@ -144,7 +144,7 @@ class Statistics:
         """[labels, dimensions]: the direction in which each class's logit rises."""
         head = model.head
         weights = head.scale / model.manifest.trust.sharpness * head.prototypes[:, :-1] @ head.projection.T
-        placed = self._target.placed(weights)
+        placed = weights @ self._target.rotation
         return torch.zeros(self._target.label_count, placed.shape[1]).index_copy(0, head.label_ids, placed)
 
 
@@ -263,8 +263,8 @@ def _is_in_span(means: np.ndarray, seen: Sequence[np.ndarray]) -> Tensor:
     """
     targets = torch.tensor(means).double()
     rows = torch.from_numpy(np.concatenate([np.zeros_like(means[:1]), *seen])).double()
-    sizes, mixes = torch.linalg.eigh(rows @ rows.T)
-    kept = sizes > 1e-11 * sizes[-1]
+    sizes, mixes = attacks.spectrum(rows @ rows.T)
+    kept = sizes > 1e-11 * sizes[0]
     span = (mixes[:, kept] / sizes[kept].sqrt()).T @ rows
     return (targets - targets @ span.T @ span).norm(dim=1) < _IN_THE_SPAN * targets.norm(dim=1)
 

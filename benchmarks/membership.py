@@ -14,7 +14,7 @@ from scipy.optimize import nnls
 from scipy.stats import rankdata
 
 from benchmarks.evidence import PUBLISHED, SENT_BY_THE_SITE, SENT_TO_SITES, ScoreTables, Statistics, Target, Verdicts
-from benchmarks.replay import Cohort, Replay, untrained
+from benchmarks.replay import Cohort, Replay, deal, untrained
 from wardround.protocol.replies import Summary
 from wardround_client.consent.policy import Policy
 
@@ -29,10 +29,10 @@ VIEWS = {
 ROLES = {"train": "teaching", "val": "judging", "test": "test"}
 FALSE_ALARMS = 0.01
 STANDARD_ERROR = 0.015
-_LEAST_REPEATS = 8
-_MOST_REPEATS = 60
+_LEAST_REPEATS = 12
+_MOST_REPEATS = 120
 # Over all repeats, which bounds the time that a large set takes.
-_MOST_PATIENTS = 90_000
+_MOST_PATIENTS = 80_000
 # Those who are not members are candidates one fold at a time, while the tester holds the rest.
 _FOLDS = 3
 # Of a site's test patients, this share stays outside the study, to be compared with the rest.
@@ -128,8 +128,7 @@ def _lineups_at(target: Target, replay: Replay, repeat: int, random: np.random.G
         # A model treats those who taught it differently, so they cannot stand beside judges or test patients.
         others = ~members & (roles != "train")
         folds = np.full(len(roles), -1)
-        order = random.permutation(np.flatnonzero(others))
-        folds[order[classes[order].argsort(kind="stable")]] = np.arange(len(order)) % _FOLDS
+        folds[others] = deal(classes[others], _FOLDS, random)
         for fold in np.unique(folds[others]) if members.any() else ():
             chosen = members | (folds == fold)
             known, candidates = torch.from_numpy(others & ~chosen), torch.from_numpy(chosen)
@@ -223,8 +222,10 @@ def summarise(lineups: Sequence[Lineup]) -> dict:
             rows.append(row)
         if judged:
             found[role] = found_percent(*(np.concatenate(each) for each in zip(*judged, strict=True)))
+    worst = max(rows, key=lambda row: row["auc"][COORDINATOR], default=None)
     return {
-        "worst_auc": max((row["auc"][COORDINATOR] for row in rows), default=None),
+        "worst_auc": worst and worst["auc"][COORDINATOR],
+        "worst_band": worst and {name: worst[name] for name in ("patients", "band", "standard_error")},
         "found_percent": max(found.values(), default=None),
         "found_percent_by_role": found,
         "bands": rows,

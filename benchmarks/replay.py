@@ -23,7 +23,7 @@ from wardround.model.version import read_model
 from wardround.protocol.domains import DomainRef
 from wardround.protocol.replies import Failure, Reply
 from wardround.protocol.results import Manifest
-from wardround.protocol.study import MIN_PATIENTS_PER_CLASS
+from wardround.protocol.study import MIN_PATIENTS_PER_CLASS, Study
 from wardround.protocol.tasks import Familiar, StudyState, Task, Weights
 from wardround_cli.simulation.federation import Simulation, Version
 from wardround_client.consent.account import set_noise_key
@@ -91,6 +91,11 @@ class Cohort:
         """[patients]"""
         return np.array(list({case.patient: case.split for case in self.cases}.values()), dtype=object)
 
+    @property
+    def tested(self) -> Tensor:
+        """[cases]: whether each is a `test` row."""
+        return torch.tensor([case.split == "test" for case in self.cases])
+
     def pixels(self, indices: Sequence[int]) -> np.ndarray:
         return self.read([self.cases[index].index for index in indices])
 
@@ -122,11 +127,27 @@ def cohorts_of(simulation: Simulation) -> list[Cohort]:
     return cohorts
 
 
+def with_recipe(study: Study, **settings: float) -> Study:
+    return study.model_copy(update={"recipe": study.recipe.model_copy(update=settings)})
+
+
 def untrained(cohort: Cohort) -> Cohort:
     """In a study with `epochs = 0`."""
-    settings = cohort.study.settings
-    settings = settings.model_copy(update={"recipe": settings.recipe.model_copy(update={"epochs": 0})})
+    settings = with_recipe(cohort.study.settings, epochs=0)
     return replace(cohort, study=cohort.study.model_copy(update={"settings": settings}))
+
+
+def in_folds(cohort: Cohort, count: int, random: np.random.Generator) -> list[Cohort]:
+    """So many versions of a site, in one of which each patient is tested. Each class is dealt out evenly."""
+    folds = deal(cohort.classes, count, random)
+    salt = str(random.integers(2**32))
+    return [cohort.with_splits(np.where(folds == fold, "test", "train").tolist(), salt) for fold in range(count)]
+
+
+def deal(classes: np.ndarray, count: int, random: np.random.Generator) -> np.ndarray:
+    """[patients]: a random one of `count` folds for each, class by class."""
+    order = random.permutation(len(classes))
+    return order[classes[order].argsort(kind="stable")].argsort() % count
 
 
 @dataclass(frozen=True)
@@ -147,7 +168,8 @@ class Model:
 class Replay:
     """The `cohorts` arrive in turn, at sites that have sent nothing yet. Use it in a `with` block.
 
-    `published` has the model that stands after each arrival, which is None until there is one.
+    `published` has the model that stands after each arrival, which is None until there is one. `manifests` has those
+    of the rounds that were held back too.
     """
 
     def __init__(self, cohorts: Sequence[Cohort], policy: Policy, seed: int) -> None:
@@ -155,6 +177,7 @@ class Replay:
         self.policy = policy
         self.exchanges: list[Exchange] = []
         self.published: list[Model | None] = []
+        self.manifests: list[Manifest] = []
         self._scratch = TemporaryDirectory()
         self._folder = Path(self._scratch.name)
         set_noise_key(self._folder, hashlib.sha256(f"replay {seed}".encode()).digest())
@@ -175,6 +198,7 @@ class Replay:
                     raise
             else:
                 waiting = []
+                self.manifests.append(manifest)
                 if manifest.verdict.accepted:
                     parent, model = folder, Model.of(Version(manifest, folder))
             self.published.append(model)

@@ -11,21 +11,21 @@ import numpy as np
 import safetensors.numpy
 import torch
 
-from benchmarks.figures import Predictions
-from benchmarks.observer import Observer
+from benchmarks.figures import Answers, Predictions
 from benchmarks.paper import papers_recipe
-from benchmarks.predictions import files_of, held_out_cases, predict_rounds, probabilities, published_after_each
+from benchmarks.predictions import Outcome, answers_of, files_of
+from benchmarks.replay import with_recipe
 from wardround.files import write_atomically
-from wardround.model.prototypes import Head
-from wardround.model.version import read_weights
 from wardround.model.vit.network import Network
+from wardround.model.vit.pooling import pooling_of
 from wardround.protocol.labels import NewLabel
-from wardround.protocol.replies import Directions, Failure, Reply, Scatter
-from wardround.protocol.tasks import Adapter, Embed, Project, Solve, Task
+from wardround.protocol.replies import Failure, Reply, Summary
+from wardround.protocol.study import Study
+from wardround.protocol.tasks import Score, Summarise, Task
 from wardround_cli.simulation.data_folder import DataFolder
 from wardround_cli.simulation.federation import Simulation
 
-Answer = Callable[[Task], Reply]
+Respond = Callable[[Task], Reply]
 
 
 @dataclass(frozen=True)
@@ -33,7 +33,7 @@ class Intercepted:
     """Sites that answer through `intercept(task, real_answer)`."""
 
     simulation: Simulation
-    intercept: Callable[[Task, Answer], Reply]
+    intercept: Callable[[Task, Respond], Reply]
 
     def ask(self, tasks: Sequence[Task]) -> list[Reply]:
         return [self.intercept(task, lambda real: self.simulation.sites.ask([real])[0]) for task in tasks]
@@ -49,63 +49,61 @@ class Variants:
         """They are kept with the simulation, so a benchmark that was stopped goes on with the next variant."""
         path = self.simulation.folder / "variants" / name
         if not path.exists():
-            write_atomically(
-                path, safetensors.numpy.save({str(n): each for n, each in enumerate(VARIANTS[name](self))})
-            )
-        rounds = safetensors.numpy.load_file(path)
-        return [rounds[str(n)] for n in range(len(rounds))]
+            made = enumerate(VARIANTS[name](self))
+            arrays = {f"{field} {number}": array for number, each in made for field, array in vars(each).items()}
+            write_atomically(path, safetensors.numpy.save(arrays))
+        arrays = safetensors.numpy.load_file(path)
+        return [Answers(arrays[f"probabilities {n}"], arrays[f"unfamiliar {n}"]) for n in range(len(arrays) // 2)]
 
     def with_recipe(self, **settings: float) -> Predictions:
-        return self.with_settings(recipe=self.data.study.recipe.model_copy(update=settings))
+        return self._with_study(with_recipe(self.data.study, **settings))
 
-    def with_settings(self, **settings: object) -> Predictions:
-        simulation = Simulation(replace(self.data, study=self.data.study.model_copy(update=settings)), self.state)
-        return predict_rounds(Observer(simulation), simulation.run())
+    def with_seed(self, more: int) -> Predictions:
+        return self._with_study(self.data.study.model_copy(update={"seed": self.data.study.seed + more}))
+
+    def as_in_the_paper(self) -> Predictions:
+        return papers_recipe([self.simulation.sites.embeddings(each) for each in self.simulation.arrivals])
 
     def without_whitening(self) -> Predictions:
-        """No site sends directions or a scatter. The between-site term, which the means give, stays."""
+        """No site sends axes. The between-site term, which the means give, stays."""
 
-        def withhold(task: Task, answer: Answer) -> Reply:
+        def withhold(task: Task, answer: Respond) -> Reply:
             reply = answer(task)
-            withheld = {Directions: {"directions": None}, Scatter: {"scatter": None}}
-            return reply.model_copy(update=withheld.get(type(reply)))
+            return reply.model_copy(update={"axes": reply.axes[:0]}) if isinstance(reply, Summary) else reply
 
         return self._intercepted("no-whitening", withhold)
 
     def without_refresh(self) -> Predictions:
-        """Each site's statistics stay as they were under the last adapter of its own round."""
-        own: dict[str, Adapter] = {}
+        """Each site's statistics stay as they were under the adapter that its own round ended with."""
+        sent: dict[tuple[str, str], Summary] = {}
+        kept: dict[str, Summary] = {}
 
-        def stale(task: Task, answer: Answer) -> Reply:
-            reply, request = answer(task), task.request
-            if self._is_arriving(task):
-                own.update({task.domain.name: request.weights} if isinstance(request, Embed) else {})
-            elif isinstance(request, Embed | Solve | Project):
-                adapter = own[task.domain.name]
-                change = {"weights": adapter} if isinstance(request, Embed) else {"adapter": adapter.digest}
-                return answer(task.model_copy(update={"request": request.model_copy(update=change)}))
+        def stale(task: Task, answer: Respond) -> Reply:
+            reply, request, name = answer(task), task.request, task.domain.name
+            if isinstance(request, Summarise):
+                sent[name, request.weights.digest] = reply
+                return kept.get(name, reply).with_labels(len(task.study.labels))
+            if isinstance(request, Score):
+                kept.setdefault(name, sent[name, request.classifier.adapter])
             return reply
 
         return self._intercepted("no-refresh", stale)
 
     def earlier_sites_offline(self) -> Predictions:
-        def answer_once(task: Task, answer: Answer) -> Reply:
+        def answer_once(task: Task, answer: Respond) -> Reply:
             return answer(task) if self._is_arriving(task) else Failure(code="site_offline")
 
         return self._intercepted("offline", answer_once)
 
     def in_floats(self) -> Predictions:
         """The last model, with no case embedded in integers."""
-        observer, (*_, (_, last)) = (
-            Observer(self.simulation),
-            published_after_each(self.simulation.run(name="observed")),
-        )
-        adapter, prototypes = read_weights(last.folder, last.manifest)
-        sites = [observer.embeddings(arrival) for arrival in self.simulation.arrivals]
-        network = Network(sites[0].backbone, torch.tensor(adapter.a), torch.tensor(adapter.b))
+        outcome = Outcome.of(self.simulation, self.simulation.run())
+        model, sites = outcome.published[-1], outcome.sites
+        a, b = (torch.tensor(array) for _, array in model.weights)
+        network = Network(sites[0].backbone, a, b, pooling_of(self.data.study))
         pixels = (torch.from_numpy(site.domain.pixels([index])) for site in sites for index in site.splits["test"])
         embeddings = torch.cat([network.embed_exactly(case) for case in pixels])
-        return [probabilities(Head.from_message(prototypes), embeddings, len(observer.labels))]
+        return [answers_of(model.head, embeddings, outcome.label_count, model.familiar)]
 
     def in_reverse(self) -> Predictions:
         return self._final([dict(reversed(self.data.sites.items()))])
@@ -127,29 +125,37 @@ class Variants:
                     writer.writerow([row.label, f"{arrival.ref.name} {case.patient}", case.split, *paths])
         return self._final([{"pooled": folder}])
 
+    def _with_study(self, study: Study) -> Predictions:
+        simulation = Simulation(replace(self.data, study=study), self.state, self.simulation.policy)
+        return Outcome.of(simulation, simulation.run()).predictions()
+
     def _is_arriving(self, task: Task) -> bool:
         return task.domain == self.simulation.arrivals[task.round - 1].ref
 
-    def _intercepted(self, name: str, intercept: Callable[[Task, Answer], Reply]) -> Predictions:
+    def _intercepted(self, name: str, intercept: Callable[[Task, Respond], Reply]) -> Predictions:
         with TemporaryDirectory(dir=self.simulation.folder, prefix=name) as models:
             versions = self.simulation.run(Intercepted(self.simulation, intercept), Path(models).name)
-            return predict_rounds(Observer(self.simulation), versions)
+            return Outcome.of(self.simulation, versions).predictions()
 
     def _final(self, federations: Sequence[dict[str, Path]]) -> Predictions:
         """Only the last round's predictions, since these federations' earlier rounds hold other sites."""
         labels = [NewLabel(**label.model_dump(exclude={"id"})) for label in self.simulation.arrivals[-1].study.labels]
-        study, by_content = self.data.study.model_copy(update={"labels": tuple(labels)}), {}
+        study = self.data.study.model_copy(update={"labels": tuple(labels)})
+        answers, contents = [], []
         for sites in federations:
-            simulation = Simulation(replace(self.data, study=study, sites=sites), self.state)
-            final = predict_rounds(Observer(simulation), simulation.run())[-1]
-            by_content.update(
-                zip((case.content for _, case in held_out_cases(simulation.arrivals)), final, strict=True)
-            )
-        return [np.stack([by_content[case.content] for _, case in held_out_cases(self.simulation.arrivals)])]
+            simulation = Simulation(replace(self.data, study=study, sites=sites), self.state, self.simulation.policy)
+            answers.append(Outcome.of(simulation, simulation.run()).predictions()[-1])
+            contents.extend(_tested_contents(simulation))
+        places = {content: place for place, content in enumerate(contents)}
+        return [Answers.joined(answers).where(np.array([places[each] for each in _tested_contents(self.simulation)]))]
+
+
+def _tested_contents(simulation: Simulation) -> list[bytes]:
+    return [case.content for each in simulation.arrivals for case in each.domain.cases if case.split == "test"]
 
 
 VARIANTS: dict[str, Callable[[Variants], Predictions]] = {
-    "paper": lambda each: papers_recipe(Observer(each.simulation)),
+    "paper": Variants.as_in_the_paper,
     "alone": Variants.each_alone,
     "pooled": Variants.pooled,
     "no-adapter": lambda each: each.with_recipe(epochs=0),
@@ -161,6 +167,6 @@ VARIANTS: dict[str, Callable[[Variants], Predictions]] = {
     "offline": Variants.earlier_sites_offline,
     "reverse": Variants.in_reverse,
     "floats": Variants.in_floats,
-    "seed+1": lambda each: each.with_settings(seed=each.data.study.seed + 1),
-    "seed+2": lambda each: each.with_settings(seed=each.data.study.seed + 2),
+    "seed+1": lambda each: each.with_seed(1),
+    "seed+2": lambda each: each.with_seed(2),
 }
