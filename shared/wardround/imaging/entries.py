@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import partial
-from itertools import islice
+from operator import itemgetter
 from pathlib import Path, PureWindowsPath
 from typing import IO
 
@@ -100,13 +100,20 @@ def _folder_entries(folder: Path, name: str) -> list[Entry]:
     def stop(error: OSError) -> None:
         raise error
 
-    found = (Path(parent, file) for parent, _, files in os.walk(folder, onerror=stop) for file in files)
-    paths = list(islice(found, MAX_FILES + 1))
-    if len(paths) > MAX_FILES:
-        raise _too_many_files(name)
-    # Opening a pipe or a device could wait for ever.
-    files = sorted(path for path in paths if path.is_file())
-    return [file_entry(path, f"{name}/{printable(path.relative_to(folder))}") for path in files]
+    entries = []
+    seen = 0
+    for parent, _, files in os.walk(folder, onerror=stop):
+        seen += len(files)
+        if seen > MAX_FILES:
+            raise _too_many_files(name)
+        directory = Path(parent)
+        below = directory.relative_to(folder).parts
+        for file in files:
+            path = directory / file
+            # Opening a pipe or a device could wait for ever.
+            if path.is_file():
+                entries.append(((*below, file), file_entry(path, printable("/".join([name, *below, file])))))
+    return [entry for _, entry in sorted(entries, key=itemgetter(0))]
 
 
 def _zip_entries(archive: zipfile.ZipFile, name: str, packed_bytes: int) -> list[Entry]:

@@ -189,11 +189,15 @@ def numbers(attributes: Dataset, keyword: str) -> list[float]:
 
 def _unparsed(attributes: Dataset, keyword: str, vrs: tuple[str, ...]) -> bytes | None:
     """The bytes of an attribute of one of these types. Parsing each through pydicom would double a series' time."""
-    tag = _tag(keyword)
-    element = attributes.get_item(tag)
-    if element is None or not element.is_raw or dictionary_VR(tag) not in vrs or element.VR not in (None, "UN", *vrs):
+    element = attributes.get_item(_tag(keyword))
+    if element is None or not element.is_raw or _vr(keyword) not in vrs or element.VR not in (None, "UN", *vrs):
         return None
     return cast(bytes | None, element.value)
+
+
+@cache
+def _vr(keyword: str) -> str:
+    return dictionary_VR(keyword)
 
 
 @cache

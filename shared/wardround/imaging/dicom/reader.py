@@ -85,13 +85,16 @@ def _stack(name: str, frames: Sequence[Frame], is_windowed: bool) -> Volume:
         raise ImageError("not_a_volume", f"Only some slices of {name} are inverted.", "Export it again.")
     ROOM.reserve(name, math.prod(grid.shape))
     voxels, is_padding = np.empty(grid.shape, np.float32, order="F"), None
+    has_floats = False
     for slot, (frame, stored) in zip(grid.slots, stored_frames(frames), strict=True):
-        voxels[:, :, slot] = rescale(frame, stored).T
+        values = rescale(frame, stored)
+        voxels[:, :, slot] = values.T
+        has_floats |= values.dtype.kind == "f"
         padded = padding(frame.instance, stored)
         if padded is not None:
             is_padding = np.zeros(grid.shape, bool, order="F") if is_padding is None else is_padding
             is_padding[:, :, slot] = padded.T
-    notes = fill_missing(voxels)
+    notes = fill_missing(voxels) if has_floats else ()
     if is_padding is not None:
         notes += _clear_padding(voxels, is_padding, frames[0].instance, is_windowed)
     if inversions.pop():
