@@ -5,7 +5,6 @@ import math
 from dataclasses import dataclass, replace
 
 import numpy as np
-from nibabel.orientations import apply_orientation, inv_ornt_aff, io_orientation
 
 from wardround.errors import ImageError
 from wardround.imaging.scans import Volume
@@ -56,6 +55,9 @@ class Layout:
 
 def in_ras(volume: Volume) -> Volume:
     """The same voxels, indexed as nearly as can be to the right, the front and the top, however they were stored."""
+    # nibabel takes a while to import, and a photograph does not need it.
+    from nibabel.orientations import apply_orientation, inv_ornt_aff, io_orientation
+
     orientation = io_orientation(volume.affine)
     affine = volume.affine @ inv_ornt_aff(orientation, volume.voxels.shape)
     return replace(volume, voxels=apply_orientation(volume.voxels, orientation), affine=affine)
