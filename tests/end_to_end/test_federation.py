@@ -44,7 +44,7 @@ MAY_LEAVE_A_SITE = {
     "progress": {"activity", "done", "total"},
     "failure": {"code"},
     "summary": {"policy", "epsilon", "patients", "cases", "means", "deviations", "axes", "axes_deviation"}
-    | {"within", "between", "reach", "held_out", "left_out"},
+    | {"within", "between", "reach", "held_out", "left_out", "appearance"},
     "projection": {"basis", "means", "deviations", "scatter", "scatter_patients"},
     "curve": {"patients", "sums", "deviation"},
     "factors": {"mask", "u_columns", "v_rows"},
@@ -189,7 +189,7 @@ def test_a_private_domain_teaches_a_class_and_reports_nothing_else(consortium, o
     assert (trusting.policy, trusting.mean_rank > 0, trusting.blurred) == ("trusting", True, False)
     assert (private.epsilon, private.confusion, private.mean_rank, private.absent) == (8, None, None, None)
     case = {view: next(data.glob(f"south/SECRET-FILE-blue-15-{view}.*")) for view in ("front", "side")}
-    assert consortium.api.predict("policies", case).label == "blue"
+    assert consortium.api.predict("policies", case).classes[0].label == "blue"
     log = json.loads(consortium.site("south", "log", "--json").stdout)
     steps = {each["step"] for each in log if each["study"] == "policies"}
     assert steps - {"offer", "progress", "accepted"} == {"summary", "projection"}
@@ -298,6 +298,7 @@ def checked_step(answer):
     arrays = [value for name, value in fields.items() if name in by_class and hasattr(value, "shape")]
     assert all(len(array) <= 3 for array in arrays), "one row per class"
     if step == "summary":
+        assert answer.appearance is None, "only a DRDN study sends one"
         assert len(answer.axes) <= answer.patients.sum() // 2
     return step
 
@@ -361,7 +362,7 @@ def test_the_same_sites_teach_a_drdn_study_and_the_api_predicts_with_it(consorti
     api.create_study(Study(**settings, drdn=TINY, labels=["green", "red", "blue"]))
     for name in ("north", "south"):
         consortium.site(name, "add", data / name, "--study", "scratch")
-        consortium.site(name, "approve", "--study", "scratch", "--yes", "--accept-whole-network")
+        consortium.site(name, "approve", "--study", "scratch", "--yes", "--accept-whole-network", "--epsilon", "off")
         api.start_round("scratch", [f"{name}/{name}"])
     eventually(lambda: api.round("scratch", 2).ended_at, 10 * PATIENCE_S)
     assert [each.state for each in api.rounds("scratch")] == ["succeeded", "succeeded"]
@@ -379,7 +380,7 @@ def test_rotated_labels_stay_out_without_a_judge_and_honest_ones_get_in(consorti
     consortium.create_like(data, "gate")
     for site, name, named in ("north", "first", None), ("south", "rotated", rotation), ("south", "honest", None):
         write_site(tmp_path / name, list(COLOURS), rng, training=20, named=named)
-        consortium.contribute(site, tmp_path / name, name, study="gate")
+        consortium.contribute(site, tmp_path / name, name, "--epsilon", "off", study="gate")
     assert consortium.run_round("north/first", "gate").version == 1
     assert consortium.run_round("south/rotated", "gate").state == "rejected"
 
@@ -403,7 +404,7 @@ def test_one_site_runs_per_state_folder_and_a_killed_one_leaves_nothing(consorti
     assert ("Another" in second, "invitation" in second) == (True, False), "the spent invitation is passed over"
     status = json.loads(consortium.site("south", "status", "--json", "--check").stdout)
     assert (status["connected"], status["domains"][0]["training_cases"]) == (True, 24)
-    assert len(consortium.sites["south"].family()) == 1
+    assert consortium.sites["south"].family() == [], "a site is one process"
     orphans = consortium.sites["south"].end(signal.SIGKILL)
     eventually(lambda: all(map(is_gone, orphans)))
     assert "not running" in consortium.site("south", "status", "--check", status=1).stdout
