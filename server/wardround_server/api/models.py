@@ -22,7 +22,7 @@ from wardround_server.api.access import (
 )
 from wardround_server.api.paging import Page
 from wardround_server.refusals import Forbidden, Unavailable
-from wardround_server.store import domains, leftovers, publication, studies, versions
+from wardround_server.store import leftovers, publication, studies, versions
 from wardround_server.store.tables import StudyRow, VersionRow
 
 router = guarded_router("models")
@@ -92,13 +92,13 @@ def download_file(
 ) -> StreamingResponse:
     """A folder with both files predicts offline. Clinicians get only the published version.
 
-    So does a site, while it offers a domain to the study.
+    So does a site, if it has taught that version.
     """
     with coordinator.database.snapshot() as session:
         row = studies.get(session, study)
+        found = versions.get(session, row, version)
         if caller.role == "site":
-            domains.require_offer(session, study, caller.name)
-        versions.get(session, row, version)
+            versions.require_taught_by(found, caller.name)
         publication.require_not_leaving(row, version)
         if caller.role in ("clinician", "site") and version != row.published_version:
             cause = f"Version {version} is not the published one."

@@ -10,7 +10,7 @@ from wardround.errors import InputError
 from wardround.protocol.domains import DomainOffer, DomainRef
 from wardround.protocol.results import DomainResult
 from wardround.protocol.views import DomainState
-from wardround_server.refusals import Conflict, Forbidden
+from wardround_server.refusals import Conflict
 from wardround_server.store import audit
 from wardround_server.store.tables import DomainRow, SiteRow, StudyRow, now
 
@@ -19,12 +19,6 @@ def offered(session: Session, study: str) -> dict[str, DomainRow]:
     """By `site/name`, the earliest offer first. Withdrawn domains are among them."""
     rows = session.scalars(select(DomainRow).filter_by(study=study).order_by(DomainRow.offered_at))
     return {row.id: row for row in rows}
-
-
-def require_offer(session: Session, study: str, site: str) -> None:
-    if not session.scalar(select(DomainRow).filter_by(study=study, site=site, withdrawn_at=None).limit(1)):
-        cause = f"The site {site} offers no domain to the study {study}."
-        raise Forbidden("domain_not_offered", cause, "Offer one with `wardround site add`.")
 
 
 def state_of(domain: DomainRow, study: StudyRow, held: Mapping[str, str]) -> DomainState:

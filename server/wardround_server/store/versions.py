@@ -8,7 +8,7 @@ from sqlalchemy import select
 from sqlalchemy.orm import Session, defer
 
 from wardround.protocol.results import Manifest
-from wardround_server.refusals import Gone, NotFound
+from wardround_server.refusals import Forbidden, Gone, NotFound
 from wardround_server.store import domains
 from wardround_server.store.tables import StudyRow, VersionRow
 
@@ -49,6 +49,13 @@ def get(session: Session, study: StudyRow, version: int) -> VersionRow:
             f"`wardround model list {study.name}` shows the versions that remain.",
         )
     return row
+
+
+def require_taught_by(row: VersionRow, site: str) -> None:
+    """Any site may offer a domain to any study, so an offer alone gives no right to its model."""
+    if not any(name.startswith(f"{site}/") for name in row.releases):
+        cause = f"The site {site} has not taught version {row.version}."
+        raise Forbidden("site_not_in_model", cause, "Ask the coordinator to start your domain's round.")
 
 
 def held(session: Session, study: StudyRow) -> dict[str, str]:
