@@ -143,7 +143,7 @@ def _shrunk(volume: Volume, pixel_mm: float) -> Volume:
         factor = min(int(pixel_mm / volume.spacing_mm[axis] + 0.413), voxels.shape[axis])
         if factor > 1:
             rows = np.moveaxis(voxels, axis, 0)[: voxels.shape[axis] // factor * factor]
-            total = reduce(np.add, (rows[start::factor] for start in range(factor)))
+            total: np.ndarray = reduce(np.add, (rows[start::factor] for start in range(factor)))
             voxels = np.moveaxis(total / np.float32(factor), 0, axis)
             affine[:3, 3] += affine[:3, axis] * (factor - 1) / 2
             affine[:3, axis] *= factor

@@ -115,11 +115,12 @@ def _noisy_means(patients: Sample, counts: Tensor, allowances: Tensor, noise: Se
 
 def _main_axes(factor: Tensor, count: int) -> Tensor:
     """[count, features]: the leading rows of an orthogonal factor of factor^T factor."""
+    # In single precision, `eigh` can fail to converge when many cases are alike.
     if len(factor) <= factor.shape[1]:
-        mixes = torch.linalg.eigh(factor @ factor.T).eigenvectors.flip(1)
-        return mixes[:, :count].T @ factor
-    variances, axes = torch.linalg.eigh(factor.T @ factor)
-    return (axes * variances.clamp(min=0).sqrt()).flip(1)[:, :count].T
+        mixes = torch.linalg.eigh((factor @ factor.T).double()).eigenvectors.flip(1)
+        return mixes[:, :count].T.to(factor.dtype) @ factor
+    variances, axes = torch.linalg.eigh((factor.T @ factor).double())
+    return (axes * variances.clamp(min=0).sqrt()).flip(1)[:, :count].T.to(factor.dtype)
 
 
 def _exact_axes(sample: Sample) -> Tensor:
