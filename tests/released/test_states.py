@@ -133,7 +133,7 @@ def test_the_stored_sites_and_a_new_one_take_another_round(federation):
     at_site(west, "approve", "--yes")
     with ExitStack() as processes:
         for state in (*federation.sites.values(), west):
-            set_noise_key(state, b"the same noise in every run")
+            set_noise_key(state, b"the same noise in every run".ljust(32))
             processes.enter_context(running(state.with_suffix(".log"), "site", "run", "--state", state))
         eventually(lambda: all(site["online"] for site in ask(client, "GET", "/v1/sites")))
         number = ask(client, "POST", f"{STUDY}/rounds", json={"domains": ["west/scans"]})["number"]

@@ -124,7 +124,7 @@ class InProcessLink:
             return Failure(code="site_offline")
         worker = Worker(self.site_states / site, lambda study, name: self.folders.get((study, site, name)))
         if site in self.policies:
-            set_noise_key(self.site_states / site, site.encode())
+            set_noise_key(self.site_states / site, site.encode().ljust(32))
         return worker.perform(task, partial(watcher.report, task.domain), self.policies.get(site, TRUSTING))
 
 

@@ -71,6 +71,6 @@ def test_a_queued_rebuild_looks_at_the_budgets_again_as_it_starts(taught, north_
 def test_model_show_gives_each_domains_policy_and_why_nobody_trained(taught, history, tmp_path, command_at):
     taught.link.site_states = tmp_path / "sites"
     taught.link.policies = dict.fromkeys(("north", "south"), DEFAULT_POLICY)
-    assert taught.ended(taught.start_round("south/main"))["state"] == "succeeded"
+    assert taught.ended(taught.start_round("south/main"))["error"] is None
     printed = " ".join(command_at(taught)("model", "show", "colours").out.split())
     assert "south/main 36 0 standard" in printed and "Nobody trained an adapter, because" in printed
