@@ -9,6 +9,7 @@ from types import SimpleNamespace
 
 import httpx
 import pytest
+import safetensors.numpy
 
 from tests.end_to_end.commands import Background, wardround
 from tests.flower.fleet import PATIENCE_S, eventually
@@ -142,6 +143,8 @@ def test_the_stored_sites_and_a_new_one_take_another_round(federation):
     assert (ended["state"], ended["version"]) == ("succeeded", 3), ended
     domains = ask(client, "GET", f"{STUDY}/models/3")["domains"]
     assert {each["domain"]["site"]: each["absent"] for each in domains} == {"north": None, "south": None, "west": None}
+    weights = safetensors.numpy.load(client.get(f"{STUDY}/models/3/files/model.safetensors").content)
+    assert not weights["b"].any(), "protected statistics are of the frozen backbone, so the stored adapter must go"
     smooth, coarse = predict(client, "smooth.png"), predict(client, "coarse.png")
     assert (smooth["label"], smooth["model_version"], len(smooth["classes"])) == ("smooth", 3, 3)
     assert coarse["classes"][-1]["label"] == "smooth"

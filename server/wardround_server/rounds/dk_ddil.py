@@ -24,6 +24,12 @@ ABSENT = "Its earlier statistics stand in."
 def choose(roster: Roster, start: Start) -> tuple[Candidate, Verdict]:
     adapter = _starting_adapter(roster.study, start)
     contributions = summarise(roster, adapter, start.contributions, roster.everyone)
+    is_trained = any(each.merged for each in contributions.values())
+    if is_trained and not any(each.summary.is_exact for each in contributions.values()):
+        # All the statistics are now of the frozen backbone, as after an upgrade, and would not fit the adapter.
+        adapter = _merged(roster.study, ())
+        unmerged = {domain: each.model_copy(update={"merged": False}) for domain, each in contributions.items()}
+        contributions = summarise(roster, adapter, unmerged, roster.everyone)
     candidate = candidate_of(roster, adapter, contributions)
     finding = _judge(roster, start, candidate)
     verdict = Verdict(
