@@ -14,19 +14,19 @@ from wardround.protocol.results import Verdict
 from wardround.protocol.tasks import Adapter, StudyState, TrainAdapter, Weights
 from wardround_server.rounds import gate
 from wardround_server.rounds.candidates import Candidate, Start, candidate_of, summarise
-from wardround_server.rounds.contributions import Contribution
+from wardround_server.rounds.contributions import Contribution, Contributions
 from wardround_server.rounds.gate import Finding
 from wardround_server.rounds.roster import Roster
 
 ABSENT = "Its earlier statistics stand in."
+_DROPPED = "The adapter is no longer used, because protected sites now hold most of some class."
 
 
 def choose(roster: Roster, start: Start) -> tuple[Candidate, Verdict]:
     adapter = _starting_adapter(roster.study, start)
     contributions = summarise(roster, adapter, start.contributions, roster.everyone)
-    is_trained = any(each.merged for each in contributions.values())
-    if is_trained and not any(each.summary.is_exact for each in contributions.values()):
-        # All the statistics are now of the frozen backbone, as after an upgrade, and would not fit the adapter.
+    is_dropped = any(each.merged for each in contributions.values()) and not _fits_an_adapter(roster, contributions)
+    if is_dropped:
         adapter = _merged(roster.study, ())
         unmerged = {domain: each.model_copy(update={"merged": False}) for domain, each in contributions.items()}
         contributions = summarise(roster, adapter, unmerged, roster.everyone)
@@ -37,6 +37,8 @@ def choose(roster: Roster, start: Start) -> tuple[Candidate, Verdict]:
     )
     if not (finding.accepted and roster.arrivals):
         return candidate, verdict
+    if is_dropped:
+        return candidate, verdict.model_copy(update={"training": _DROPPED})
     why_not = _why_not_train(roster, candidate)
     if why_not:
         return candidate, verdict.model_copy(update={"training": f"Nobody trained an adapter, because {why_not}."})
@@ -50,6 +52,14 @@ def _starting_adapter(study: StudyState, start: Start) -> Weights:
     if published and not any(published.contributions[domain].merged for domain in start.dropped):
         return published.weights
     return _merged(study, start.contributions.values())
+
+
+def _fits_an_adapter(roster: Roster, contributions: Contributions) -> bool:
+    """A protected domain's statistics are of the frozen backbone. An absent trusting one's are of the adapter."""
+    exact = [each for each in contributions.values() if each.summary.is_exact]
+    if any(each.domain in roster.absent for each in exact):
+        return 2 * sum(each.cases for each in exact) >= sum(each.cases for each in contributions.values())
+    return gate.hears_most(roster, contributions)
 
 
 def _judge(roster: Roster, start: Start, candidate: Candidate) -> Finding:
