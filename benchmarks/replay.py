@@ -70,6 +70,10 @@ class Cohort:
     def digest(self) -> str:
         return hashlib.sha256(f"{self.name} {self.cases}".encode()).hexdigest()
 
+    @property
+    def secret(self) -> str:
+        return self.digest
+
     @cached_property
     def sample(self) -> Sample:
         numbers: dict[str, int] = {}

@@ -1,5 +1,6 @@
 """A study under the default policy, as the coordinator sees it."""
 
+import copy
 import sqlite3
 from contextlib import closing
 
@@ -14,7 +15,7 @@ from wardround.protocol import wire
 from wardround.protocol.replies import Comparison
 from wardround.protocol.tasks import Calibrate, Classifier, Compare, Task
 from wardround_cli.simulation.report import figures
-from wardround_client.consent.account import Account
+from wardround_client.consent.account import Account, account_name
 from wardround_client.consent.policy import MAX_AUC
 from wardround_server.rounds.rebuild import rebuild
 from wardround_server.rounds.run import run_round
@@ -61,9 +62,19 @@ def test_no_mean_leaves_exact_and_every_round_gets_the_same_one(simulation, stud
 def test_the_same_study_gives_the_same_model_and_another_key_another(simulation, study, tmp_path):
     twin = simulation.sites_in(tmp_path / "twin")
     other = simulation.sites_in(tmp_path / "other")
-    (tmp_path / "other" / "noise.key").write_bytes(b"another")
+    (tmp_path / "other" / "noise.key").write_bytes(bytes(32))
     same, different = (list(simulation.run(sites, name))[-1] for sites, name in ((twin, "twin"), (other, "other")))
     assert same.manifest.weights_sha256 == study[0][-1].manifest.weights_sha256 != different.manifest.weights_sha256
+
+
+def test_the_seed_and_the_manifest_do_not_give_the_noise_of_a_simulation(simulation):
+    arrival = simulation.arrivals[0]
+    guess = copy.copy(arrival.domain)
+    guess.cases = guess.cases[1:]
+    vars(guess).pop("secret", None)
+    assert guess.digest == arrival.ref.digest
+    names = {account_name(arrival.study, each, simulation.policy) for each in (arrival.domain, guess)}
+    assert len(names) == 2
 
 
 def test_a_withdrawal_takes_the_domain_out_of_later_projections_too(simulation, study, tmp_path):

@@ -32,10 +32,11 @@ _LEAST_ALLOWANCE = 1e-12
 
 
 def account_name(study: StudyState, domain: Domain, policy: Policy) -> str:
-    """The same for any two releases that would hold the same statistics."""
+    """The same for any two releases that would hold the same statistics. The noise depends on it."""
     held = {case.label for case in domain.cases}
     labels = [(label.id, label.name) for label in study.labels if label.id in held]
-    facts = [domain.digest, study.backbone_sha256, labels, policy.level, policy.patients_per_class, policy.epsilon]
+    protection = [policy.level, policy.patients_per_class, policy.epsilon]
+    facts = [domain.digest, domain.secret, study.backbone_sha256, labels, protection]
     return hashlib.sha256(json.dumps(facts).encode()).hexdigest()
 
 

@@ -51,6 +51,11 @@ class Domain:
             digest.update(json.dumps([self._names[case.label], case.patient, case.split]).encode())
         return digest.hexdigest()
 
+    @cached_property
+    def secret(self) -> str:
+        """Only someone who holds every case can know it. The `digest` stands in a simulated model's manifest."""
+        return hashlib.sha256(b"".join(case.content for case in self.cases)).hexdigest()
+
     def offer(self, name: str) -> DomainOffer:
         """All that an approved offer could say. The site's terms decide how much of it leaves."""
         classes = dict(sorted(Counter(case.label for case in self.cases if case.split == "train").items()))
