@@ -113,9 +113,17 @@ def test_f_tells_true_labels_from_random_ones_with_noise_too(seed, classes, limi
 )
 def test_swapped_and_rotated_labels_show_in_the_means_and_other_looks_do_not(looks, is_reversed, limit):
     earlier = Estimate(statistics_of([draw([80] * 4, seed=0, apart=1)], 4, limit))
-    agreement = Agreement.of(summary_of(draw([80] * 4, 1, 1, looks), 4, limit, seed=5), earlier)
+    agreement = Agreement.of(Statistics(summary=summary_of(draw([80] * 4, 1, 1, looks), 4, limit, seed=5)), earlier)
     assert (agreement.reversed_pair() is not None) == is_reversed
     assert agreement.is_confirmed() or looks != [0, 1, 2, 3]
+
+
+def test_a_small_arrivals_projection_shows_its_agreement_more_precisely_than_its_summary():
+    first, arrival = statistics_of([draw([80] * 2, seed=0, apart=1), draw([12] * 2, seed=1, apart=1)], 2, LIMIT)
+    by_both, by_summary = (
+        Agreement.of(each, Estimate([first])) for each in (arrival, Statistics(summary=arrival.summary))
+    )
+    assert by_both.is_confirmed() and by_both.errors < 0.9 * by_summary.errors
 
 
 @pytest.mark.parametrize("limit", [math.inf, LIMIT])

@@ -130,7 +130,7 @@ def _looks_random(domain: DomainRef, contributions: Contributions) -> str | None
 
 
 def _looks_swapped(roster: Roster, domain: DomainRef, everyone: Contributions, others: Contributions) -> str | None:
-    pair = Agreement.of(everyone[domain].summary, estimate_of(others)).reversed_pair() if others else None
+    pair = Agreement.of(everyone[domain].statistics, estimate_of(others)).reversed_pair() if others else None
     if pair is None:
         return None
     first, second = (roster.study.labels[label].name for label in pair)
@@ -142,8 +142,9 @@ def _looks_swapped(roster: Roster, domain: DomainRef, everyone: Contributions, o
 
 def is_in_doubt(domain: DomainRef, published: Candidate, candidate: Candidate) -> bool:
     """Whether `domain` weighs much in classes that `published` has, and is not shown to mean the same by them."""
-    summary = candidate.contributions[domain].summary
-    agreement = Agreement.of(summary, estimate_of(published.contributions))
+    arrival = candidate.contributions[domain]
+    summary = arrival.summary
+    agreement = Agreement.of(arrival.statistics, estimate_of(published.contributions))
     shared = agreement.pairs.unique().numpy()
     earlier = cases_by_label(published.contributions.values())[shared]
     is_weighty = np.any(summary.cases[shared] >= _WEIGHTY_SHARE * (summary.cases[shared] + earlier))

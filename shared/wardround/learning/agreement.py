@@ -12,12 +12,14 @@ from torch import Tensor
 from wardround.learning.estimate import Estimate
 from wardround.learning.judging import USUAL_SHARPNESS
 from wardround.model.prototypes import Head
-from wardround.protocol.replies import Summary
+from wardround.protocol.replies import Projection, Summary
+from wardround.protocol.tasks import Statistics
 
 # Labels dealt at random give an F of about 1, and seldom this much.
 _CLEARLY_NOT_CHANCE = 4.0
 # With less than this to expect, a true domain could not be told from a random one.
 _MIN_EXPECTED_F = 5.0
+_MIN_EXPECTED_NOISY_F = 8.0
 _MIN_SHARE_OF_EXPECTED = 0.15
 _REVERSED_SLOPE = -0.2
 _CHANCE_OF_A_FALSE_REVERSAL = 0.002
@@ -30,6 +32,7 @@ class Separation:
 
     f: float
     power: float
+    is_noisy: bool = False
 
     @classmethod
     def of(cls, summary: Summary) -> Self:
@@ -38,7 +41,8 @@ class Separation:
             return cls(f=1.0, power=0.0)
         shares = summary.patients / patients
         f = 1 + summary.between / summary.within * (patients - 1) / (classes - 1)
-        return cls(f, power=patients * float(1 - shares @ shares) / (classes - 1))
+        power = patients * float(1 - shares @ shares) / (classes - 1)
+        return cls(f, power, is_noisy=not summary.is_exact)
 
     def expected_f(self, others: Sequence[Self]) -> float:
         """What F would be if the classes lay as far apart here as they do at the `others`."""
@@ -48,7 +52,8 @@ class Separation:
     def looks_random(self, others: Sequence[Self]) -> bool:
         expected = self.expected_f(others)
         least = min(_CLEARLY_NOT_CHANCE, 1 + _MIN_SHARE_OF_EXPECTED * (expected - 1))
-        return expected >= _MIN_EXPECTED_F and self.f < least
+        can_tell = expected >= (_MIN_EXPECTED_NOISY_F if self.is_noisy else _MIN_EXPECTED_F)
+        return can_tell and self.f < least
 
 
 @dataclass(frozen=True)
@@ -63,18 +68,18 @@ class Agreement:
     errors: Tensor
 
     @classmethod
-    def of(cls, arrival: Summary, others: Estimate) -> Self:
-        shared = (torch.tensor(arrival.patients)[others.label_ids] > 0).nonzero().flatten()
+    def of(cls, arrival: Statistics, others: Estimate) -> Self:
+        patients = torch.tensor(arrival.summary.patients)
+        shared = (patients[others.label_ids] > 0).nonzero().flatten()
         first, second = torch.combinations(shared).T
         pairs = torch.stack([others.label_ids[first], others.label_ids[second]], dim=1)
         gaps = others.means[first] - others.means[second]
         axes = torch.linalg.solve(others.total, gaps, left=False)
         axes = axes / (axes * gaps).sum(dim=1, keepdim=True).clamp(min=1e-12)
-        means, own_axes = (torch.tensor(each).double() @ others.span.T for each in (arrival.means, arrival.axes))
-        slopes = (axes * (means[pairs[:, 0]] - means[pairs[:, 1]])).sum(dim=1)
+        slopes, noise = _least_noisy_gaps(arrival, pairs, axes @ others.span)
+        own_axes = torch.tensor(arrival.summary.axes).double() @ others.span.T
         spread = torch.maximum((axes @ others.total * axes).sum(dim=1), (axes @ own_axes.T).square().sum(dim=1))
-        sampling = spread * (1 / torch.tensor(arrival.patients)[pairs]).sum(dim=1)
-        noise = axes.square().sum(dim=1) * torch.tensor(arrival.deviations)[pairs].square().sum(dim=1)
+        sampling = spread * (1 / patients[pairs]).sum(dim=1)
         return cls(pairs, slopes, (sampling + noise).sqrt().clamp(min=1e-12))
 
     def reversed_pair(self) -> tuple[int, int] | None:
@@ -91,6 +96,26 @@ class Agreement:
         weights = self.errors**-2
         pairs_of_a_class = len(self.pairs.unique()) / 2
         return bool(weights @ self.slopes / (weights.sum() * pairs_of_a_class).sqrt() > 1)
+
+
+def _gaps(release: Summary | Projection, pairs: Tensor, directions: Tensor) -> tuple[Tensor, Tensor]:
+    """How far each pair's means lie apart along its direction [pairs, width], and the variance of that noise."""
+    means, deviations = torch.tensor(release.means).double(), torch.tensor(release.deviations).double()
+    gaps = (directions * (means[pairs[:, 0]] - means[pairs[:, 1]])).sum(dim=1)
+    return gaps, directions.square().sum(dim=1) * deviations[pairs].square().sum(dim=1)
+
+
+def _least_noisy_gaps(arrival: Statistics, pairs: Tensor, directions: Tensor) -> tuple[Tensor, Tensor]:
+    """As `_gaps`. A projection shows most of each direction [pairs, features], with far less noise than a summary."""
+    gaps, noise = _gaps(arrival.summary, pairs, directions)
+    if arrival.projection is None:
+        return gaps, noise
+    basis = torch.tensor(arrival.projection.basis).double()
+    seen = directions @ torch.linalg.pinv(basis)
+    seen_gaps, seen_noise = _gaps(arrival.projection, pairs, seen)
+    rest_gaps, rest_noise = _gaps(arrival.summary, pairs, directions - seen @ basis)
+    is_better = seen_noise + rest_noise < noise
+    return (seen_gaps + rest_gaps).where(is_better, gaps), noise.minimum(seen_noise + rest_noise)
 
 
 def expected_accuracy(estimate: Estimate, domains: Sequence[int], head: Head, among: Tensor) -> float:
