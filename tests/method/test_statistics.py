@@ -143,3 +143,13 @@ def test_a_small_domain_with_a_look_of_its_own_is_familiar_and_other_things_are_
 def test_balanced_accuracy_skips_classes_with_no_case_and_an_unfamiliar_one_is_wrong():
     answers = np.array([[3, 0, 0, 1], [0, 0, 0, 0], [1, 0, 0, 0]])
     assert (accuracy(answers), balanced_accuracy(answers)) == (60, 37.5)
+
+
+def test_a_small_site_with_other_classes_leaves_the_first_sites_classes_in_the_running():
+    shares = []
+    for seed in range(12):
+        sites = [draw([16, 16, 8, 0, 0], seed, apart=0.2), draw([0, 0, 8, 16, 16], seed + 50, apart=0.2)]
+        head = Estimate(statistics_of(sites, 5, LIMIT, seed)).head(0)
+        answers = head.classify(draw([100] * 5, seed + 100, apart=0.2).embeddings)
+        shares.append(float((answers < 2).float().mean()))
+    assert sum(shares) / len(shares) > 0.33, "two classes of five"

@@ -27,8 +27,12 @@ _SAMPLING_SHARE = 0.004
 _UNSEEN_SHARE = 0.4
 # A domain's class mean strays from the study's by this share of the covariance, however many patients it has.
 _DOMAIN_EFFECT = 0.01
-# Class means are expected to spread by at least this share of the covariance.
-_LEAST_CLASS_SPREAD = 0.3
+# Class means spread by a share of the covariance. It is fitted from this usual one, and is never less than the least.
+_USUAL_CLASS_SPREAD = 0.5
+_LEAST_CLASS_SPREAD = 0.1
+_FITTING_STEPS = 3
+# An offset between domains is believed as far as its noise is less than this share of the covariance.
+_USUAL_OFFSET = 0.3
 _PRIOR_PATIENTS = 20
 _COMPLETING_STEPS = 8
 _NEGLIGIBLE = 1e-7
@@ -194,19 +198,45 @@ class Estimate:
         precisions = identity.new_zeros(len(self.label_ids), *identity.shape)
         pulls = identity.new_zeros(len(self.label_ids), len(identity))
         weights = identity.new_zeros(len(self._classes))
-        for row, known in enumerate(self._known):
+        for row in range(len(self._classes)):
             sampling = self.within * (1 / self.rows.patients[row] + _DOMAIN_EFFECT)
-            precision = torch.linalg.inv(sampling + self.rows.variances[row] * (identity - known.T @ known))
+            precision = torch.linalg.inv(sampling + self._noise(row))
             precisions[self._classes[row]] += precision
             pulls[self._classes[row]] += precision @ self.domain_means[row]
             weights[row] = (precision * self.within).sum()
         means = torch.linalg.solve(precisions, pulls)
-        between = (self.domain_means - means[self._classes]) * (weights / weights.sum()).sqrt()[:, None]
+        offsets = self.domain_means - means[self._classes]
+        usual = _USUAL_OFFSET * self.within
+        for row in self.rows.variances[: len(offsets)].nonzero().flatten().tolist():
+            offsets[row] = usual @ torch.linalg.solve(usual + self._noise(row), offsets[row])
+        between = offsets * (weights / weights.sum()).sqrt()[:, None]
         total = self.within + between.T @ between
-        inverse = torch.linalg.inv(total)
-        apart = (means @ inverse * means).sum(dim=1) - (torch.linalg.inv(precisions) * inverse).sum(dim=(1, 2))
-        class_spread = max(float(apart.median()) / len(total), _LEAST_CLASS_SPREAD)
-        return torch.linalg.solve(precisions + inverse / class_spread, pulls), total
+        return _shrunk(means, torch.linalg.inv(precisions), total), total
+
+    def _noise(self, row: int) -> Tensor:
+        """The covariance of the noise that is left in a domain's class mean."""
+        known = self._known[row]
+        return self.rows.variances[row] * (torch.eye(len(self.span)) - known.T @ known)
+
+
+def _shrunk(means: Tensor, errors: Tensor, covariance: Tensor) -> Tensor:
+    """`means` [classes, dimensions] move towards their middle, as far as their `errors` [classes, dim, dim] are large.
+
+    The middle is fitted, since the centre of noisy releases lies far from all cases.
+    """
+
+    def fitted(spread: float) -> tuple[Tensor, Tensor, Tensor]:
+        weights = torch.linalg.inv(errors + spread * covariance)
+        middle = torch.linalg.solve(weights.sum(dim=0), torch.einsum("cij,cj->i", weights, means))
+        return weights, middle, torch.einsum("cij,cj->ci", weights, means - middle)
+
+    spread = _USUAL_CLASS_SPREAD
+    for _step in range(_FITTING_STEPS):
+        weights, _, pulls = fitted(spread)
+        seen_over_expected = float((pulls @ covariance * pulls).sum() / (weights * covariance).sum())
+        spread = max(spread * seen_over_expected, _LEAST_CLASS_SPREAD)
+    _, middle, pulls = fitted(spread)
+    return middle + spread * pulls @ covariance
 
 
 def _pooled_axes(statistics: Sequence[Statistics], sampling: Tensor) -> tuple[Tensor, Tensor]:
