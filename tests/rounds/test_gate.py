@@ -1,5 +1,7 @@
 """An arrival that would do harm is held back, whoever is there to judge it, and an honest one gets in."""
 
+import re
+
 import pytest
 
 from tests.rounds.federation import Altered, offline, simulation_of, write_site, write_study
@@ -47,7 +49,7 @@ def test_one_wrong_class_is_held_back_by_judges_or_else_by_their_statistics(tmp_
     _, judged = simulation.run()
     _, unjudged = simulation.run(without_a(simulation), "offline")
     assert (judged.manifest.verdict.accepted, unjudged.manifest.verdict.accepted) == (False, False)
-    assert "does clear harm at earlier sites" in judged.manifest.verdict.reason
+    assert re.match("It does clear harm at earlier sites|It would do harm at a/a", judged.manifest.verdict.reason)
     assert "It would do harm at a/a" in unjudged.manifest.verdict.reason
 
 

@@ -21,6 +21,9 @@ from wardround_server.rounds.roster import Roster
 
 MIN_JUDGES = 10
 MAX_EXPECTED_LOSS = 0.1
+# Fewer judges than this can miss even a gross loss.
+_ENOUGH_JUDGES = 50
+_GROSS_LOSS = 0.25
 # An arrival with less of every class than this cannot move the model far.
 _WEIGHTY_SHARE = 0.25
 
@@ -64,20 +67,20 @@ def judge(roster: Roster, published: Candidate, candidate: Candidate, max_forget
 
 
 def stand_in(roster: Roster, published: Candidate, candidate: Candidate, judged: Finding) -> Finding:
-    """Speaks for the domains that could not judge, by what they sent before. So it does for a replaced release."""
+    """Speaks for the domains that could not judge, or have too few judges, and for a replaced release."""
     heard = set(candidate.judges(roster.earlier)) - set(roster.absent)
-    unheard = [domain for domain in published.contributions if domain not in heard and _stays(roster, domain)]
+    staying = [domain for domain in published.contributions if _stays(roster, domain)]
+    unheard = [domain for domain in staying if domain not in heard]
+    judges = judged.comparison.patients if judged.comparison else 0
+    weakly_heard = [domain for domain in staying if domain in heard and judges < _ENOUGH_JUDGES]
+    harm = _expected_harm(published, candidate, unheard, MAX_EXPECTED_LOSS)
+    harm = harm or _expected_harm(published, candidate, weakly_heard, _GROSS_LOSS)
+    if harm:
+        return Finding(False, harm, judged.comparison)
     if not unheard:
         return judged
     names = _listed([domain.id for domain in unheard])
-    before, after = _expected_accuracies(published, candidate, unheard)
-    if before - after > MAX_EXPECTED_LOSS:
-        reason = (
-            f"It would do harm at {names}: going by the statistics sent earlier, the share of those patients who get "
-            f"the right label would fall from {before:.0%} to {after:.0%}."
-        )
-        return Finding(False, reason, judged.comparison)
-    if judged.comparison is None or judged.comparison.patients < MIN_JUDGES:
+    if judges < MIN_JUDGES:
         for domain in roster.arrivals:
             if is_in_doubt(domain, published, candidate):
                 reason = (
@@ -149,6 +152,18 @@ def is_in_doubt(domain: DomainRef, published: Candidate, candidate: Candidate) -
     earlier = cases_by_label(published.contributions.values())[shared]
     is_weighty = np.any(summary.cases[shared] >= _WEIGHTY_SHARE * (summary.cases[shared] + earlier))
     return bool(is_weighty) and not agreement.is_confirmed()
+
+
+def _expected_harm(published: Candidate, candidate: Candidate, domains: Sequence[DomainRef], most: float) -> str | None:
+    if not domains:
+        return None
+    before, after = _expected_accuracies(published, candidate, domains)
+    if before - after <= most:
+        return None
+    return (
+        f"It would do harm at {_listed([domain.id for domain in domains])}: going by the statistics sent earlier, the "
+        f"share of those patients who get the right label would fall from {before:.0%} to {after:.0%}."
+    )
 
 
 def _expected_accuracies(published: Candidate, candidate: Candidate, unheard: Sequence[DomainRef]) -> list[float]:
