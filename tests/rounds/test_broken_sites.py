@@ -74,7 +74,9 @@ def test_a_ruinous_b_within_the_bound_is_not_published(simulation):
         return np.random.default_rng(0).normal(0, 0.05, u.shape).astype(np.float16)
 
     first, second, _ = simulation.run(faulty(simulation, 2, "factors", "u_columns", noise), "ruinous")
-    assert figures(second.manifest.domains)["accuracy"] == figures(first.manifest.domains)["accuracy"] == 100
+    assert second.manifest.verdict.candidate == "statistics"
+    for result in (*first.manifest.domains, *second.manifest.domains):
+        assert np.trace(result.confusion) == np.sum(result.confusion) >= 8
 
 
 def test_nobody_trains_a_b_that_nobody_could_judge(tmp_path, tiny_backbone):

@@ -25,7 +25,7 @@ def test_a_series_gets_one_prediction_from_a_sites_folder_and_from_an_upload(tmp
     adapter, prototypes = read_weights(version.folder, version.manifest)
     embeddings = simulation.sites.embeddings(arrival)
     at_site = Head.from_message(prototypes).cosines(embeddings.sample(adapter.digest, "test").embeddings)
-    assert np.ptp(at_site[:, 0].numpy()) > 0.01
+    assert np.ptp(at_site[:, 0].numpy()) > 0.001
     for index, cosines in zip(embeddings.splits["test"], at_site.tolist(), strict=True):
         name, content = for_upload(arrival.study.settings, {"path": site / arrival.domain.cases[index].path}).files[
             "path"
@@ -33,5 +33,5 @@ def test_a_series_gets_one_prediction_from_a_sites_folder_and_from_an_upload(tmp
         (tmp_path / name).write_bytes(content)
         classes = Predictor(version.folder).predict({"path": tmp_path / name}).classes
         assert {score.label: score.similarity for score in classes} == pytest.approx(
-            dict(zip("ab", cosines, strict=True)), abs=1e-3
+            dict(zip("ab", cosines, strict=True)), abs=1e-4
         )

@@ -129,7 +129,8 @@ def test_what_a_crash_left_is_deleted_and_what_another_process_uses_is_not(resta
         (left / "file").write_bytes(b"pixels")
     (half_written := next((tmp_path / "state" / "models").iterdir()) / ".partial-1").mkdir()
     with restart() as client:
-        assert not left_behind(client) and not half_written.exists()
+        assert not left_behind(client)
+        wait_for(lambda: not half_written.exists(), "the half-written version to go")
         in_use = client.service.uploads.new_folder()
         with another_process(client):
             assert left_behind(client) == [in_use]
