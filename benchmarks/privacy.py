@@ -73,9 +73,10 @@ def plot(points: Sequence[dict], path: Path) -> None:
         accuracies = [each["methods"][OURS]["balanced_accuracy"] for each in shown]
         axes.plot(exposures, accuracies, marker="o", label=title)
         for point, place in zip(shown, zip(exposures, accuracies, strict=True), strict=True):
-            axes.annotate(point["name"], place, xytext=(4, -10), textcoords="offset points", fontsize="small")
+            offset, side = ((-4, 4), "right") if is_proven else ((4, -10), "left")
+            axes.annotate(point["name"], place, xytext=offset, textcoords="offset points", ha=side, fontsize="small")
     axes.set(xlabel="Membership AUC in the worst band (0.5 is a guess)", ylabel="Balanced accuracy (%)")
-    axes.margins(0.1)
+    axes.margins(0.14)
     axes.legend(frameon=False)
     axes.spines[["top", "right"]].set_visible(False)
     figure.savefig(path, dpi=120)
