@@ -69,7 +69,8 @@ def judge(roster: Roster, published: Candidate, candidate: Candidate, max_forget
 def stand_in(roster: Roster, published: Candidate, candidate: Candidate, judged: Finding) -> Finding:
     """Speaks for the domains that could not judge, or have too few judges, and for a replaced release."""
     heard = set(candidate.judges(roster.earlier)) - set(roster.absent)
-    staying = [domain for domain in published.contributions if _stays(roster, domain)]
+    in_round = {domain.id for domain in roster.everyone}
+    staying = [domain for domain in published.contributions if domain.id in in_round]
     unheard = [domain for domain in staying if domain not in heard]
     judges = judged.comparison.patients if judged.comparison else 0
     weakly_heard = [domain for domain in staying if domain in heard and judges < _ENOUGH_JUDGES]
@@ -166,9 +167,9 @@ def _expected_harm(published: Candidate, candidate: Candidate, domains: Sequence
     )
 
 
-def _expected_accuracies(published: Candidate, candidate: Candidate, unheard: Sequence[DomainRef]) -> list[float]:
-    """Of the `unheard` domains' patients as they were sent, under each of the two."""
-    then = [published.contributions[domain].statistics for domain in unheard]
+def _expected_accuracies(published: Candidate, candidate: Candidate, domains: Sequence[DomainRef]) -> list[float]:
+    """Of these `domains`' patients as they were sent, under each of the two."""
+    then = [published.contributions[domain].statistics for domain in domains]
     rest = [each.statistics for each in candidate.contributions.values()]
     rest = [each for each in rest if not any(np.array_equal(each.summary.means, old.summary.means) for old in then)]
     estimate, places = Estimate([*then, *rest]), range(len(then))
@@ -179,10 +180,6 @@ def _returning(roster: Roster, published: Candidate) -> list[DomainRef]:
     """The arrivals that replace a release of the same name."""
     held = {domain.id for domain in published.contributions}
     return [domain for domain in roster.arrivals if domain.id in held]
-
-
-def _stays(roster: Roster, domain: DomainRef) -> bool:
-    return domain.id in {each.id for each in roster.everyone}
 
 
 def _listed(names: Sequence[str]) -> str:

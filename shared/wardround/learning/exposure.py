@@ -51,9 +51,6 @@ class Protection:
         return cls(brentq(excess, 1e-4, 100) ** 2, proven=True)
 
 
-EXACT = Protection(math.inf)
-
-
 def auc_at(exposure: float) -> float:
     return float(ndtr(math.sqrt(exposure / 2)))
 
