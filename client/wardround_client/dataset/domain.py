@@ -41,6 +41,7 @@ class Domain:
         self.left_out = found.left_out
         self.refusal = found.refusal
         self.cache = loader.cache
+        self._traits = [label_key(name) for name in listing.traits]
         self._names = {label.id: label_key(label.name) for label in labels}
 
     @cached_property
@@ -55,6 +56,14 @@ class Domain:
     def secret(self) -> str:
         """Only someone who holds every case can know it. The `digest` stands in a simulated model's manifest."""
         return hashlib.sha256(b"".join(case.content for case in self.cases)).hexdigest()
+
+    def column(self, name: str) -> list[str]:
+        """Each case's cell in a column that the listing carried. It is empty where the folder has none.
+
+        The `digest` leaves these out, so that a site can add or correct them without a second release.
+        """
+        place = self._traits.index(label_key(name))
+        return [case.traits[place] if case.traits else "" for case in self.cases]
 
     def offer(self, name: str) -> DomainOffer:
         """All that an approved offer could say. The site's terms decide how much of it leaves."""

@@ -21,6 +21,7 @@ class Case:
     path: str
     entry: bytes  # names its pixels in the cache
     content: bytes  # a SHA-256 of each input's pixels, end to end
+    traits: tuple[str, ...] = ()  # its row's, or none in class folders
 
     @property
     def images(self) -> list[bytes]:

@@ -65,7 +65,7 @@ class Survey:
 def survey(
     listing: Listing, loader: Loader, labels: Sequence[Label], on_row: Callable[[int], None], patients_per_class: int
 ) -> Survey:
-    problems: list[Problem] = []
+    problems = [_no_column(name) for name in listing.lacking]
     cases, given = _load(listing, loader, labels, on_row, problems)
     names = {label.id: label.name for label in labels}
     cases = _without_leaks(cases, settle_splits(cases, given), _conflicts(cases), names, problems)
@@ -145,7 +145,8 @@ def _load(
             patient = label_key(loaded.patient_id or "")
         own = patient or loaded.path
         split = row.split or split_by_hash(own)
-        cases.append(Case(ids[label_key(row.label)], own, split, row.number, loaded.path, loaded.entry, loaded.content))
+        label = ids[label_key(row.label)]
+        cases.append(Case(label, own, split, row.number, loaded.path, loaded.entry, loaded.content, row.traits))
         if not patient:
             nameless.append(cases[-1])
     if nameless:
@@ -188,6 +189,12 @@ def _try_load(loader: Loader, row: Row, problems: list[Problem]) -> Loaded | Non
     remedy = "Look at it with `wardround inspect`, if that is a surprise."
     problems += (Problem("image_note", row.number, loaded.path, note, remedy) for note in loaded.notes)
     return loaded
+
+
+def _no_column(name: str) -> Problem:
+    cause = f'The folder has no column "{name}", so its cases count as unknown in results by {name}.'
+    remedy = f'Add it to the sheet, or say in {SETTINGS_FILE}, under [subgroups]: "{name}".column = "YOUR NAME".'
+    return Problem("no_subgroup_column", None, None, cause, remedy)
 
 
 def _no_patient(cases: list[Case]) -> Problem:

@@ -34,11 +34,17 @@ class Listing:
         self._classes = [] if sheet else class_folders(folder)
         self._examinations: Examinations | None = None
         self.expect(study.labels)
+        self.carry(())
 
     def expect(self, labels: Sequence[NewLabel]) -> None:
         """The study's labels tell whether "1.0" is "1", and whether "NA" is a class or an empty cell."""
         self._known = {key for label in labels for key in label.keys}
         self._by_number = {as_whole_number(key): label.name for label in labels for key in label.keys}
+
+    def carry(self, columns: Sequence[str]) -> None:
+        """Has each row bring its cells in these other `columns`. The folder is `lacking` some of them."""
+        self.traits = tuple(columns)
+        self.lacking = self.sheet.carry(columns) if self.sheet else list(columns)
 
     def typed_rows(self) -> Iterator[Row | Problem]:
         return self.sheet.rows(self.folder) if self.sheet else class_rows(self.folder, self._classes, self.study)

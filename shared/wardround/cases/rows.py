@@ -38,6 +38,7 @@ class Row:
     paths: tuple[str, ...]  # as typed: one per input, then the mask; none for an input found by `record`
     record: tuple[str, str] | None = None  # a DICOM keyword and its value
     picks: tuple[tuple[str, str], ...] = ()  # its own settings of series rules
+    traits: tuple[str, ...] = ()  # its cell in each of the other columns that were asked for, such as sex
 
     @property
     def shown(self) -> str:

@@ -9,7 +9,7 @@ from typing import Any, Literal
 from pydantic import Field, ValidationError, field_validator, model_validator
 
 from wardround.cases.folder import visible
-from wardround.cases.rows import as_whole_number
+from wardround.cases.rows import NO_VALUE, as_whole_number
 from wardround.cases.tables import decode, read_bytes
 from wardround.errors import InputError
 from wardround.imaging.series_rules import SeriesRule
@@ -27,6 +27,22 @@ _BY_ROW = ("number", "b_value", "echo", "phase", "segment")
 _REMEDY = "Correct the file; docs/reference/folders.md lists every setting."
 
 
+class TraitColumn(Frozen):
+    """What the sheet calls a `column` that the study names, such as sex, and the study's word for its own `values`."""
+
+    column: Text | None = None
+    values: dict[str, Text] = Field(default_factory=dict)
+
+    @cached_property
+    def _by_key(self) -> dict[str, str]:
+        return {label_key(typed): meant for typed, meant in self.values.items()}
+
+    def study_value(self, cell: str) -> str:
+        """Empty where the cell says that it has no value."""
+        key, text = label_key(cell), as_whole_number(cell)
+        return self._by_key.get(key) or self._by_key.get(label_key(text), "" if key in NO_VALUE else text)
+
+
 class DomainSettings(Frozen):
     format: int = SETTINGS_FORMAT
     sheet: Text | Literal[False] | None = None
@@ -35,6 +51,7 @@ class DomainSettings(Frozen):
     paths: dict[str, Text] = Field(default_factory=dict)
     labels: dict[str, Text] = Field(default_factory=dict)
     ignore: frozenset[str] = frozenset()
+    subgroups: dict[str, TraitColumn] = Field(default_factory=dict)
     series: dict[str, SeriesRule] = Field(default_factory=dict)
     # The settings under [series] that name a column, such as "systole.phase": "{ES}".
     row_picks: dict[str, Text] = Field(default_factory=dict)
@@ -55,7 +72,7 @@ class DomainSettings(Frozen):
                 series[owner] = {name: value for name, value in rule.items() if name not in by_row}
         return table | {"series": series, "row_picks": row_picks}
 
-    @field_validator("columns", "paths", "labels", "series")
+    @field_validator("columns", "paths", "labels", "series", "subgroups")
     @classmethod
     def _keys_in_any_case(cls, table: dict[str, Any]) -> dict[str, Any]:
         folded: dict[str, Any] = {}

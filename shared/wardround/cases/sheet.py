@@ -4,7 +4,7 @@ Cells stay text.
 """
 
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from itertools import islice
 from pathlib import Path
@@ -12,7 +12,7 @@ from pathlib import Path
 from wardround.cases.folder import Folder
 from wardround.cases.patterns import filled
 from wardround.cases.rows import NO_VALUE, SPLIT_NAMES, Problem, Row, name_key
-from wardround.cases.settings import PLACEHOLDER, RECORD_KEYWORDS, SETTINGS_FILE, DomainSettings
+from wardround.cases.settings import PLACEHOLDER, RECORD_KEYWORDS, SETTINGS_FILE, DomainSettings, TraitColumn
 from wardround.cases.tables import Table, read_tables
 from wardround.errors import InputError
 from wardround.protocol.labels import label_key
@@ -60,6 +60,7 @@ class Sheet:
         self._inputs = study.inputs
         self._names = self._names_by_role()
         self._header = self._settled(self._find_header())
+        self._traits: list[tuple[int | None, TraitColumn]] = []
 
     @property
     def columns(self) -> dict[str, str]:
@@ -73,10 +74,28 @@ class Sheet:
         for number, cells in header.table.lines():
             if number <= header.number or all(_RULE.fullmatch(_clean(cell)) for cell in cells if cell):
                 continue
-            text = {role: _clean(cells[at]) if at < len(cells) else "" for role, at in header.columns.items()}
+            text = {role: _cell(cells, at) for role, at in header.columns.items()}
             if all(name_key(text[role]) == title for role, title in titles.items()):
                 continue  # Sheets that were pasted together repeat the header.
             yield self._row(number, cells, text, folder)
+
+    def carry(self, names: Sequence[str]) -> list[str]:
+        """From now on, each row has its cells in these columns as its `traits`. Returns those that the sheet lacks."""
+        columns = [self._settings.subgroups.get(label_key(name), TraitColumn()) for name in names]
+        places = [self._place_of(column.column or name) for name, column in zip(names, columns, strict=True)]
+        self._traits = list(zip(places, columns, strict=True))
+        return [name for name, place in zip(names, places, strict=True) if place is None]
+
+    @property
+    def titles(self) -> str:
+        return _titles(self._header)
+
+    def _place_of(self, title: str) -> int | None:
+        found = [at for at, name in enumerate(self._header.names) if name_key(name) == name_key(title) and name]
+        if len(found) > 1:
+            cause = f'In {self.path}, columns {found[0] + 1} and {found[1] + 1} are both called "{title}".'
+            raise InputError("column_ambiguous", cause, "Rename all but one.")
+        return found[0] if found else None
 
     def ignore_labels(self) -> None:
         """Read a label sheet for its cases alone, whatever is wrong with its labels, patients and splits."""
@@ -182,11 +201,10 @@ class Sheet:
         return InputError(error.code, error.cause, error.remedy + hint)
 
     def _no_column(self, header: Header, role: str) -> InputError:
-        present = ", ".join([f'"{name.strip()[:40]}"' for name in header.names if name][:20])
         wanted = self._settings.columns.get(role) or role
         return InputError(
             "column_missing",
-            f'{self.path} has no column "{wanted}". Row {header.number} has {present}.',
+            f'{self.path} has no column "{wanted}". Row {header.number} has {_titles(header)}.',
             f'Give it a header with that name, or say under [columns] in {SETTINGS_FILE}: {role} = "YOUR NAME".',
         )
 
@@ -209,6 +227,7 @@ class Sheet:
             paths=tuple(filter(None, paths)),
             record=next(records, None),
             picks=tuple((name, filled(pattern, text)) for name, pattern in self._settings.row_picks.items()),
+            traits=tuple(column.study_value(_cell(cells, at)) for at, column in self._traits),
         )
 
     def _is_remark(self, cells: list[str], text: dict[str, str]) -> bool:
@@ -243,6 +262,14 @@ class Sheet:
         if split and split not in NO_VALUE and name_key(split) not in SPLIT_NAMES:
             return f'The split is "{text["split"][:60]}".', "Write train, val or test, or leave it empty."
         return None
+
+
+def _titles(header: Header) -> str:
+    return ", ".join([f'"{name.strip()[:40]}"' for name in header.names if name][:20])
+
+
+def _cell(cells: list[str], at: int | None) -> str:
+    return _clean(cells[at]) if at is not None and at < len(cells) else ""
 
 
 def _likeness(header: Header) -> tuple[int, int]:
