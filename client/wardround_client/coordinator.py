@@ -21,7 +21,7 @@ from wardround.rest.connection import Connection, trusting
 from wardround_client.consent import proposal as consent
 from wardround_client.consent.sent_messages import departure
 from wardround_client.consent.terms import Terms
-from wardround_client.state import Membership, NodeKey, Offered, SiteState
+from wardround_client.state import Addition, Membership, NodeKey, Offered, SiteState
 
 if TYPE_CHECKING:
     from wardround_client.dataset.domain import Domain
@@ -87,7 +87,15 @@ def domain_name(site: SiteState, study: str, folder: Path, given: str | None) ->
     return name
 
 
-def offer(site: SiteState, study: str, name: str, folder: Path, domain: "Domain", report: Report = log.info) -> Offered:
+def offer(
+    site: SiteState,
+    study: str,
+    name: str,
+    folder: Path,
+    domain: "Domain",
+    report: Report = log.info,
+    addition: Addition | None = None,
+) -> Offered:
     """Offers the `domain` that was read from `folder`.
 
     An approval lasts while the cases are the same. Without one, only the name is sent.
@@ -103,6 +111,7 @@ def offer(site: SiteState, study: str, name: str, folder: Path, domain: "Domain"
         pixels=domain.cache.directory.name,
         policy=earlier.policy if earlier else None,
         terms=terms,
+        addition=addition or (earlier.addition if earlier else None),
     )
     with site.changing_offers():
         site.record(offered)

@@ -12,6 +12,7 @@ from wardround.protocol.replies import Progress
 from wardround.protocol.results import Manifest
 from wardround_client import coordinator
 from wardround_client.dataset.domain import open_domain
+from wardround_client.history import history_of
 from wardround_client.state import Offered, SiteState
 from wardround_client.work.own_model import own_model
 from wardround_client.work.worker import Worker
@@ -34,7 +35,9 @@ def make_own_model(
     with tempfile.TemporaryDirectory(dir=site.root) as scratch:
         published = Path(scratch) / "published"
         coordinator.download_published(site, offered.study, published)
-        domain = open_domain(offered.folder, study.settings, study.labels, site.cache, report_reading)
+        domain = open_domain(
+            offered.folder, study.settings, study.labels, site.cache, report_reading, history=history_of(site, offered)
+        )
         # The plain hash of the cases stays out of the manifest.
         ref = DomainRef(site=site.membership().site, name=offered.name, digest=site.keyed(domain.digest)[0])
         embeddings = Worker(site.root, site.find_folder).embeddings_of(study, offered.name, domain, on_progress)

@@ -11,6 +11,7 @@ from typing import TypeVar
 from cryptography.hazmat.primitives import serialization
 from cryptography.hazmat.primitives.asymmetric import ec
 from filelock import FileLock
+from pydantic import Field
 
 from wardround.errors import InputError
 from wardround.files import PARTIAL, write_atomically
@@ -35,6 +36,13 @@ class Membership(Address):
     digest_key: str
 
 
+class Addition(Frozen):
+    """Marks an offer as added `to` a domain. It has only these `images` of its folder, by their keyed hashes."""
+
+    to: Name
+    images: tuple[str, ...]
+
+
 class Offered(Frozen):
     """`terms` is None while the domain waits for approval. `policy` is the one that it was last approved under."""
 
@@ -45,6 +53,12 @@ class Offered(Frozen):
     pixels: str
     policy: Policy | None = None
     terms: Terms | None = None
+    addition: Addition | None = Field(default=None, exclude_if=lambda addition: addition is None)
+
+    @property
+    def names(self) -> tuple[str, ...]:
+        """Its own, and that of the domain which it is added to."""
+        return (self.name, self.addition.to) if self.addition else (self.name,)
 
 
 class _Approvals(Frozen):
@@ -144,9 +158,11 @@ class SiteState:
         return open_ledger(self.root / LEDGER_FILE, writing)
 
     def policy_for(self, offered: Offered | None) -> Policy:
-        """A domain keeps its own policy, and a new one starts from the last that the site approved."""
+        """A domain keeps its own policy, and an addition starts from its domain's. Any other starts from the last."""
         if offered and offered.policy:
             return offered.policy
+        if offered and offered.addition:
+            return self.find_policy(offered.study, offered.addition.to)
         return self._approvals().policy.for_a_new_domain()
 
     def has_forgotten(self, recorded: set[str]) -> bool:

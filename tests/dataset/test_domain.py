@@ -10,7 +10,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from PIL import Image
 
-from tests.dataset.folders import HEADER, NAMES, STUDY, Site, kinds, write_image
+from tests.dataset.folders import NAMES, STUDY, Site, kinds, write_image
 from wardround.errors import Cancelled, InputError
 from wardround_client.dataset import loader
 from wardround_client.dataset.domain import label_names
@@ -166,15 +166,6 @@ def test_no_usable_class_or_no_folder(site):
 def test_repeated_images_and_patients(site, row, seed, expected, usable):
     report = site.add(*row, seed=seed).save().check()
     assert (kinds(report), report["usable"]) == (expected, usable)
-
-
-def test_splits_by_hash_stay_when_rows_are_added(empty_site):
-    for index in range(200):
-        empty_site.add(NAMES[index % 2], f"p{index // 2}", "")
-    everyone = {case.path: case.split for case in empty_site.save(HEADER[:3]).open().cases}
-    assert 0.1 < list(everyone.values()).count("test") / 200 < 0.3
-    del empty_site.rows[::3]
-    assert {case.path: case.split for case in empty_site.save().open().cases}.items() < everyone.items()
 
 
 @given(

@@ -97,8 +97,8 @@ def test_a_site_can_withdraw_on_a_full_disk(approved):
 def test_a_damaged_or_newer_ledger_is_refused_and_nothing_leaves(approved):
     path = approved.state.root / "ledger.db"
     with closing(sqlite3.connect(path)) as database:
-        database.execute("PRAGMA user_version = 3")
-    assert "format 3" in approved.run("log", status=1).text
+        database.execute("PRAGMA user_version = 4")
+    assert "format 4" in approved.run("log", status=1).text
     path.write_bytes(b"no database" * 100)
     assert "backup" in approved.run("log", status=2).text
     task = approved.task(summarise())

@@ -34,6 +34,7 @@ from wardround_client.consent.account import set_noise_key
 from wardround_client.consent.policy import Policy
 from wardround_client.consent.proposal import Accepted, propose
 from wardround_client.dataset.domain import Domain, label_names, label_refusal, open_domain
+from wardround_client.history import history_of
 
 _ANOTHER_STATE = "Name a new folder with --state, or leave --state out."
 _ACCEPTED = Accepted(subtraction=True, exposure=True, whole_network=True)
@@ -160,7 +161,7 @@ class Demo:
         if self.data.labels_grow:
             self.client.add_labels(study.name, label_names(folder, study, self.client.labels(study.name)))
         pinned = coordinator.fetch_study(site, study.name)
-        domain = open_domain(folder, study, pinned.labels, site.cache)
+        domain = open_domain(folder, study, pinned.labels, site.cache, history=history_of(site))
         offered = coordinator.offer(site, study.name, name, folder, domain)
         set_noise_key(site.root, noise_key_of(study))
         coordinator.approve(site, propose(site, offered, pinned, domain, self.policy), _ACCEPTED)

@@ -17,7 +17,9 @@ from wardround_cli.terminal import AsJson, note, print_json, print_table, say
 
 if TYPE_CHECKING:
     from wardround.cases.rows import Problem
+    from wardround.protocol.study import Study
     from wardround_client.dataset.review import Review
+    from wardround_client.state import SiteState
 
 SHOWN_PER_KIND = 10
 _SPLITS = ("train", "val", "test")
@@ -26,7 +28,11 @@ _SPLITS = ("train", "val", "test")
 def check(
     folder: Annotated[Path, typer.Argument(metavar="DIR", help="A label sheet and images, or class folders.")],
     study: Annotated[
-        Path | None, typer.Option(metavar="FILE", help="Default: study.toml in DIR or its parent.")
+        str | None,
+        typer.Option(
+            metavar="FILE|NAME",
+            help="A study file, or the name of a study at the coordinator.", show_default="study.toml in DIR or its parent",
+        ),
     ] = None,
     contact_sheet: Annotated[
         Path | None, typer.Option(metavar="FILE", help="Where to save the PNG. Default: in the state folder.")
@@ -53,22 +59,40 @@ def check(
         raise found.refusal
 
 
-def _review(folder: Path, study_file: Path | None, state: Path) -> "Review":
+def _study(folder: Path, given: str | None, site: "SiteState") -> "Study":
     from wardround.protocol.study import read_study
-    from wardround_cli.bars import Bars
     from wardround_cli.simulation.data_folder import default_study, find_study_file
-    from wardround_client.dataset.review import review
 
-    study_file = study_file or find_study_file(folder, Path(os.path.normpath(folder.absolute())).parent)
-    if study_file:
-        study = read_study(study_file)
-    else:
+    if given is None:
+        beside = find_study_file(folder, Path(os.path.normpath(folder.absolute())).parent)
+        if beside:
+            return read_study(beside)
         study, defaults = default_study(folder, folder)
         note(defaults)
+        return study
+    if os.path.isfile(given) or "/" in given or given.lower().endswith(".toml"):  # noqa: PTH113 (it never raises)
+        return read_study(Path(given))
+    if not site.has_joined():
+        cause = f"There is no file {given}, and {site.root} holds no site that could ask for a study of that name."
+        raise InputError("study_missing", cause, "Name a study file, or run `wardround site join` first.")
+    from wardround_client.coordinator import fetch_study
+
+    return fetch_study(site, given).as_declared()
+
+
+def _review(folder: Path, given: str | None, state: Path) -> "Review":
+    from wardround_cli.bars import Bars
+    from wardround_client.dataset.review import review
+    from wardround_client.history import history_of
+    from wardround_client.state import SiteState
+
+    site = SiteState(state)
+    study = _study(folder, given, site)
     with suppress(OSError):  # The cache says why it cannot be written.
         state.mkdir(mode=0o700, parents=True)
     with Bars("Check") as bars:
-        return review(folder, study, state / "cache", partial(bars.advance_domain, folder.resolve().name, "reading"))
+        on_progress = partial(bars.advance_domain, folder.resolve().name, "reading")
+        return review(folder, study, state / "cache", on_progress, history_of(site))
 
 
 def _save_contact_sheet(found: "Review", path: Path) -> Path | None:
@@ -116,7 +140,8 @@ def _print(found: "Review", picture: Path | None) -> None:
     else:
         say("Read one folder per class.")
     if sheet and "split" not in sheet.columns:
-        say("It has no split column, so about one patient in five is held out for testing.")
+        share = found.listing.settings.test_share
+        say(f"It has no split column, so about {share:.0%} of each class's patients are held out for testing.")
     _print_problems(found.problems)
     if domain.cases:
         say("")

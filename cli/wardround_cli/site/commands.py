@@ -6,6 +6,7 @@ import threading
 from collections import Counter
 from contextlib import ExitStack
 from dataclasses import asdict
+from functools import partial
 from operator import itemgetter
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
@@ -13,7 +14,16 @@ from typing import TYPE_CHECKING, Annotated, Any
 import typer
 
 from wardround_cli.site import consent
-from wardround_cli.site.options import DEFAULT_STATE, OneDomain, OneStudy, State, is_chosen, joined_site, read_domain
+from wardround_cli.site.options import (
+    DEFAULT_STATE,
+    OneDomain,
+    OneStudy,
+    State,
+    is_chosen,
+    joined_site,
+    read_domain,
+    say_what_is_used,
+)
 from wardround_cli.terminal import AsJson, Columns, plain, print_json, print_rows, print_table, say
 
 if TYPE_CHECKING:
@@ -46,6 +56,10 @@ def add(
     folder: Annotated[Path, typer.Argument(metavar="DIR", help="A labelled folder.")],
     study: Annotated[str, typer.Option(help="The study's name.")],
     name: Annotated[str | None, typer.Option(show_default="the folder's", help="The domain's name.")] = None,
+    to: Annotated[
+        str | None,
+        typer.Option(metavar="DOMAIN", help="Add its new patients, such as corrected cases, to this domain."),
+    ] = None,
     state: State = DEFAULT_STATE,
 ) -> None:
     """Offer a folder to a study. Until you approve its terms, the coordinator learns only the domain's name."""
@@ -54,6 +68,9 @@ def add(
     site = joined_site(state)
     pinned = coordinator.fetch_study(site, study)
     study = pinned.settings.name
+    if to is not None:
+        _add_to(site, pinned, to, folder, name)
+        return
     name = coordinator.domain_name(site, study, folder, name)
     policy = site.policy_for(site.offered(study, name))
     domain = read_domain(site, name, folder, pinned.settings, pinned.labels, policy)
@@ -64,6 +81,22 @@ def add(
         say("Its cases are unchanged, so its approval stands.")
     else:
         say("Only its name was sent. Next, read the terms with `wardround site approve`.")
+
+
+def _add_to(site: "SiteState", study: "StudyState", to: str, folder: Path, name: str | None) -> None:
+    from wardround_cli.bars import Bars
+    from wardround_client.additions import add_to
+
+    if name is not None:
+        raise typer.BadParameter("An addition is named after its domain, so leave this out.", param_hint="--name")
+    with Bars("Data") as bars:
+        offered, domain = add_to(site, study, to, folder, partial(bars.advance_domain, to, "reading"), say)
+    say_what_is_used(offered.name, domain)
+    _print_classes(domain, study)
+    say(
+        f"Offered these patients to {offered.study} as {offered.name}. {to} and its approval stay as they are."
+    )
+    say("Only that name was sent. Next, read the terms with `wardround site approve`.")
 
 
 app.command()(consent.approve)

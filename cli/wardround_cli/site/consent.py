@@ -109,7 +109,7 @@ def withdraw(study: OneStudy = None, name: OneDomain = None, yes: Yes = False, s
     from wardround_client import coordinator
 
     site = joined_site(state)
-    offers = [each for each in site.offers() if is_chosen((each.study, each.name), study, name)]
+    offers = [each for each in site.offers() if any(is_chosen((each.study, own), study, name) for own in each.names)]
     if not offers and not any(is_chosen(each, study, name) for each in site.untold_withdrawals()):
         raise nothing_offered(study, name)
     for each in offers:

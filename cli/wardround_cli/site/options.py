@@ -57,13 +57,19 @@ def read_domain(
     """Reads the folder into the site's cache, and says what is used and what is left out."""
     from wardround_cli.bars import Bars
     from wardround_client.dataset.domain import open_domain
+    from wardround_client.history import history_of
 
+    history = history_of(site, site.offered(study.name, name))
     with Bars("Data") as bars:
         report = partial(bars.advance_domain, name, "reading")
-        domain = open_domain(folder.resolve(), study, labels, site.cache, report, policy.exact_minimum)
+        domain = open_domain(folder.resolve(), study, labels, site.cache, report, policy.exact_minimum, history)
+    say_what_is_used(name, domain)
+    return domain
+
+
+def say_what_is_used(name: str, domain: "Domain") -> None:
     say(f"{name}: {len(domain.cases):,} cases are used, and {domain.left_out:,} left out.")
     for problem in domain.problems[:_PROBLEMS_SHOWN]:
         note(f"  {problem.located} {problem.remedy}")
     if len(domain.problems) > _PROBLEMS_SHOWN:
         note(f"  `wardround site check` lists all {len(domain.problems):,} problems.")
-    return domain

@@ -2,16 +2,19 @@
 
 import json
 import sqlite3
-from collections.abc import Collection, Iterable, Iterator
+from collections.abc import Collection, Iterable, Iterator, Mapping
 from contextlib import closing, contextmanager
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from wardround.errors import InputError
 from wardround.protocol.versions import require_format
 from wardround_client.consent.sent_messages import SentMessage
 from wardround_client.consent.subtraction import Member, Release
 from wardround_client.failures import needing_room
+
+if TYPE_CHECKING:
+    from wardround_client.dataset.splits import EarlierSplit
 
 LEDGER_FILE = "ledger.db"
 # What takes a ledger from each format to the next. A new one has format 0.
@@ -35,6 +38,10 @@ _UPGRADES = (
         "CREATE TABLE statistics (account TEXT, kind TEXT, reply BLOB NOT NULL, PRIMARY KEY (account, kind))",
         "CREATE TABLE exposures (account TEXT, patients TEXT, question TEXT, allowance REAL NOT NULL, "
         "exposure REAL NOT NULL, PRIMARY KEY (account, question))",
+    ),
+    (
+        "CREATE TABLE splits (patient TEXT PRIMARY KEY, split TEXT NOT NULL)",
+        "INSERT OR IGNORE INTO splits SELECT json_extract(value, '$[2]'), 'hash' FROM releases, json_each(members)",
     ),
 )
 LEDGER_FORMAT = len(_UPGRADES)
@@ -107,6 +114,15 @@ class Ledger:
         )
         for other in {release.digest, *overlapping}:
             self._run("INSERT OR IGNORE INTO overlaps VALUES (:a, :b), (:b, :a)", {"a": release.digest, "b": other})
+
+    def splits(self) -> dict[str, "EarlierSplit"]:
+        """The side of each patient who was ever approved, by a keyed hash."""
+        return dict(self._run("SELECT patient, split FROM splits"))
+
+    def keep_splits(self, splits: Mapping[str, "EarlierSplit"]) -> None:
+        """A patient's first stands for good."""
+        for row in splits.items():
+            self._run("INSERT OR IGNORE INTO splits VALUES (?, ?)", row)
 
     def overlapping(self, digest: str) -> list[str]:
         """Empty for a release that was never approved."""

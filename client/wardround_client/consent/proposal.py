@@ -15,6 +15,7 @@ from wardround_client.consent.policy import FEW_PATIENTS, Policy
 from wardround_client.consent.subtraction import Member, Release, fewest_exposed
 from wardround_client.consent.terms import Approval, Terms
 from wardround_client.dataset.domain import Domain
+from wardround_client.history import image_marks, patient_marks
 from wardround_client.state import Offered, SiteState
 from wardround_client.work.holdout import patients_by_class, split_cases
 
@@ -137,7 +138,11 @@ def require_accepted(proposal: Proposal, accepted: Accepted) -> None:
         raise InputError("held_for_subtraction", cause, f"{repeat} --accept-subtraction.")
     if proposal.exposed_again and not (accepted.exposure or accepted.subtraction):
         cause = f"{name} is held, because some of its patients are in an earlier release, and two would pass the limit."
-        raise InputError("held_for_exposure", cause, f"Offer only the new patients. Or: {repeat} --accept-exposure.")
+        raise InputError(
+            "held_for_exposure",
+            cause,
+            f"Add only the new patients: `site add DIR --to DOMAIN`. Or: {repeat} --accept-exposure.",
+        )
     if proposal.is_forgotten and not accepted.exposure:
         cause = f"{name} is held, because the site has lost the record of what was sent before."
         raise InputError("held_for_exposure", cause, f"Restore its state folder. Or: {repeat} --accept-exposure.")
@@ -154,6 +159,7 @@ def approve(site: SiteState, proposal: Proposal, accepted: Accepted, by: str | N
         offered, approval = proposal.offered, _approval(_login() if by is None else by, proposal.risks)
         with site.ledger(writing=True) as ledger:
             ledger.add_release(proposal.release, (each.digest for each in proposal.overlapping))
+            ledger.keep_splits(proposal.release.splits)
             ledger.reopen(offered.study, offered.name)
         site.keep_approval(offered, proposal.terms.model_copy(update={"approval": approval}))
 
@@ -229,17 +235,20 @@ def _require_policy(offered: Offered, terms: Terms, patients: int) -> None:
 
 
 def _release(site: SiteState, offered: Offered, terms: Terms, domain: Domain, splits: dict[str, list[int]]) -> Release:
-    images = site.keyed(*(case.content.hex() for case in domain.cases))
-    patients = site.keyed(*(case.patient for case in domain.cases))
+    images = image_marks(site, domain.cases)
+    patients = patient_marks(site, (case.patient for case in domain.cases))
     members = []
     for split, indices in splits.items():
         for index in indices:
             group = f"class {domain.cases[index].label}" if split == "train" else split
-            members.append(Member(group, images[index][:16], patients[index][:16]))
+            members.append(Member(group, images[index], patients[index]))
     settings = terms.study.settings
     preprocessing = f"{preprocessing_key(settings)} {len(settings.inputs)}"
     account = account_name(terms.study, domain, terms.policy) if terms.is_protected else None
-    return Release(terms.digest, offered.study, offered.name, preprocessing, members, terms.policy.epsilon, account)
+    sides = dict(zip(patient_marks(site, domain.patients_splits), domain.patients_splits.values(), strict=True))
+    return Release(
+        terms.digest, offered.study, offered.name, preprocessing, members, terms.policy.epsilon, account, sides
+    )
 
 
 def _repeats(release: Release, earlier: Release) -> bool:

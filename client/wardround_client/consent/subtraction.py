@@ -1,9 +1,11 @@
 """Finds the few patients whom a new release would expose, once earlier releases are subtracted from it."""
 
 from collections import Counter, defaultdict
-from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass, field
 from typing import NamedTuple
+
+from wardround.cases.rows import Split
 
 
 class Member(NamedTuple):
@@ -29,6 +31,8 @@ class Release:
     members: Sequence[Member]
     epsilon: float | None = None
     account: str | None = None
+    # The side of each patient in its folder, used or not, until the ledger has them.
+    splits: Mapping[str, Split] = field(default_factory=dict, compare=False)
 
     def shares_cases_with(self, other: "Release") -> bool:
         by_image = self.preprocessing == other.preprocessing

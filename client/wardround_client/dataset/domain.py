@@ -14,6 +14,7 @@ from wardround.errors import InputError
 from wardround.protocol.domains import DomainOffer
 from wardround.protocol.labels import Label, label_key
 from wardround.protocol.study import MIN_PATIENTS_PER_CLASS, Study
+from wardround_client.dataset.history import NO_HISTORY, History
 from wardround_client.dataset.loader import Loader
 from wardround_client.dataset.splits import Case
 from wardround_client.dataset.survey import survey, unknown_label
@@ -33,10 +34,13 @@ class Domain:
         labels: Sequence[Label],
         on_row: Callable[[int], None],
         patients_per_class: int = MIN_PATIENTS_PER_CLASS,
+        history: History = NO_HISTORY,
     ) -> None:
-        found = survey(listing, loader, labels, on_row, patients_per_class)
+        found = survey(listing, loader, labels, on_row, patients_per_class, history)
         self.patients_per_class = patients_per_class
         self.cases: Sequence[Case] = found.cases
+        self.unused: Sequence[Case] = found.unused
+        self.patients_splits = found.splits
         self.problems = found.problems
         self.left_out = found.left_out
         self.refusal = found.refusal
@@ -88,6 +92,7 @@ def open_domain(
     cache: Path,
     on_progress: OnProgress | None = None,
     patients_per_class: int = MIN_PATIENTS_PER_CLASS,
+    history: History = NO_HISTORY,
 ) -> Domain:
     listing = open_listing(folder, study)
     listing.expect(labels)
@@ -97,7 +102,7 @@ def open_domain(
         raise error
     report = on_progress or (lambda done, total: None)
     loader = Loader(listing, study, cache)
-    domain = Domain(listing, loader, labels, lambda done: report(done, total), patients_per_class)
+    domain = Domain(listing, loader, labels, lambda done: report(done, total), patients_per_class, history)
     report(total, total)
     error = domain.refusal
     if error:

@@ -16,6 +16,7 @@ from wardround.errors import InputError
 from wardround.protocol.labels import NewLabel, numbered
 from wardround.protocol.study import Study
 from wardround_client.dataset.domain import Domain, OnProgress, label_refusal
+from wardround_client.dataset.history import History
 from wardround_client.dataset.loader import Loader
 from wardround_client.dataset.survey import similar_labels
 
@@ -44,7 +45,7 @@ class Review:
         return {name: splits for name, splits in counts.items() if splits}
 
 
-def review(folder: Path, study: Study, cache: Path, on_progress: OnProgress) -> Review:
+def review(folder: Path, study: Study, cache: Path, on_progress: OnProgress, history: History) -> Review:
     """When the study lists no labels, every name in the folder is one."""
     listing = open_listing(folder, study)
     total, counts = listing.count()
@@ -52,7 +53,7 @@ def review(folder: Path, study: Study, cache: Path, on_progress: OnProgress) -> 
     labels = numbered(known)
     listing.expect(labels)
     loader = Loader(listing, study, cache)
-    domain = Domain(listing, loader, labels, lambda done: on_progress(done, total))
+    domain = Domain(listing, loader, labels, lambda done: on_progress(done, total), history=history)
     refusal = label_refusal(counts, labels) or domain.refusal
     problems = [*domain.problems, *(() if study.labels else similar_labels(counts))]
     problems += _unlisted_images(listing, loader)

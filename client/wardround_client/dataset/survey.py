@@ -6,16 +6,17 @@ from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import cache, partial
-from itertools import combinations, groupby
+from itertools import combinations, compress, groupby
 
 from wardround.cases.listing import Listing
-from wardround.cases.rows import NO_VALUE, Problem, Row, as_whole_number
+from wardround.cases.rows import NO_VALUE, Problem, Row, Split, as_whole_number
 from wardround.cases.settings import SETTINGS_FILE
 from wardround.errors import ImageError, InputError
 from wardround.protocol.labels import Label, label_key
 from wardround_client.dataset.cache import CacheError
+from wardround_client.dataset.history import History
 from wardround_client.dataset.loader import Loaded, Loader
-from wardround_client.dataset.splits import Case, settle_splits, split_by_hash
+from wardround_client.dataset.splits import Case, deal_splits, settle_splits, split_by_hash
 
 MAX_BAD_SHARE = 0.1
 SPREADSHEET_DIGITS = 15
@@ -32,7 +33,11 @@ _HARMLESS = {"ignored", "duplicate", "class_too_small"}
 
 @dataclass(frozen=True)
 class Survey:
+    """`unused` cases could be read. `splits` has the side of each patient, unused or not."""
+
     cases: list[Case]
+    unused: list[Case]
+    splits: dict[str, Split]
     problems: list[Problem]
     patients_per_class: int
 
@@ -45,6 +50,7 @@ class Survey:
         """Why a round cannot use the folder, unknown labels aside."""
         bad = [problem for problem in self.problems if problem.left_out and problem.kind not in _HARMLESS]
         total = len(self.cases) + sum(each.left_out for each in self.problems if each.kind != "ignored")
+        total += sum(case.problem.kind == "not_new" for case in self.unused if case.problem)
         if len(bad) > MAX_BAD_SHARE * total:
             return InputError(
                 "too_many_bad_cases",
@@ -53,7 +59,7 @@ class Survey:
                 f"{bad[0].remedy} `wardround site check` lists them all.",
             )
         if not any(case.split == "train" for case in self.cases):
-            small = [problem.cause for problem in self.problems if problem.kind == "class_too_small"]
+            small = [problem.cause for problem in self.problems if problem.kind in ("not_new", "class_too_small")]
             return InputError(
                 "no_usable_class",
                 " ".join([f"No class has {self.patients_per_class} training patients.", *small[:3]]),
@@ -63,15 +69,25 @@ class Survey:
 
 
 def survey(
-    listing: Listing, loader: Loader, labels: Sequence[Label], on_row: Callable[[int], None], patients_per_class: int
+    listing: Listing,
+    loader: Loader,
+    labels: Sequence[Label],
+    on_row: Callable[[int], None],
+    patients_per_class: int,
+    history: History,
 ) -> Survey:
     problems = [_no_column(name) for name in listing.lacking]
-    cases, given = _load(listing, loader, labels, on_row, problems)
+    read, given = _load(listing, loader, labels, on_row, problems)
+    is_used = _added_only(read, history, problems)
+    cases, given = list(compress(read, is_used)), list(compress(given, is_used))
+    clashes = settle_splits(cases, given)
+    _deal(cases, given, listing.settings.test_share, patients_per_class, history)
+    splits = {case.patient: case.split for case, clash in zip(cases, clashes, strict=True) if not clash}
     names = {label.id: label.name for label in labels}
-    cases = _without_leaks(cases, settle_splits(cases, given), _conflicts(cases), names, problems)
+    cases = _without_leaks(cases, clashes, _conflicts(cases), names, problems)
     cases = _without_small_classes(_without_duplicates(cases, problems), patients_per_class, names, problems)
     problems.sort(key=lambda problem: (problem.row is None, problem.row))
-    return Survey(cases, problems, patients_per_class)
+    return Survey(cases, [case for case in read if case.problem], splits, problems, patients_per_class)
 
 
 def unknown_label(name: str, labels: Sequence[Label]) -> tuple[str, str]:
@@ -139,20 +155,51 @@ def _load(
     typed = Counter(label_key(row.patient) for row, _ in read)
     cases, nameless = [], []
     for row, loaded in read:
-        patient = label_key(row.patient)
+        patient_id = row.patient
+        patient = label_key(patient_id)
         # One "NA" is a patient like any other. Several are not one patient.
         if not patient or (patient in _NO_PATIENT and typed[patient] > 1):
-            patient = label_key(loaded.patient_id or "")
+            patient_id = loaded.patient_id or ""
+            patient = label_key(patient_id)
         own = patient or loaded.path
-        split = row.split or split_by_hash(own)
+        split = row.split or split_by_hash(own, listing.settings.test_share)
         label = ids[label_key(row.label)]
-        cases.append(Case(label, own, split, row.number, loaded.path, loaded.entry, loaded.content, row.traits))
+        case = Case(label, own, split, row.number, loaded.path, loaded.entry, loaded.content, patient_id, row.traits)
+        cases.append(case)
         if not patient:
             nameless.append(cases[-1])
     if nameless:
         problems.append(_no_patient(nameless))
     problems += _rewritten_ids(typed)
     return cases, [row.split is not None for row, _ in read]
+
+
+def _added_only(cases: list[Case], history: History, problems: list[Problem]) -> list[bool]:
+    """Whether each case takes part. The others are not counted as left out, since that number leaves the site."""
+    is_used = history.is_added(cases) if history.is_added else [True] * len(cases)
+    others = [case for case, used in zip(cases, is_used, strict=True) if not used]
+    if others:
+        cause = (
+            f"{len(others)} case(s), such as {_place(others[0])}, are not in this addition: the site has approved "
+            "their patient before, or they were not ready when it was made."
+        )
+        remedy = "A patient is sent only once, so an earlier label stands. New patients can go into the next addition."
+        problems.append(Problem("not_new", None, None, cause, remedy))
+        for case in others:
+            case.problem = problems[-1]
+    return is_used
+
+
+def _deal(cases: list[Case], given: list[bool], test_share: float, patients_per_class: int, history: History) -> None:
+    if history.is_added:
+        # Cases that were picked for being answered wrongly would make the test figures too bad.
+        deal_splits(cases, given, {}, 0, by_hash=False)
+    elif not patients_per_class:
+        # Under differential privacy, one patient more or fewer must move nobody else.
+        deal_splits(cases, given, {}, test_share, by_hash=True)
+    elif not all(given):
+        earlier = history.splits(list({case.patient for case in cases}))
+        deal_splits(cases, given, earlier, test_share, by_hash=False)
 
 
 def _rewritten_ids(patients: Iterable[str]) -> Iterator[Problem]:
@@ -225,13 +272,13 @@ def _without_leaks(
         rival = next((each for each in conflicts.get(case.content, ()) if each.label != case.label), None)
         if rival:
             cause = f'The same image is "{names[case.label]}" here and "{names[rival.label]}" at {_place(rival)}.'
-            problems.append(_about(case, "conflicting_labels", cause, "Keep the one that is right."))
+            problems.append(_leave_out(case, "conflicting_labels", cause, "Keep the one that is right."))
         elif clash:
             is_shared = not set(case.images).isdisjoint(clash.images)
             what = "image" if is_shared else "patient (by id, or through a shared image)"
             cause = f"The same {what} is in {case.split} here and in {clash.split} at {_place(clash)}."
             remedy = "Give all of a patient's cases one split, or leave the split empty."
-            problems.append(_about(case, "split_leak", cause, remedy))
+            problems.append(_leave_out(case, "split_leak", cause, remedy))
         else:
             kept.append(case)
     return kept
@@ -243,7 +290,7 @@ def _without_duplicates(cases: list[Case], problems: list[Problem]) -> list[Case
     for first, *copies in _by_content(cases):
         kept.append(first)
         cause = f"The same image is at {_place(first)}, and is used once."
-        problems += (_about(copy, "duplicate", cause, "Remove one of them.") for copy in copies)
+        problems += (_leave_out(copy, "duplicate", cause, "Remove one of them.") for copy in copies)
     return kept
 
 
@@ -256,14 +303,18 @@ def _without_small_classes(
             patients[case.label].add(case.patient)
     small = {label: len(ids) for label, ids in patients.items() if len(ids) < needed}
     lost = Counter(case.label for case in cases if case.label in small and case.split != "test")
+    reasons = {}
     for label in sorted(small):
         cause = (
             f'"{names[label]}" has {small[label]} training patients and needs {needed}, '
             f"so its {lost[label]} train and val cases are left out."
         )
         remedy = "Add patients. If the files carry one id for everybody, give the sheet a patient column."
-        problems.append(Problem("class_too_small", None, None, cause, remedy, lost[label]))
-    return [case for case in cases if case.label not in small or case.split == "test"]
+        reasons[label] = Problem("class_too_small", None, None, cause, remedy, lost[label])
+    problems += reasons.values()
+    for case in cases:
+        case.problem = None if case.split == "test" else reasons.get(case.label)
+    return [case for case in cases if not case.problem]
 
 
 def _by_content(cases: Iterable[Case]) -> Iterator[list[Case]]:
@@ -273,8 +324,9 @@ def _by_content(cases: Iterable[Case]) -> Iterator[list[Case]]:
     return (list(group) for _, group in groupby(sorted(cases, key=content), key=content))
 
 
-def _about(case: Case, kind: str, cause: str, remedy: str) -> Problem:
-    return Problem(kind, case.row, case.path, cause, remedy, left_out=1)
+def _leave_out(case: Case, kind: str, cause: str, remedy: str) -> Problem:
+    case.problem = Problem(kind, case.row, case.path, cause, remedy, left_out=1)
+    return case.problem
 
 
 def _place(case: Case) -> str:

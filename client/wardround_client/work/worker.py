@@ -15,6 +15,8 @@ from wardround_client.consent.account import Account, account_name
 from wardround_client.consent.policy import DEFAULT_POLICY, Policy
 from wardround_client.dataset.domain import Domain, open_domain
 from wardround_client.failures import failure
+from wardround_client.history import history_of
+from wardround_client.state import SiteState
 from wardround_client.work.drdn import train_network
 from wardround_client.work.embeddings import Embeddings, OnProgress
 from wardround_client.work.judge import Judge
@@ -112,6 +114,7 @@ class Worker:
         self, study: StudyState, ref: DomainRef, folder: Path, on_progress: OnProgress, policy: Policy
     ) -> Domain:
         require_backbone(study.settings.backbone, study.backbone_sha256)
+        site = SiteState(self._state)
         domain = open_domain(
             folder,
             study.settings,
@@ -119,6 +122,7 @@ class Worker:
             self._cache,
             lambda done, total: on_progress(Progress(activity="reading", done=done, total=total)),
             policy.exact_minimum,
+            history_of(site, site.offered(study.settings.name, ref.name)),
         )
         if domain.digest != ref.digest:
             cause = f"The cases in {folder} have changed since they were offered."

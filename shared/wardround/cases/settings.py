@@ -51,6 +51,7 @@ class DomainSettings(Frozen):
     paths: dict[str, Text] = Field(default_factory=dict)
     labels: dict[str, Text] = Field(default_factory=dict)
     ignore: frozenset[str] = frozenset()
+    test_share: float = Field(default=0.2, ge=0, le=0.9, strict=True)
     subgroups: dict[str, TraitColumn] = Field(default_factory=dict)
     series: dict[str, SeriesRule] = Field(default_factory=dict)
     # The settings under [series] that name a column, such as "systole.phase": "{ES}".

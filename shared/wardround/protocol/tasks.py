@@ -7,7 +7,7 @@ from pydantic import Field, PositiveFloat, TypeAdapter
 
 from wardround.protocol.base import Frozen, Sha256
 from wardround.protocol.domains import DomainRef
-from wardround.protocol.labels import Label
+from wardround.protocol.labels import Label, NewLabel
 from wardround.protocol.replies import Projection, Summary
 from wardround.protocol.study import Study
 from wardround.protocol.versions import Versions
@@ -21,6 +21,11 @@ class StudyState(Frozen):
     settings: Study
     labels: tuple[Label, ...]
     backbone_sha256: Sha256
+
+    def as_declared(self) -> Study:
+        """Its settings with all its labels so far, as a study file would have them."""
+        labels = tuple(NewLabel(**label.model_dump(exclude={"id"})) for label in self.labels)
+        return self.settings.model_copy(update={"labels": labels})
 
 
 class Adapter(Frozen):
