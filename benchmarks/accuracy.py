@@ -14,10 +14,10 @@ from torch import Tensor
 from benchmarks import options
 from benchmarks.adapter_loss import adapter_auc
 from benchmarks.baselines import BASELINES, CEILING, Baseline, Lesson, class_means, ridge_discriminant
+from benchmarks.cohorts import join, with_recipe
 from benchmarks.figures import HEADLINES, Answers, Predictions, Truth, bootstrap, interval, mean_figures
 from benchmarks.membership import Membership
 from benchmarks.predictions import OURS, Design, Methods, Outcome, answers_of, files_of
-from benchmarks.replay import Cohort, cohorts_of, join, with_recipe
 from benchmarks.tables import plot, tables
 from benchmarks.variants import VARIANTS, Variants
 from wardround.imaging.reader import read_volume
@@ -25,6 +25,7 @@ from wardround.learning.own_model import alone
 from wardround.learning.statistics import Sample
 from wardround_cli.simulation.data_folder import DataFolder, read_data_folder
 from wardround_cli.simulation.federation import Arrival, Simulation
+from wardround_cli.simulation.replay import Cohort, cohorts_of
 from wardround_client.consent.policy import DEFAULT_POLICY, Policy
 
 ALONE = "Each site alone, frozen"

@@ -10,8 +10,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from benchmarks.cohorts import join
 from benchmarks.figures import auc
-from benchmarks.replay import join
 from wardround.learning.own_model import alone
 from wardround.learning.statistics import Sample, folds_of
 from wardround.model.embedder import open_embedder

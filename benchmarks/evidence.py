@@ -10,13 +10,14 @@ from torch import Tensor
 
 from benchmarks import attacks
 from benchmarks.attacks import Means, Population, Tester
-from benchmarks.replay import Cohort, Model, Replay, join
+from benchmarks.cohorts import join
 from wardround.learning import judging
 from wardround.learning.judging import Judged
 from wardround.learning.statistics import Sample, group_means, patient_means, residuals
 from wardround.model.prototypes import Head
 from wardround.protocol import tasks
 from wardround.protocol.replies import Comparison, Curve, Projection, Scores, Summary
+from wardround_cli.simulation.replay import Cohort, Model, Replay
 from wardround_client.work.scores import answer
 
 # By the name of a release: scores [candidates, variants].

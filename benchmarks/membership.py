@@ -13,9 +13,10 @@ import torch
 from scipy.optimize import nnls
 from scipy.stats import rankdata
 
+from benchmarks.cohorts import untrained
 from benchmarks.evidence import PUBLISHED, SENT_BY_THE_SITE, SENT_TO_SITES, ScoreTables, Statistics, Target, Verdicts
-from benchmarks.replay import Cohort, Replay, deal, untrained
 from wardround.protocol.replies import Summary
+from wardround_cli.simulation.replay import Cohort, Replay, deal
 from wardround_client.consent.policy import Policy
 
 BANDS = {"up to 20": 20, "21 to 60": 60, "over 60": np.inf}

@@ -10,7 +10,6 @@ import torch
 from torch import Tensor
 
 from benchmarks.figures import Answers, Predictions, Truth
-from benchmarks.replay import Cohort, Model, Replay, in_folds
 from wardround.cases.listing import open_listing
 from wardround.cases.rows import Row
 from wardround.learning.familiarity import is_unfamiliar
@@ -20,6 +19,7 @@ from wardround.protocol.results import Manifest
 from wardround.protocol.tasks import Familiar
 from wardround_cli.simulation.data_folder import DataFolder
 from wardround_cli.simulation.federation import Arrival, Simulation, Version
+from wardround_cli.simulation.replay import Cohort, Model, Replay, folded
 from wardround_client.consent.policy import Policy
 from wardround_client.dataset.domain import Case
 from wardround_client.work.embeddings import Embeddings
@@ -123,10 +123,7 @@ class Design:
         return self.runs(replayed, repeats), manifests
 
     def _studies(self, repeat: int) -> list[Sequence[Cohort]]:
-        if not self.folds:
-            return [self.cohorts]
-        random = np.random.default_rng(repeat)
-        return list(zip(*(in_folds(each, self.folds, random) for each in self.cohorts), strict=True))
+        return folded(self.cohorts, self.folds, repeat) if self.folds else [self.cohorts]
 
     def _together(self, studies: Sequence[Sequence[Cohort]], by_fold: Sequence[Predictions]) -> Predictions:
         places = [

@@ -7,14 +7,15 @@ from pathlib import Path
 from unittest.mock import patch
 
 from benchmarks import options
+from benchmarks.cohorts import untrained
 from benchmarks.figures import HEADLINES, mean_figures
 from benchmarks.membership import Membership
 from benchmarks.predictions import OURS, OWN_MODELS, Design
-from benchmarks.replay import cohorts_of, untrained
 from benchmarks.tables import number, table, with_spread
 from wardround.learning.exposure import Protection, auc_at
 from wardround_cli.simulation.data_folder import read_data_folder
 from wardround_cli.simulation.federation import Simulation
+from wardround_cli.simulation.replay import cohorts_of
 from wardround_client.consent.policy import MAX_AUC, Policy
 
 # No site can choose these. They show what lies between `standard` and `trusting`.

@@ -11,7 +11,7 @@ import numpy as np
 from PIL import Image
 
 from benchmarks import options
-from benchmarks.replay import Cohort, Replay, cohorts_of, untrained
+from benchmarks.cohorts import untrained
 from benchmarks.tables import table
 from wardround.cases.listing import open_listing
 from wardround.cases.rows import Row
@@ -22,6 +22,7 @@ from wardround.model.predictor import Predictor
 from wardround.model.version import read_manifest
 from wardround_cli.simulation.data_folder import DataFolder, read_data_folder
 from wardround_cli.simulation.federation import Simulation
+from wardround_cli.simulation.replay import Cohort, Replay, cohorts_of
 from wardround_client.consent.policy import Policy
 
 STRANGERS = 100

@@ -11,10 +11,10 @@ import numpy as np
 import safetensors.numpy
 import torch
 
+from benchmarks.cohorts import with_recipe
 from benchmarks.figures import Answers, Predictions
 from benchmarks.paper import papers_recipe
 from benchmarks.predictions import Outcome, answers_of, files_of
-from benchmarks.replay import with_recipe
 from wardround.files import write_atomically
 from wardround.model.vit.network import Network
 from wardround.model.vit.pooling import pooling_of

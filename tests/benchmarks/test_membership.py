@@ -4,13 +4,13 @@ import torch
 
 from benchmarks import membership
 from benchmarks.membership import COORDINATOR, Lineup, Membership, summarise
-from benchmarks.replay import Cohort, Replay, in_folds
 from wardround.learning.exposure import SecretNoise
 from wardround.learning.statistics import Sample
 from wardround.model.vit.backbone import pin_backbone
 from wardround.protocol.labels import Label
 from wardround.protocol.study import Study
 from wardround.protocol.tasks import StudyState
+from wardround_cli.simulation.replay import Cohort, Replay, in_folds
 from wardround_client.consent.policy import Policy
 
 

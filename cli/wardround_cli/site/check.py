@@ -31,7 +31,8 @@ def check(
         str | None,
         typer.Option(
             metavar="FILE|NAME",
-            help="A study file, or the name of a study at the coordinator.", show_default="study.toml in DIR or its parent",
+            help="A study file, or the name of a study at the coordinator.",
+            show_default="study.toml in DIR or its parent",
         ),
     ] = None,
     contact_sheet: Annotated[

@@ -93,9 +93,7 @@ def _add_to(site: "SiteState", study: "StudyState", to: str, folder: Path, name:
         offered, domain = add_to(site, study, to, folder, partial(bars.advance_domain, to, "reading"), say)
     say_what_is_used(offered.name, domain)
     _print_classes(domain, study)
-    say(
-        f"Offered these patients to {offered.study} as {offered.name}. {to} and its approval stay as they are."
-    )
+    say(f"Offered these patients to {offered.study} as {offered.name}. {to} and its approval stay as they are.")
     say("Only that name was sent. Next, read the terms with `wardround site approve`.")
 
 

@@ -23,7 +23,7 @@ from wardround.model.version import read_model
 from wardround.protocol.domains import DomainRef
 from wardround.protocol.replies import Failure, Reply
 from wardround.protocol.results import Manifest
-from wardround.protocol.study import MIN_PATIENTS_PER_CLASS, Study
+from wardround.protocol.study import MIN_PATIENTS_PER_CLASS
 from wardround.protocol.tasks import Familiar, StudyState, Task, Weights
 from wardround_cli.simulation.federation import Simulation, Version
 from wardround_client.consent.account import set_noise_key
@@ -131,14 +131,10 @@ def cohorts_of(simulation: Simulation) -> list[Cohort]:
     return cohorts
 
 
-def with_recipe(study: Study, **settings: float) -> Study:
-    return study.model_copy(update={"recipe": study.recipe.model_copy(update=settings)})
-
-
-def untrained(cohort: Cohort) -> Cohort:
-    """In a study with `epochs = 0`."""
-    settings = with_recipe(cohort.study.settings, epochs=0)
-    return replace(cohort, study=cohort.study.model_copy(update={"settings": settings}))
+def folded(cohorts: Sequence[Cohort], folds: int, repeat: int) -> list[Sequence[Cohort]]:
+    """So many studies of the same sites, in one of which each patient is tested. Each `repeat` deals them anew."""
+    random = np.random.default_rng(repeat)
+    return list(zip(*(in_folds(each, folds, random) for each in cohorts), strict=True))
 
 
 def in_folds(cohort: Cohort, count: int, random: np.random.Generator) -> list[Cohort]:
@@ -250,14 +246,3 @@ class _CohortWorker(Worker):
     def embeddings(self, study: StudyState, ref: DomainRef, *_: object) -> Embeddings:
         self._sites[ref.name].study = study
         return self._sites[ref.name]
-
-
-def join(samples: Sequence[Sample]) -> Sample:
-    """Patients of different samples are taken to be different people."""
-    patients, start = [], 0
-    for sample in samples:
-        distinct, numbers = sample.patients.unique(return_inverse=True)
-        patients.append(numbers + start)
-        start += len(distinct)
-    embeddings = torch.cat([each.embeddings for each in samples])
-    return Sample(embeddings, torch.cat([each.labels for each in samples]), torch.cat(patients))
