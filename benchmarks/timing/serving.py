@@ -169,5 +169,5 @@ def _peak() -> float:
     left, right = torch.rand(2, side, side)
     works = {"floats": lambda: left @ right}
     if int8.is_supported():
-        works["integers"] = functools.partial(int8.Product(right).of_levels, (255 * left).byte())
+        works["integers"] = functools.partial(int8.Product(right), left)
     return 2 * side**3 / 1e9 / min(in_turn(works, turns=10).values())

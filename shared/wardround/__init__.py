@@ -1,11 +1,15 @@
 """One medical image classifier, taught by hospitals in turn. Research software; no medical device."""
 
+import os
 from importlib import import_module
 from typing import TYPE_CHECKING
 
 from wardround.errors import ImageError, InputError, Unreachable, WardroundError
 from wardround.interface import Model, load
 from wardround.rest.access import connect
+
+# Torch reads this as it loads. Its idle threads would spin for milliseconds, on cores that ONNX Runtime needs next.
+os.environ.setdefault("GOMP_SPINCOUNT", "3000")
 
 # These bring in pydantic and numpy, for which every command's start would wait.
 _ON_FIRST_USE = {

@@ -79,7 +79,7 @@ class Tokens:
     kept: Tensor | None = None
 
 
-def attend(qkv: Tensor, heads: int, queries: int, angles: Tensor | None) -> Tensor:
+def attend(qkv: Tensor, heads: int, queries: int | None, angles: Tensor | None) -> Tensor:
     """Self-attention: [pictures, tokens, 3 * width] to [pictures, queries, width], for the first `queries` tokens."""
     pictures, tokens, _ = qkv.shape
     q, k, v = qkv.view(pictures, tokens, 3, heads, -1).permute(2, 0, 3, 1, 4)
@@ -146,7 +146,7 @@ class Block(nn.Module):
         self.fc2 = nn.Linear(shape.hidden, shape.width)
 
     def forward(
-        self, x: Tensor, queries: int, angles: Tensor | None, a: Tensor | None = None, b: Tensor | None = None
+        self, x: Tensor, queries: int | None, angles: Tensor | None, a: Tensor | None = None, b: Tensor | None = None
     ) -> Tensor:
         """[pictures, tokens, width] to the first `queries` tokens; `a` and `b` are this block's adapter."""
         normed = self.norm1(x)
@@ -221,7 +221,7 @@ class Encoder(nn.Module):
         indices of the patches to see, if not all.
         """
         middle, late, angles = self._to_late(pixels, a, b, kept)
-        last = self._through(range(3 * self.shape.depth // 4, self.shape.depth), late, angles, a, b)
+        last = self.through(range(3 * self.shape.depth // 4, self.shape.depth), late, angles, a, b)
         summary = self.summary(self.norm(self.read(last)))
         grid = pixels.shape[-1] // self.shape.patch_px
         return Tokens(summary, self._patches(middle), self._patches(late), grid, kept)
@@ -239,16 +239,19 @@ class Encoder(nn.Module):
         """The stream half way and three quarters of the way up, and the patches' angles."""
         depth = self.shape.depth
         angles = self.stem.angles(pixels.shape[-1] // self.shape.patch_px, kept)
-        middle = self._through(range(depth // 2), self.stem(pixels, kept), angles, a, b)
-        return middle, self._through(range(depth // 2, 3 * depth // 4), middle, angles, a, b), angles
+        middle = self.through(range(depth // 2), self.stem(pixels, kept), angles, a, b)
+        return middle, self.through(range(depth // 2, 3 * depth // 4), middle, angles, a, b), angles
 
-    def _through(self, blocks: range, x: Tensor, angles: Tensor | None, a: Tensor | None, b: Tensor | None) -> Tensor:
+    def through(self, blocks: range, x: Tensor, angles: Tensor | None, a: Tensor | None, b: Tensor | None) -> Tensor:
+        """The stream `x` [pictures, tokens, width] after some more blocks."""
         for index in blocks:
-            # Where a class token sums the picture up, nothing reads the last block's patch tokens.
-            queries = _LAST_QUERIES if index == self.shape.depth - 1 and self.shape.class_tokens else x.shape[1]
             adapter = () if a is None or b is None else (a[index], b[index])
-            x = self.blocks[index](x, queries, angles, *adapter)
+            x = self.blocks[index](x, self.queries(index), angles, *adapter)
         return x
+
+    def queries(self, block: int) -> int | None:
+        """How many of a block's tokens are needed, if not all. Past a class token, nothing reads the last block."""
+        return _LAST_QUERIES if block == self.shape.depth - 1 and self.shape.class_tokens else None
 
     def _patches(self, stream: Tensor) -> Tensor:
         return self.read(stream)[:, self.shape.leading_tokens :]

@@ -1,4 +1,4 @@
-"""Embeds in 8-bit integers, and needs no image to calibrate on.
+"""Embeds in 8-bit integers with ONNX Runtime, and needs no image to calibrate on.
 
 A transformer keeps a few very large channels, beside which the rest would round to nothing. A rotation spreads them
 over all channels, and changes no result. So the whole residual stream is turned once, in the weights, and the MLP's
@@ -6,15 +6,17 @@ hidden units are turned in small groups as they pass.
 """
 
 import math
+from collections.abc import Callable
+from functools import cache, partial
 from typing import Any
 
 import torch
-import torch.nn.functional as F
 from scipy.linalg import hadamard
 from torch import Tensor, nn
 
 from wardround.model.vit import int8
-from wardround.model.vit.encoder import LAYERS, Encoder, attend
+from wardround.model.vit.encoder import LAYERS, Architecture, Encoder
+from wardround.model.vit.engine import Input, Program, Value, apply
 
 # A normed and turned token is as good as Gaussian, so one scale serves all. This clip gives the least error.
 _CLIP_DEVIATIONS = 3.9
@@ -23,11 +25,9 @@ _GROUP, _SMALLEST_GROUP = 32, 16
 
 def in_integers(encoder: Encoder) -> Encoder:
     """An encoder that gives nearly the same tokens faster, or this one where integers would be no gain."""
-    if not int8.pays_off(encoder):
-        return encoder
-    if encoder.shape.hidden % _SMALLEST_GROUP:
+    if not int8.pays_off(encoder) or encoder.shape.hidden % _SMALLEST_GROUP:
         return in_floats(encoder)
-    return _IntegerEncoder(in_floats(encoder))
+    return _IntegerEncoder(encoder)
 
 
 def in_floats(encoder: Encoder) -> Encoder:
@@ -41,99 +41,131 @@ def in_floats(encoder: Encoder) -> Encoder:
     return exact
 
 
-class _IntegerEncoder(Encoder):
-    """Its first block turns the stream, the others work on it as it is, and what is read from it is turned back."""
-
-    def __init__(self, encoder: Encoder) -> None:
-        nn.Module.__init__(self)
-        self.shape, self.stem, self.norm, self.summary = encoder.shape, encoder.stem, encoder.norm, encoder.summary
-        self._turn = _rotation(encoder.shape.width)
-        self.blocks = nn.ModuleList([_FirstBlock(encoder.blocks[0], self._turn)])
-        self.blocks.extend(_TurnedBlock(block, self._turn, encoder.shape.activation) for block in encoder.blocks[1:])
-
-    def read(self, stream: Tensor) -> Tensor:
-        return int8.in_floats(stream, self._turn)
-
-
-class _FirstBlock(nn.Module):
-    """Mostly in floats, because its inputs differ too little from each other to be rounded."""
-
-    def __init__(self, block: Any, turn: Tensor) -> None:
-        super().__init__()
-        self.heads, self.activation = block.heads, block.activation
-        self.norm1, self.norm2 = block.norm1, block.norm2
-        self.qkv, self.proj, self.fc1 = block.qkv, block.proj, block.fc1
-        self.fc2 = _Writer(block.fc2, torch.eye(len(turn)), mixes=True)
-        self._turn = turn.T.contiguous()
-
-    def forward(self, x: Tensor, queries: int, angles: Tensor | None) -> Tensor:
-        attended = attend(self.qkv(self.norm1(x)), self.heads, queries, angles)
-        x = x[:, :queries] + self.proj(attended)
-        x = x + self.fc2(self.activation(self.fc1(self.norm2(x))))
-        return int8.in_floats(x, self._turn)
-
-
-class _TurnedBlock(nn.Module):
-    """A block in integers, whose input and output are turned."""
-
-    def __init__(self, block: Any, turn: Tensor, activation: str) -> None:
-        super().__init__()
-        self.heads = block.heads
-        self.qkv = _Reader(block.norm1, block.qkv, turn, activation=None)
-        self.proj = _Writer(block.proj, turn, mixes=False)
-        self.fc1 = _Reader(block.norm2, block.fc1, turn, activation)
-        self.fc2 = _Writer(block.fc2, turn, mixes=True)
-
-    def forward(self, x: Tensor, queries: int, angles: Tensor | None) -> Tensor:
-        attended = attend(self.qkv(x), self.heads, queries, angles)
-        x = self.proj(attended).add_(x[:, :queries])
-        return self.fc2(self.fc1(x)).add_(x)
-
-
 class _Exact(nn.Module):
     def __init__(self, layer: nn.Linear) -> None:
         super().__init__()
         self.weight, self.bias = layer.weight, layer.bias
 
     def forward(self, x: Tensor) -> Tensor:
-        return int8.in_floats(x, self.weight, self.bias)
+        return int8.in_floats(x, self.weight).add_(self.bias)
 
 
-class _Reader(nn.Module):
-    """A norm, the layer after it and any activation, on the turned stream."""
+class _IntegerEncoder(Encoder):
+    """Its first block turns the stream, the others work on it as it is, and what is read from it is turned back.
 
-    def __init__(self, norm: nn.LayerNorm, layer: nn.Linear, turn: Tensor, activation: str | None) -> None:
-        super().__init__()
-        gain = int8.INPUT_LEVELS / _CLIP_DEVIATIONS
-        self._gains, self._offsets = torch.full_like(norm.weight, gain), torch.full_like(norm.weight, int8.OFFSET)
-        self._product = int8.Product(int8.in_floats(layer.weight, turn.T * norm.weight / gain))
-        self._bias, self._eps, self._activation = layer(norm.bias), norm.eps, activation
+    Blocks are compiled when they are first needed, so those above the last that is read cost nothing.
+    """
 
-    def forward(self, x: Tensor) -> Tensor:
-        levels = F.layer_norm(x, x.shape[-1:], self._gains, self._offsets, self._eps).clamp_(0, 255)
-        return self._product.of_levels(levels, self._bias, self._activation)
+    def __init__(self, encoder: Encoder) -> None:
+        nn.Module.__init__(self)
+        self.shape, self.stem, self.norm, self.summary = encoder.shape, encoder.stem, encoder.norm, encoder.summary
+        self.blocks = encoder.blocks
+        self._programs: dict[range, Program] = {}
+
+    def read(self, stream: Tensor) -> Tensor:
+        return int8.in_floats(stream, _rotation(self.shape.width))
+
+    def through(self, blocks: range, x: Tensor, angles: Tensor | None, a: Tensor | None, b: Tensor | None) -> Tensor:
+        if not blocks:
+            return x
+        if blocks not in self._programs:
+            self._programs[blocks] = self._compiled(blocks)
+        program = self._programs[blocks]
+        return program(x) if angles is None else program(x, angles[:, 0].expand(len(x), -1, -1))
+
+    def _compiled(self, blocks: range) -> Program:
+        stream = Input()
+        angles = None if self.shape.rotary_base is None else Input()
+        x: Value = stream
+        for index in blocks:
+            make = _turned_block if index else _first_block
+            x = make(x, self.blocks[index], self.shape, self.queries(index), angles)
+        return Program([stream] if angles is None else [stream, angles], x)
 
 
-class _Writer(nn.Module):
+def _first_block(x: Value, block: Any, shape: Architecture, queries: int | None, angles: Value | None) -> Value:
+    """Mostly in floats, because its inputs differ too little from each other to be rounded."""
+    q, k, v = _linear(_norm(x, block.norm1), block.qkv, parts=3)
+    (projected,) = _linear(_attend(q, k, v, shape.heads, queries, angles), block.proj)
+    x = _first(x, queries) + projected
+    hidden = _activated(partial(_linear, _norm(x, block.norm2), block.fc1), shape.activation)
+    turn = _rotation(shape.width)
+    return x @ turn + _write(hidden, block.fc2, turn, mixes=True)
+
+
+def _turned_block(x: Value, block: Any, shape: Architecture, queries: int | None, angles: Value | None) -> Value:
+    """A block in integers, whose input and output are turned."""
+    turn = _rotation(shape.width)
+    q, k, v = _read(x, block.norm1, block.qkv, turn, parts=3)
+    attended = _attend(q, k, v, shape.heads, queries, angles)
+    x = _first(x, queries) + _write(attended, block.proj, turn, mixes=False)
+    hidden = _activated(partial(_read, x, block.norm2, block.fc1, turn), shape.activation)
+    return x + _write(hidden, block.fc2, turn, mixes=True)
+
+
+def _read(x: Value, norm: nn.LayerNorm, layer: nn.Linear, turn: Tensor, parts: int = 1) -> list[Value]:
+    """A norm and the layer after it, on the turned stream. The layer's output comes in equal `parts`."""
+    normed = apply("LayerNormalization", x, torch.ones_like(norm.weight), epsilon=norm.eps)
+    weights = int8.in_floats(turn.T * norm.weight, layer.weight).chunk(parts, dim=1)
+    biases = layer(norm.bias).chunk(parts)
+    return [
+        int8.times(normed, *int8.quantised(weight), bias, _CLIP_DEVIATIONS)
+        for weight, bias in zip(weights, biases, strict=True)
+    ]
+
+
+def _write(x: Value, layer: nn.Linear, turn: Tensor, mixes: bool) -> Value:
     """A layer whose output is added to the turned stream. It `mixes` its inputs if they have outliers."""
-
-    def __init__(self, layer: nn.Linear, turn: Tensor, mixes: bool) -> None:
-        super().__init__()
-        self._group = math.gcd(_GROUP, layer.weight.shape[1])
-        signs = torch.randn(self._group, 1, generator=torch.Generator().manual_seed(0)).sign()
-        self._mixer = signs.T * torch.tensor(hadamard(self._group)) / self._group**0.5 if mixes else None
-        self._product = int8.Product(self._mixed(int8.in_floats(turn.T, layer.weight.T)))
-        self._bias = layer.bias @ turn
-
-    def forward(self, x: Tensor) -> Tensor:
-        return self._product(self._mixed(x)).add_(self._bias)
-
-    def _mixed(self, rows: Tensor) -> Tensor:
-        if self._mixer is None:
-            return rows
-        return int8.in_floats(rows.view(-1, self._group), self._mixer).view_as(rows)
+    weight = layer.weight
+    if mixes:
+        mixer = _mixer(math.gcd(_GROUP, layer.in_features))
+        weight = int8.in_floats(weight.view(-1, len(mixer)), mixer).view_as(weight)
+        groups = apply("Reshape", x, [0, -1, len(mixer)])
+        x = apply("Reshape", groups @ mixer.T, [0, -1, layer.in_features])
+    return int8.times_by_row(x, *int8.quantised(int8.in_floats(weight.T, turn.T)), layer.bias @ turn)
 
 
+def _attend(q: Value, k: Value, v: Value, heads: int, queries: int | None, angles: Value | None) -> Value:
+    """Self-attention, from three [pictures, tokens, width] to [pictures, queries, width]."""
+    if angles is not None:
+        cos, sin = apply("Cos", angles), apply("Sin", angles)
+        q, k = (apply("RotaryEmbedding", each, cos, sin, num_heads=heads) for each in (q, k))
+    return apply("Attention", _first(q, queries), k, v, q_num_heads=heads, kv_num_heads=heads)
+
+
+def _linear(x: Value, layer: nn.Linear, parts: int = 1) -> list[Value]:
+    return [
+        x @ weight.T + bias for weight, bias in zip(layer.weight.chunk(parts), layer.bias.chunk(parts), strict=True)
+    ]
+
+
+def _norm(x: Value, norm: nn.LayerNorm) -> Value:
+    return apply("LayerNormalization", x, norm.weight, norm.bias, epsilon=norm.eps)
+
+
+def _first(x: Value, tokens: int | None) -> Value:
+    return x if tokens is None else apply("Slice", x, [0], [tokens], [1])
+
+
+def _activated(layer: Callable[[int], list[Value]], activation: str) -> Value:
+    """`layer` gives its output in so many parts."""
+    if activation == "swiglu":
+        gates, values = layer(2)
+        return gates * apply("Sigmoid", gates) * values
+    (x,) = layer(1)
+    if activation == "quick_gelu":
+        return x * apply("Sigmoid", x * 1.702)
+    return apply("Gelu", x, approximate={"gelu": "none", "gelu_pytorch_tanh": "tanh"}[activation])
+
+
+@cache
+def _mixer(size: int) -> Tensor:
+    """[size, size], a rotation that spreads each of its inputs evenly over its outputs."""
+    signs = torch.randn(size, 1, generator=torch.Generator().manual_seed(0)).sign()
+    return signs.T * torch.tensor(hadamard(size)) / size**0.5
+
+
+@cache
 def _rotation(width: int) -> Tensor:
     """[width, width], random but for leaving a token's mean as it is, so that a layer norm does not notice it."""
     noise = torch.randn(2, width, width, generator=torch.Generator().manual_seed(0))

@@ -13,8 +13,8 @@ class _Linear(nn.Module):
     def __init__(self, layer: nn.Linear, exact_forward: bool) -> None:
         super().__init__()
         self.layer = layer
-        self.forwards = None if exact_forward else int8.Product(layer.weight)
-        self.backwards = int8.Product(layer.weight.T)
+        self.forwards = None if exact_forward else int8.Product(layer.weight.T, layer.bias)
+        self.backwards = int8.Product(layer.weight)
 
     def forward(self, x: Tensor) -> Tensor:
         return _Pass.apply(x, self)
@@ -24,7 +24,7 @@ class _Pass(torch.autograd.Function):
     @staticmethod
     def forward(context: Any, x: Tensor, linear: _Linear) -> Tensor:
         context.linear, layer = linear, linear.layer
-        return linear.forwards(x).add_(layer.bias) if linear.forwards else int8.in_floats(x, *layer.parameters())
+        return linear.forwards(x) if linear.forwards else int8.in_floats(x, layer.weight).add_(layer.bias)
 
     @staticmethod
     def backward(context: Any, gradient: Tensor) -> tuple[Tensor, None]:

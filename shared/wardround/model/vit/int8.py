@@ -1,18 +1,21 @@
 """Matrix products in 8-bit integers, which an x86 processor does two to four times as fast as in floats."""
 
+from functools import cache
+
 import torch
+from onnx import TensorProto
 from torch import Tensor
 
-from wardround.model.vit.encoder import ACTIVATIONS, Encoder
+from wardround.model.vit.encoder import Encoder
+from wardround.model.vit.engine import Input, Operand, Program, Value, apply
 
-INPUT_LEVELS = 127
-# Added to an input, so that cutting off its fraction rounds it and leaves a byte without a sign.
-OFFSET = 128.5
+_INPUT_LEVELS = 127
+# Inputs are bytes without a sign, and this one stands for 0.
+_ZERO = torch.tensor(128, dtype=torch.uint8)
 _FAST_ON = ("AVX2", "AVX512")
 # In a narrower network, rounding the inputs costs more than the product saves.
 _MIN_WIDTH = 384
-# The activations that the product can apply as it goes, by oneDNN's names for an operation and its algorithm.
-_FUSED = {"gelu": ("gelu", "none"), "gelu_pytorch_tanh": ("gelu", "tanh")}
+_TINY = 1e-30
 
 
 def is_supported() -> bool:
@@ -23,39 +26,57 @@ def pays_off(encoder: Encoder) -> bool:
     return encoder.device.type == "cpu" and is_supported() and encoder.shape.width >= _MIN_WIDTH
 
 
-class Product:
-    """x @ weight^T, with a scale for each row of `weight` [outputs, inputs]."""
+def quantised(weight: Tensor) -> tuple[Tensor, Tensor]:
+    """`weight` [inputs, outputs] as bytes, and the scale of each output."""
+    scales = torch.maximum(weight.amax(dim=0), -weight.amin(dim=0)).clamp(min=_TINY) / _weight_levels()
+    return (weight / scales).round_().to(torch.int8, memory_format=torch.contiguous_format), scales
 
-    def __init__(self, weight: Tensor) -> None:
-        self._scales = _scales(weight, _weight_levels()).flatten()
-        levels = (weight / self._scales[:, None]).round_().to(torch.int8).contiguous()
-        self._packed = torch.ops.onednn.qlinear_prepack(levels, None)
-        self._zeros = torch.zeros(len(weight), dtype=torch.long)
+
+def times(x: Value, levels: Operand, scales: Operand, bias: Operand, largest: float) -> Value:
+    """x @ (levels * scales) + bias, for an `x` that may be clipped at `largest`."""
+    step = largest / _INPUT_LEVELS
+    rounded = apply("QuantizeLinear", x, step, _ZERO)
+    return apply("MatMulIntegerToFloat", rounded, levels, step, scales, _ZERO, None, bias, domain="com.microsoft")
+
+
+def times_by_row(x: Value, levels: Operand, scales: Operand, bias: Operand) -> Value:
+    """As `times`. Each row of `x` gets a scale of its own, so a case's result does not depend on its batch."""
+    largest = apply("Max", apply("ReduceMax", x, [-1]), apply("Neg", apply("ReduceMin", x, [-1])), _TINY)
+    return times(x / largest, levels, scales, None, largest=1) * largest + bias
+
+
+class Product:
+    """x @ weight + bias, with no gradient. All products share one graph, so that each costs only its bytes."""
+
+    def __init__(self, weight: Tensor, bias: Tensor | None = None) -> None:
+        self._levels, self._scales = quantised(weight)
+        self._bias = torch.zeros_like(self._scales) if bias is None else bias
 
     def __call__(self, x: Tensor) -> Tensor:
-        """Each row of `x` gets a scale of its own, so a case's result does not depend on its batch."""
-        scales = _scales(x, INPUT_LEVELS)
-        return self.of_levels((x * scales.reciprocal()).add_(OFFSET)).mul_(scales)
-
-    def of_levels(self, levels: Tensor, bias: Tensor | None = None, activation: str | None = None) -> Tensor:
-        """For `levels` from 0 to 255, which hold the offset."""
-        inputs = levels.to(torch.uint8).contiguous(), 1.0, int(OFFSET)
-        weights = self._packed, self._scales, self._zeros, bias
-        then, algorithm = _FUSED.get(activation or "", ("none", "none"))
-        product = torch.ops.onednn.qlinear_pointwise(*inputs, *weights, 1.0, 0, torch.float32, then, [], algorithm)
-        return ACTIVATIONS[activation](product) if activation and activation not in _FUSED else product
+        return _integer_product()(x, self._levels, self._scales, self._bias)
 
 
-def in_floats(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
-    """x @ weight^T + bias, with no gradient. On AMD processors torch's usual library takes over twice as long."""
-    return torch.ops.mkldnn._linear_pointwise(x, weight, bias, "none", [], "")
+def in_floats(x: Tensor, weight: Tensor) -> Tensor:
+    """x @ weight^T, with no gradient. On AMD processors torch's usual library takes twice as long."""
+    return _float_product()(x.flatten(0, -2), weight).unflatten(0, x.shape[:-1])
 
 
+@cache
+def _integer_product() -> Program:
+    inputs = Input(), Input(TensorProto.INT8), Input(), Input()
+    return Program(inputs, times_by_row(*inputs))
+
+
+@cache
+def _float_product() -> Program:
+    inputs = Input(), Input()
+    return Program(inputs, apply("Gemm", *inputs, transB=1))
+
+
+@cache
 def _weight_levels() -> int:
     """Without VNNI a processor adds two products in 16 bits, which full 8-bit weights would overflow."""
-    return 127 if torch.cpu.get_capabilities().get("avx512_vnni") else 63
-
-
-def _scales(rows: Tensor, levels: int) -> Tensor:
-    largest = torch.maximum(rows.amax(dim=-1, keepdim=True), -rows.amin(dim=-1, keepdim=True))
-    return largest.clamp(min=1e-30) / levels
+    side = 64
+    fullest = torch.full((side, side), 127, dtype=torch.int8)
+    sums = _integer_product()(torch.ones(side, side), fullest, torch.ones(side), torch.zeros(side))
+    return 127 if torch.allclose(sums, torch.tensor(127.0 * side)) else 63
