@@ -1,4 +1,4 @@
-"""`0.1.0/` holds what that release stored, as `record.py` describes. Every later release must open it."""
+"""Each numbered folder holds what that release stored, as `record.py` describes. Every later one must open it."""
 
 import json
 import shutil
@@ -6,9 +6,17 @@ from pathlib import Path
 
 import pytest
 
-RELEASED = Path(__file__).parent / "0.1.0"
+RELEASES = sorted(Path(__file__).parent.glob("*.*.*/"))
 BACKBONE = Path(__file__).parents[1] / "rounds" / "format-1" / "backbone"
-PREDICTIONS = json.loads((RELEASED / "predictions.json").read_text())
+
+
+@pytest.fixture(scope="module", params=RELEASES, ids=lambda folder: folder.name)
+def release(request):
+    return request.param
+
+
+def recorded(release, name):
+    return json.loads((release / f"{name}.json").read_text())
 
 
 def assert_same_answer(now, then):
@@ -19,9 +27,9 @@ def assert_same_answer(now, then):
         assert {field: score[field] for field in expected} == pytest.approx(expected, abs=1e-3)
 
 
-def stored_model(name, folder):
+def stored_model(release, name, folder):
     """A copy, so that no test can change what is stored."""
-    return shutil.copytree(RELEASED / "models" / name, folder / name)
+    return shutil.copytree(release / "models" / name, folder / name)
 
 
 @pytest.fixture(autouse=True)

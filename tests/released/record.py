@@ -1,6 +1,6 @@
-"""How `0.1.0/` was made: `python -m tests.released.record FOLDER`, with the Python in which that release is installed.
+"""Records what a release stores: `python -m tests.released.record FOLDER`, with the Python in which it is installed.
 
-Never record a release again. A later one gets a folder of its own.
+Never record a release again. A later one gets a folder of its own. This file follows the commands of the last one.
 
 Three things differ from a real study. The certificate authority lasts for thousands of years, so that no test
 depends on the date. The sites' folders are named /data/SITE. Caches of pixels, locks and Flower's folders are left
@@ -25,6 +25,7 @@ from PIL import Image
 import wardround
 from tests.released.cases import LABELS, write_picture, write_site
 from wardround_server.state import StateFolder
+from wardround_server.tls import certificates
 
 BACKBONE = Path(__file__).parents[1] / "rounds" / "format-1" / "backbone"
 COMMAND = [sys.executable, "-m", "wardround_cli"]
@@ -52,8 +53,6 @@ def write_study(path, settings):
 
 
 def write_lasting_authority(state):
-    from wardround_server import certificates
-
     certificates._AUTHORITY_LIFE = timedelta(days=7000 * 365)
     state.root.mkdir(mode=0o700)
     certificates._authority(state, datetime(2000, 1, 2, tzinfo=UTC))
@@ -100,7 +99,7 @@ def record_federation(scratch, target):
     for site in ("north", "south"):
         said[f"{site} log"] = json.loads(run("site", "log", "--json", "--state", scratch / site))
         offer = scratch / site / "offers" / "grain" / "scans.json"
-        offer.write_text(offer.read_text().replace(str(scratch), ""))
+        offer.write_text(offer.read_text().replace(str(scratch / "data"), "/data"))
         pack(scratch / site, target)
     (target / "said.json").write_text(json.dumps(said) + "\n")
 
@@ -117,7 +116,7 @@ def write_volume(stem, label, random):
 
 
 def record_volume_model(scratch, target, name):
-    """A download is these two files of a version."""
+    """A download is these two files of a version. So few cases would drown in noise, and so the site is trusting."""
     data, random = scratch / name, np.random.RandomState(4)
     (data / "north").mkdir(parents=True)
     rows = ["path,mask,label,patient,split"]
@@ -128,7 +127,8 @@ def record_volume_model(scratch, target, name):
             rows.append(f"{stem}.nii.gz,{stem}-mask.nii.gz,{label},{stem},{split}")
     (data / "north" / "labels.csv").write_text("\n".join(rows))
     write_study(data / "study.toml", {"name": name, "kind": "volume", "size_px": 48} | VOLUME_STUDIES[name])
-    version = Path(json.loads(run("simulate", data, "--state", scratch / "simulations", "--json"))["model"])
+    simulated = run("simulate", data, "--policy", "trusting", "--state", scratch / "simulations", "--json")
+    version = Path(json.loads(simulated)["model"])
     (target / "models" / name).mkdir()
     for file in ("manifest.json", "model.safetensors"):
         shutil.copy(version / file, target / "models" / name)
@@ -159,13 +159,15 @@ def record_predictions(target):
 
 
 def record(target):
-    os.environ |= {"WARDROUND_BACKBONE": str(BACKBONE), "OMP_NUM_THREADS": "1"}
     (target / "models").mkdir(parents=True)
     with tempfile.TemporaryDirectory() as scratch:
+        # A study names its backbone's folder, which no later test may find.
+        backbone = shutil.copytree(BACKBONE, Path(scratch) / "backbone")
+        os.environ |= {"WARDROUND_BACKBONE": str(backbone), "OMP_NUM_THREADS": "1"}
         record_federation(Path(scratch), target)
         for name in VOLUME_STUDIES:
             record_volume_model(Path(scratch), target, name)
-    record_predictions(target)
+        record_predictions(target)
 
 
 if __name__ == "__main__":

@@ -9,7 +9,7 @@ import pytest
 import typer
 
 import wardround
-from tests.released.conftest import RELEASED, stored_model
+from tests.released.conftest import RELEASES, stored_model
 from tests.server.harness import InProcessLink, coordinator
 from wardround_cli.main import app
 
@@ -103,11 +103,11 @@ def test_the_hospitals_compose_file_reads_its_variables_and_make_has_its_targets
 
 
 def test_the_python_interface_has_its_names(tmp_path):
-    model = wardround.load(stored_model("image", tmp_path))
+    model = wardround.load(stored_model(RELEASES[0], "image", tmp_path))
     assert (model.study, model.version, model.inputs, model.takes_mask) == ("grain", 2, ("path",), False)
     assert model.labels == ("smooth", "grainy", "coarse")
 
-    answer = model.predict(inputs={"path": str(RELEASED / "cases" / "smooth.png")}, mask=None, heat_map=False)
+    answer = model.predict(inputs={"path": str(RELEASES[0] / "cases" / "smooth.png")}, mask=None, heat_map=False)
     assert isinstance(answer, wardround.Prediction)
     assert answer.label == answer.label_set[0] == answer.classes[0].label == "smooth"
     assert {"unfamiliar", "study", "model_version", "warnings", "notes", "heat_map"} <= set(dir(answer))
