@@ -1,11 +1,29 @@
+import gc
 import os
+import sys
 from pathlib import Path
 
 import pytest
 from hypothesis import settings
 
+from wardround.garbage import collect_garbage_seldom
+
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=25, database=None)
 settings.load_profile("seeded")
+collect_garbage_seldom()
+
+
+def pytest_collection_finish():
+    """The imports have left a million objects, which every full collection would otherwise walk through."""
+    gc.freeze()
+
+
+@pytest.fixture(autouse=True)
+def no_earlier_copies_of_backbones():
+    """A process remembers them, and most tests share the tiny one."""
+    yield
+    if "wardround.model.vit.backbone" in sys.modules:
+        sys.modules["wardround.model.vit.backbone"]._copies.clear()
 
 
 @pytest.fixture(scope="session")

@@ -6,6 +6,7 @@ import sys
 import typer
 
 from wardround.errors import InputError, WardroundError
+from wardround.garbage import collect_garbage_seldom
 from wardround_cli import inspect, predict
 from wardround_cli.coordinator import access, backup, model, serve, study
 from wardround_cli.coordinator import round as rounds
@@ -37,6 +38,7 @@ app.add_typer(site.app, name="site")
 
 
 def main() -> None:
+    collect_garbage_seldom()
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")  # As on stderr: an output may take ASCII only.
     try:

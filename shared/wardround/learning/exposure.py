@@ -13,7 +13,6 @@ from typing import Self
 
 import numpy as np
 import torch
-from scipy.optimize import brentq
 from scipy.special import log_ndtr, ndtr, ndtri
 from torch import Tensor
 
@@ -44,6 +43,7 @@ class Protection:
     @classmethod
     def at_epsilon(cls, epsilon: float) -> Self:
         """(epsilon, DELTA) differential privacy, by the exact curve of the Gaussian mechanism."""
+        from scipy.optimize import brentq  # Slow to import, and few sites need it.
 
         def excess(d: float) -> float:
             return ndtr(d / 2 - epsilon / d) - math.exp(epsilon + log_ndtr(-d / 2 - epsilon / d)) - DELTA
