@@ -17,7 +17,7 @@ from wardround.protocol.enrolment import Address, Enrolment, Invitation
 from wardround.protocol.tasks import StudyState
 from wardround.protocol.versions import Versions
 from wardround.rest.client import Client, body_of
-from wardround.rest.connection import Connection, trusting
+from wardround.rest.connection import Connection, OnBytes, trusting
 from wardround_client.consent import proposal as consent
 from wardround_client.consent.sent_messages import departure
 from wardround_client.consent.terms import Terms
@@ -69,6 +69,11 @@ def fetch_study(site: SiteState, name: str) -> StudyState:
 def download_published(site: SiteState, study: str, folder: Path) -> None:
     with _client(site) as client:
         client.download_for_site(study, folder)
+
+
+def download_backbone(site: SiteState, study: StudyState, folder: Path, on_bytes: OnBytes) -> None:
+    with _client(site) as client:
+        client.download_backbone(study, folder, on_bytes)
 
 
 def domain_name(site: SiteState, study: str, folder: Path, given: str | None) -> str:

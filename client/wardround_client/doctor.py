@@ -5,15 +5,15 @@ import tempfile
 from collections.abc import Iterator
 from pathlib import Path
 
-import huggingface_hub.constants
 import torch
 
 from wardround.errors import WardroundError
 from wardround.model.device import has_kernels_for_gpu
-from wardround.model.vit.backbone import find_backbone, load_backbone
+from wardround.model.vit.backbone import load_backbone, pinned_folder
 from wardround.protocol.enrolment import Invitation
 from wardround.protocol.methods import method_of
 from wardround.rest.diagnosis import Finding, check_connection, failed, passed
+from wardround_client.backbones import has_backbone
 from wardround_client.coordinator import trust_in
 from wardround_client.state import SiteState
 
@@ -33,7 +33,7 @@ def examine(site: SiteState, invitation: Invitation | None = None) -> Iterator[F
     if not backbones:
         yield passed("backbone", "DRDN needs none." if studies else "None is needed until a study is approved.")
     for name, sha256 in backbones:
-        yield _check_backbone(name, sha256)
+        yield _check_backbone(site, name, sha256)
 
 
 def _check_disk(folder: Path) -> Finding:
@@ -67,13 +67,11 @@ def _check_gpu() -> Finding:
     return Finding("GPU", True, f"There is one, but torch {torch.__version__} cannot use it.", remedy)
 
 
-def _check_backbone(name: str, sha256: str) -> Finding:
-    huggingface_hub.constants.HF_HUB_OFFLINE = True
+def _check_backbone(site: SiteState, name: str, sha256: str) -> Finding:
+    if not has_backbone(site, name, sha256):
+        return passed("backbone", f"{name} is not on this machine yet. The next round fetches it from the coordinator.")
     try:
         load_backbone(name, sha256)
     except WardroundError as error:
-        if error.code == "backbone_missing":
-            later = " A round would first try to download it." if error.__cause__ and "download" in error.cause else ""
-            return failed("backbone", f"{name} is not on this machine, or cannot be read.{later}", error.remedy)
         return failed("backbone", error.cause, error.remedy)
-    return passed("backbone", f"{find_backbone(name)} holds the study's backbone.")
+    return passed("backbone", f"{pinned_folder(name, sha256)} holds the study's backbone.")

@@ -11,6 +11,7 @@ from wardround.protocol.methods import method_of
 from wardround.protocol.replies import Progress
 from wardround.protocol.results import Manifest
 from wardround_client import coordinator
+from wardround_client.backbones import fetch_backbone, lend_backbone
 from wardround_client.dataset.domain import open_domain
 from wardround_client.history import history_of
 from wardround_client.state import Offered, SiteState
@@ -35,6 +36,7 @@ def make_own_model(
     with tempfile.TemporaryDirectory(dir=site.root) as scratch:
         published = Path(scratch) / "published"
         coordinator.download_published(site, offered.study, published)
+        fetch_backbone(site, study, on_progress)
         domain = open_domain(
             offered.folder, study.settings, study.labels, site.cache, report_reading, history=history_of(site, offered)
         )
@@ -48,6 +50,7 @@ def make_own_model(
     try:
         with atomic_folder(folder) as partial:
             made.write(partial)
+            lend_backbone(site, study, partial)
     except OSError as error:
         cause = f"Cannot write the folder {folder}: {error.strerror}."
         raise InputError("folder_unusable", cause, "Name a new or empty folder with --to.") from None

@@ -4,6 +4,7 @@ import logging
 import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
+from functools import partial
 from typing import TYPE_CHECKING
 
 from filelock import FileLock, Timeout
@@ -53,13 +54,16 @@ def running(state: SiteState) -> Iterator[None]:
 
 @contextmanager
 def _working(state: SiteState) -> Iterator[None]:
+    from wardround_client.backbones import fetch_backbone
     from wardround_client.consent.guard import Guard
     from wardround_client.flower.client_app import client_app
     from wardround_client.flower.node import Node
     from wardround_client.work.jobs import Jobs
     from wardround_client.work.worker import Worker
 
-    guard = Guard(state, Worker(state.root, state.find_folder, find_policy=state.find_policy).perform)
+    fetch = partial(fetch_backbone, state)
+    worker = Worker(state.root, state.find_folder, find_policy=state.find_policy, fetch_backbone=fetch)
+    guard = Guard(state, worker.perform)
     jobs = Jobs(guard.perform)
     node = Node(state, client_app(jobs, guard.release), guard.release)
     stopping = threading.Event()

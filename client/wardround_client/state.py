@@ -89,6 +89,7 @@ class SiteState:
         self.root = root.expanduser().absolute()
         self.key_file = self.root / "node.key"
         self.cache = self.root / "cache"
+        self.backbones = self.root / "backbones"
         self.contact_sheets = self.root / "checks"
         self.connected_file = self.root / "flower" / "connected"
         self._membership_file = self.root / "site.json"

@@ -5,9 +5,9 @@ at the same moment wait for one import instead of entering it from different end
 """
 
 from wardround.model.predictor import Predictor
-from wardround.model.vit.backbone import pin_backbone
+from wardround.model.vit.backbone import files_in, pin_backbone, pinned_folder
 from wardround_server.rounds.rebuild import rebuild
 from wardround_server.rounds.run import run_round
 from wardround_server.rounds.stored import read_contributions
 
-__all__ = ["Predictor", "pin_backbone", "read_contributions", "rebuild", "run_round"]
+__all__ = ["Predictor", "files_in", "pin_backbone", "pinned_folder", "read_contributions", "rebuild", "run_round"]

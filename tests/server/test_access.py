@@ -17,6 +17,8 @@ ROLES = {
     "GET /v1/studies": READERS,
     "POST /v1/studies": MANAGERS,
     "GET /v1/studies/{study}": READERS | {"site"},
+    "GET /v1/studies/{study}/backbone": READERS | {"site"},
+    "GET /v1/studies/{study}/backbone/{file}": READERS | {"site"},
     "GET /v1/studies/{study}/labels": READERS | {"site"},
     "POST /v1/studies/{study}/labels": MANAGERS,
     "GET /v1/studies/{study}/domains": MANAGERS,
@@ -49,7 +51,7 @@ ROLES = {
 
 def filled(route):
     values = {"study": "colours", "name": "manifest.json", "number": 1, "version": 1, "token_id": 999}
-    return route.format(**values).split()
+    return route.format(file="config.json", **values).split()
 
 
 def send_endlessly(client, path, headers, pause_s=0):

@@ -97,6 +97,11 @@ def test_a_download_predicts_as_the_coordinator_does(elsewhere, wardround, tmp_p
     assert online.startswith(f"{red_picture}: red (")
     assert wardround("predict", "--model", "colours-v1", red_picture).out == online
 
+    wardround("model", "download", "colours", "--with-backbone", "--to", "whole")
+    monkeypatch.setenv("WARDROUND_BACKBONE", str(tmp_path / "absent"))
+    assert "--with-backbone" in wardround("predict", "--model", "colours-v1", red_picture, status=2).err
+    assert wardround("predict", "--model", "whole", red_picture).out == online
+
 
 def test_one_failure_does_not_hide_the_other_answers(elsewhere, wardround, tmp_path, red_picture):
     (broken := tmp_path / "broken.png").write_text("no image")

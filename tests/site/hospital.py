@@ -110,7 +110,7 @@ class Coordinator(ThreadingHTTPServer):
         self.authority = trustme.CA()
         self.tls = serving_context(self.authority, "127.0.0.1", NAME)
         self.studies = {"spots": study_state()}
-        self.published = None
+        self.published = self.backbone = None
         self.received, self.on_request = [], lambda: None
         self.versions, self.clock_error_s, self.status = Versions(), 0, 200
         self.url = f"https://127.0.0.1:{self.server_port}"
@@ -149,8 +149,12 @@ class Coordinator(ThreadingHTTPServer):
         return 200, domain | {"offered_at": "2026-01-01T00:00:00Z", "withdrawn_at": None}
 
     def _get(self, path):
-        """`published` is the folder of version 1, if there is one."""
+        """`published` is the folder of version 1, and `backbone` that of every study's backbone."""
         name = path.split("/")[-1]
+        if name == "backbone":
+            return 200, [file.name for file in self.backbone.iterdir()]
+        if "/backbone/" in path:
+            return 200, (self.backbone / name).read_bytes()
         if "/models/1/files/" in path:
             return 200, (self.published / name).read_bytes()
         if name not in self.studies:

@@ -115,13 +115,13 @@ def test_a_backbone_that_is_missing_or_another_and_then_in_a_folder(joined, tiny
     joined.coordinator.studies["spots"] = study_state(backbone="hub/name", backbone_sha256=sha256)
     joined.add()
     joined.approve()
-    assert_fault(joined, "backbone", "hub/name is not on this machine")
+    assert "fetches it from the coordinator" in joined.run("doctor").text
     other = shutil.copytree(tiny_backbone, tmp_path / "other")
     (other / "model.safetensors").write_bytes(b"other weights")
     monkeypatch.setenv("WARDROUND_BACKBONE", str(other))
-    assert_fault(joined, "backbone", "not the study's backbone")
+    assert "fetches it from the coordinator" in joined.run("doctor").text
     monkeypatch.setenv("WARDROUND_BACKBONE", str(tiny_backbone))
-    joined.run("doctor")
+    assert "holds the study's backbone" in joined.run("doctor").text
 
 
 @pytest.mark.parametrize(("status", "words"), [("403 Forbidden", f"allow {NAME}"), ("407 Login", "Give its login")])

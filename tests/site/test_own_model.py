@@ -42,6 +42,14 @@ def hospital(joined, published, tmp_path):
     return joined
 
 
+def test_a_backbone_that_came_from_the_coordinator_goes_with_it(hospital, tiny_backbone, tmp_path, monkeypatch):
+    monkeypatch.setenv("WARDROUND_BACKBONE", str(tmp_path / "absent"))
+    hospital.coordinator.backbone = tiny_backbone
+    hospital.run("model", "--to", tmp_path / "own")
+    hospital.state.backbones.rename(tmp_path / "elsewhere")
+    assert wardround.load(tmp_path / "own").predict(tmp_path / "north" / "north-grey-12.png").label == "grey"
+
+
 def test_it_is_an_ordinary_model_that_says_what_it_is_and_nothing_is_sent(hospital, study, tmp_path):
     folder, before = tmp_path / "own", (hospital.json("log"), list(hospital.coordinator.received))
     said = hospital.run("model", "--to", folder).text

@@ -88,11 +88,14 @@ def download(
     study: StudyName,
     version: Version = None,
     to: Annotated[Path | None, typer.Option(show_default="STUDY-vVERSION", help="A new folder.")] = None,
+    with_backbone: Annotated[
+        bool, typer.Option("--with-backbone", help="Include the backbone, for a machine with no internet.")
+    ] = False,
 ) -> None:
     """Download a version, for `predict --model` and `serve --model`."""
     found = client.version(study, version)
     folder = to or Path(f"{study}-v{found.version}")
-    client.download(study, folder, found.version)
+    client.download(study, folder, found.version, with_backbone=with_backbone)
     say(f"Saved version {found.version} of {study} in {folder}")
 
 

@@ -34,6 +34,10 @@ if TYPE_CHECKING:
 
 _LONGEST_VALUE = 24
 
+JoinFirst = Annotated[
+    str, typer.Option(envvar="WARDROUND_INVITATION", help="Join with this first, unless that has been done.")
+]
+
 app = typer.Typer(help="Take part as a hospital.", no_args_is_help=True)
 
 
@@ -60,12 +64,13 @@ def add(
         str | None,
         typer.Option(metavar="DOMAIN", help="Add its new patients, such as corrected cases, to this domain."),
     ] = None,
+    invitation: JoinFirst = "",
     state: State = DEFAULT_STATE,
 ) -> None:
     """Offer a folder to a study. Until you approve its terms, the coordinator learns only the domain's name."""
     from wardround_client import coordinator
 
-    site = joined_site(state)
+    site = _join_first(state, invitation)
     pinned = coordinator.fetch_study(site, study)
     study = pinned.settings.name
     if to is not None:
@@ -102,9 +107,7 @@ app.command()(consent.approve)
 
 @app.command()
 def run(
-    invitation: Annotated[
-        str, typer.Option(envvar="WARDROUND_INVITATION", help="Join with this first, unless that has been done.")
-    ] = "",
+    invitation: JoinFirst = "",
     state: State = DEFAULT_STATE,
 ) -> None:
     """Connect to the coordinator and work on the approved domains, until stopped."""
@@ -112,14 +115,10 @@ def run(
 
     with ExitStack() as stack:
         exit_on_signal(stack.close, interrupted=False)
-        from wardround.protocol.enrolment import Invitation
-        from wardround_client import coordinator
         from wardround_client.running import running
-        from wardround_client.state import SiteState
 
-        site, logger = SiteState(state), _start_log()
-        if invitation.strip():
-            coordinator.join_once(site, Invitation.from_text(invitation), say)
+        logger = _start_log()
+        site = _join_first(state, invitation)
         membership = site.membership()
         logger.info("%s starts, with %d domain(s), for %s.", membership.site, len(site.offers()), membership.url)
         stack.enter_context(running(site))
@@ -200,6 +199,16 @@ def doctor(
     if as_json:
         print_json([asdict(each) for each in findings])
     raise typer.Exit(0 if all(each.ok for each in findings) else 1)
+
+
+def _join_first(state: Path, invitation: str) -> "SiteState":
+    from wardround.protocol.enrolment import Invitation
+    from wardround_client import coordinator
+    from wardround_client.state import SiteState
+
+    if invitation.strip():
+        coordinator.join_once(SiteState(state), Invitation.from_text(invitation), say)
+    return joined_site(state)
 
 
 def _field(field: "SentField") -> str:

@@ -25,11 +25,16 @@ from wardround_client.work.scores import scores
 from wardround_client.work.training import train_adapter
 
 
+def _from_the_hub(study: StudyState, on_progress: OnProgress) -> None:
+    require_backbone(study.settings.backbone, study.backbone_sha256)
+
+
 class Worker:
     """`find_folder` gives the folder that the site offered under a study's name and a domain's name.
 
     `find_policy` likewise gives the policy of a domain whose exemplars are replayed. Pixels and embeddings are kept in
-    `state`, unless a `cache` of pixels and a folder of `embeddings` are shared with other workers.
+    `state`, unless a `cache` of pixels and a folder of `embeddings` are shared with other workers. `fetch_backbone`
+    returns once a study's backbone can be loaded.
     """
 
     def __init__(
@@ -39,12 +44,14 @@ class Worker:
         cache: Path | None = None,
         find_policy: Callable[[str, str], Policy] = lambda study, name: DEFAULT_POLICY,
         embeddings: Path | None = None,
+        fetch_backbone: Callable[[StudyState, OnProgress], None] = _from_the_hub,
     ) -> None:
         self._state = state
         self._cache = cache or state / "cache"
         self._embeddings = embeddings or state / "embeddings"
         self._find_folder = find_folder
         self._find_policy = find_policy
+        self._fetch_backbone = fetch_backbone
         self._open: dict[Path, tuple[object, Domain]] = {}
 
     def perform(self, task: Task, on_progress: OnProgress, policy: Policy = DEFAULT_POLICY) -> Reply:
@@ -113,7 +120,7 @@ class Worker:
     def _check(
         self, study: StudyState, ref: DomainRef, folder: Path, on_progress: OnProgress, policy: Policy
     ) -> Domain:
-        require_backbone(study.settings.backbone, study.backbone_sha256)
+        self._fetch_backbone(study, on_progress)
         site = SiteState(self._state)
         domain = open_domain(
             folder,

@@ -8,7 +8,7 @@ import anyio
 from fastapi import FastAPI
 from fastapi_offline import FastAPIOffline
 
-from wardround_server.api import admin, domains, models, monitoring, predictions, rounds, sites, studies
+from wardround_server.api import admin, backbones, domains, models, monitoring, predictions, rounds, sites, studies
 from wardround_server.api.access import LOOKUP_THREADS
 from wardround_server.api.examples import add_examples
 from wardround_server.api.limits import RateLimits
@@ -41,7 +41,7 @@ def create_app(
     answer_failures_as_problems(app)
     routers = [predictions.router, studies.reading]
     if isinstance(service, Coordinator):
-        routers += [studies.changing, sites.router, domains.router, rounds.router, models.router]
+        routers += [studies.changing, backbones.router, sites.router, domains.router, rounds.router, models.router]
     for router in (*routers, admin.router, monitoring.router):
         app.include_router(router)
     add_console(app, service)

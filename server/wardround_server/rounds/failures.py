@@ -15,12 +15,12 @@ _EXPLANATIONS: dict[FailureCode, tuple[str, str]] = {
     "protocol_mismatch": ("uses another protocol version", _UPGRADE),
     "preprocessing_mismatch": ("uses another preprocessing version", _UPGRADE),
     "backbone_mismatch": (
-        "has a backbone whose hash is not the study's",
-        "Give it the coordinator's backbone folder, to name in WARDROUND_BACKBONE.",
+        "received a backbone whose hash is not the study's",
+        "Start the round again. If that fails, a proxy at the site may be changing downloads.",
     ),
     "backbone_missing": (
-        "cannot find or download the backbone",
-        "Give it the backbone in a folder, to name in WARDROUND_BACKBONE.",
+        "could not download the backbone from the coordinator",
+        "Start the round again. The site's log has the reason.",
     ),
     "domain_not_offered": ("has not offered this domain to the study", _OFFER),
     "domain_changed": ("has changed the domain's cases since it offered them", _OFFER),

@@ -18,9 +18,10 @@ from wardround.model.drdn.appearance import describe
 from wardround.model.embedder import Embedder, open_embedder
 from wardround.model.prototypes import Head
 from wardround.model.version import read_manifest, read_model
-from wardround.model.vit.backbone import require_backbone
+from wardround.model.vit.backbone import require_backbone, use_copy
 from wardround.protocol.methods import method_of
 from wardround.protocol.results import ClassScore, HeatView, Prediction
+from wardround.protocol.study import BACKBONE_FOLDER
 from wardround.protocol.tasks import Familiar
 from wardround.protocol.versions import Versions
 
@@ -45,6 +46,7 @@ class Predictor:
         Versions(preprocessing=self.manifest.versions.preprocessing).require_same("The model")
         study = self.manifest.study
         weights, prototypes, familiar = read_model(folder, self.manifest)
+        use_copy(folder / BACKBONE_FOLDER, study.backbone_sha256)
         # A download must not hold up the thread that other models share.
         require_backbone(study.settings.backbone, study.backbone_sha256)
         self._network = MODEL_THREAD.submit(open_embedder, study.settings, study.backbone_sha256, weights).result()

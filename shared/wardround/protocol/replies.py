@@ -45,7 +45,7 @@ class Failure(Frozen):
 
 class Progress(Frozen):
     step: Literal["progress"] = "progress"
-    activity: Literal["reading", "embedding", "training"]
+    activity: Literal["downloading", "reading", "embedding", "training"]
     done: NonNegativeInt
     total: NonNegativeInt
 

@@ -14,6 +14,8 @@ from wardround.protocol.recipe import DrdnRecipe, Recipe
 DEFAULT_BACKBONE = "timm/vit_base_patch16_224.augreg_in21k"
 NO_BACKBONE = "none"
 NO_BACKBONE_SHA256 = "0" * 64
+# Where a model's folder may keep its own copy.
+BACKBONE_FOLDER = "backbone"
 MAX_PATCHES_PER_SIDE = 24
 MAX_CLOSE_UPS = 16
 # With fewer, a class mean would be one patient's embedding, or give it to whoever has the other's.

@@ -17,6 +17,7 @@ DomainState = Literal["offered", "approved", "in_model", "changed", "leaving", "
 RoundKind = Literal["arrival", "withdrawal", "rebuild"]
 RoundState = Literal["queued", "running", "succeeded", "rejected", "failed", "cancelled"]
 WaitReason = Literal["offline", "no_progress", "unconfirmed"]
+BackboneFile = Literal["config.json", "model.safetensors", "preprocessor_config.json"]
 Role = Literal["admin", "coordinator", "clinician", "site"]
 
 _FEW_ROUNDS = 3

@@ -20,10 +20,11 @@ from wardround.protocol.domains import Confirmation, DomainOffer
 from wardround.protocol.enrolment import Enrolled, Enrolment
 from wardround.protocol.labels import Label, NewLabel
 from wardround.protocol.results import Prediction
-from wardround.protocol.study import Study
+from wardround.protocol.study import BACKBONE_FOLDER, NO_BACKBONE, Study
 from wardround.protocol.tasks import StudyState
 from wardround.protocol.views import (
     AuditEntry,
+    BackboneFile,
     Confirmed,
     DailyCounts,
     DomainView,
@@ -38,7 +39,7 @@ from wardround.protocol.views import (
     VersionView,
     Withdrawal,
 )
-from wardround.rest.connection import Connection
+from wardround.rest.connection import Connection, OnBytes
 
 if TYPE_CHECKING:
     from wardround.imaging.upload import Upload
@@ -53,6 +54,9 @@ _JSON = {"Content-Type": "application/json"}
 _NO_ANSWER = retry_if_exception_type(Unreachable)
 _outlasting_a_drop = retry(retry=_NO_ANSWER, wait=wait_exponential(), stop=stop_after_attempt(4), reraise=True)
 _outlasting_a_restart = retry(retry=_NO_ANSWER, wait=wait_fixed(1), stop=stop_after_delay(60), reraise=True)
+_outlasting_both = retry(
+    retry=_NO_ANSWER, wait=wait_fixed(2), stop=stop_after_attempt(4) & stop_after_delay(60), reraise=True
+)
 _reader: Callable[[Any], TypeAdapter[Any]] = cache(TypeAdapter)
 
 
@@ -200,13 +204,36 @@ class Client:
     def purge(self, study: str, number: int) -> Tombstone:
         return self._ask(Tombstone, "POST", route("studies", study, "models", number, "purge"))
 
-    def download(self, study: str, folder: StrPath, number: int | None = None) -> VersionView:
-        """Saves a version in the new `folder`, whole or not at all, for `wardround.load`."""
+    def download(
+        self, study: str, folder: StrPath, number: int | None = None, *, with_backbone: bool = False
+    ) -> VersionView:
+        """Saves a version in the new `folder`, whole or not at all, for `wardround.load`.
+
+        `with_backbone` makes a folder that predicts on a machine with no internet.
+        """
         version = self.version(study, number)
         with _new_folder(folder) as partial:
             self._download_files(study, version.version, partial)
             _require_hash(partial / "model.safetensors", version.weights_sha256)
+            if with_backbone and version.study.settings.backbone != NO_BACKBONE:
+                self.download_backbone(version.study, partial / BACKBONE_FOLDER)
         return version
+
+    @_outlasting_both
+    def download_backbone(self, study: StudyState, folder: Path, on_bytes: OnBytes | None = None) -> None:
+        """Saves the backbone in the new `folder`, if it has the hash that the `study` pins."""
+        from wardround.model.vit.backbone import holds_backbone
+
+        path = route("studies", study.settings.name, "backbone")
+        with atomic_folder(folder) as partial:
+            for name in self._ask(list[BackboneFile], "GET", path):
+                self._connection.download(f"{path}/{name}", partial / name, on_bytes)
+            if not holds_backbone(partial, study.backbone_sha256):
+                raise MismatchError(
+                    "backbone_mismatch",
+                    f"The coordinator sent another backbone than the study's (SHA-256 {study.backbone_sha256[:12]}).",
+                    "Try again. If it happens again, tell the coordinator.",
+                )
 
     def download_for_site(self, study: str, folder: StrPath) -> None:
         """The published version. A site may have its files, and no more, once it has offered a domain to the study."""

@@ -2,7 +2,7 @@
 
 import re
 import ssl
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import closing, contextmanager
 from pathlib import Path
 from typing import Any
@@ -20,6 +20,10 @@ _TIMEOUT = httpx.Timeout(600, connect=10)
 _TRY_LATER = {"busy", "rate_limited"}
 _TRIES = 15
 _LONGEST_PAUSE_S = 120
+_CHUNK_BYTES = 1 << 20
+
+# Takes the bytes of a file that have arrived, and its size.
+OnBytes = Callable[[int, int], None]
 
 
 class _Busy(Exception):
@@ -56,9 +60,13 @@ class Connection:
             except ValueError:
                 raise self._stranger(response) from None
 
-    def download(self, path: str, target: Path) -> None:
+    def download(self, path: str, target: Path, on_bytes: OnBytes | None = None) -> None:
         with self._open("GET", path) as response, target.open("wb") as file:
-            file.writelines(response.iter_bytes())
+            total = int(response.headers.get("content-length", 0))
+            for chunk in response.iter_bytes(_CHUNK_BYTES):
+                file.write(chunk)
+                if on_bytes:
+                    on_bytes(file.tell(), total)
 
     @contextmanager
     def _open(self, method: str, path: str, **options: Any) -> Iterator[httpx.Response]:

@@ -1,4 +1,7 @@
-"""Finds a backbone's files, on the Hugging Face Hub or in a folder, and knows them by their hash."""
+"""Finds a backbone's files, on the Hugging Face Hub or in a folder, and knows them by their hash.
+
+Any folder with a study's hash will do for that study, so a site or a downloaded model can bring a copy of its own.
+"""
 
 import functools
 import hashlib
@@ -7,6 +10,7 @@ import os
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
+from types import ModuleType
 
 import safetensors.torch
 from pydantic import ValidationError
@@ -22,7 +26,7 @@ _CONFIG, _WEIGHTS, _PREPROCESSOR = "config.json", "model.safetensors", "preproce
 _IMAGENET = {"image_mean": (0.485, 0.456, 0.406), "image_std": (0.229, 0.224, 0.225)}
 _FOLDER_REMEDY = (
     f"Check the name, or put the model's {_CONFIG}, {_WEIGHTS} and any {_PREPROCESSOR} in a folder, and name that "
-    "in WARDROUND_BACKBONE."
+    "in WARDROUND_BACKBONE. `wardround model download --with-backbone` saves them with a model."
 )
 
 
@@ -48,6 +52,9 @@ _RELEASES = {
     ),
 }
 
+# The folders that `use_copy` has accepted, by hash.
+_copies: dict[str, Path] = {}
+
 
 def pin_backbone(study: Study) -> tuple[Study, str]:
     """A new study under the true name of its backbone, and that backbone's hash. One that cannot work is refused."""
@@ -69,7 +76,7 @@ def pin_backbone(study: Study) -> tuple[Study, str]:
 
 
 def _true_name(name: str, folder: Path, sha256: str) -> str:
-    """A name under which another machine gets these same files, or else is told that it needs the folder."""
+    """A name under which another machine finds these same files on the Hub, or else the folder's."""
     if folder == Path(name):
         return name
     for known, release in _RELEASES.items():
@@ -89,23 +96,33 @@ def find_backbone(name: str) -> Path:
     folder = _local_folder(name)
     if folder:
         return folder
-    repository, _, revision = name.partition("@")
-    if not revision:
-        revision = _RELEASES[name].commit if name in _RELEASES else "main"
+    repository, revision = _on_the_hub(name)
     folder = _download(repository, revision, _CONFIG).parent
     _download(repository, folder.name, _WEIGHTS)
     return folder
 
 
+def _on_the_hub(name: str) -> tuple[str, str]:
+    """The repository and its revision."""
+    repository, _, revision = name.partition("@")
+    if revision:
+        return repository, revision
+    return repository, _RELEASES[name].commit if name in _RELEASES else "main"
+
+
 def backbone_files(name: str) -> list[Path]:
-    """Every file that decides what the backbone computes."""
+    """Every file that decides what the backbone computes, downloaded if need be."""
     folder = find_backbone(name)
-    files = [folder / _CONFIG, folder / _WEIGHTS]
-    if not is_from_transformers(_read_json(folder / _CONFIG)):
-        return files
-    if not _local_folder(name):
+    if is_from_transformers(_read_json(folder / _CONFIG)) and not _local_folder(name):
         _download(name.partition("@")[0], folder.name, _PREPROCESSOR)
-    return [*files, folder / _PREPROCESSOR] if (folder / _PREPROCESSOR).is_file() else files
+    return files_in(folder)
+
+
+def files_in(folder: Path) -> list[Path]:
+    files = [folder / _CONFIG, folder / _WEIGHTS]
+    if is_from_transformers(_read_json(folder / _CONFIG)) and (folder / _PREPROCESSOR).is_file():
+        return [*files, folder / _PREPROCESSOR]
+    return files
 
 
 def _local_folder(name: str) -> Path | None:
@@ -120,18 +137,32 @@ def _local_folder(name: str) -> Path | None:
     return None
 
 
-def _download(repository: str, revision: str, file: str) -> Path:
-    # The Hub's client reads this when it is imported.
+def _hub() -> ModuleType:
+    """The Hub's client, which is slow to import, and reads this variable then."""
     os.environ["HF_HUB_DISABLE_TELEMETRY"] = "1"
     import huggingface_hub
 
-    from wardround.rest.hub import route_hub_downloads
+    return huggingface_hub
 
-    try:
-        # The cache comes first, so that a machine behind a firewall never waits for the Hub.
-        cached = huggingface_hub.try_to_load_from_cache(repository, file, revision=revision)
+
+def _cached(repository: str, revision: str, file: str) -> Path | None:
+    # A name that the Hub would refuse is in no cache.
+    with suppress(OSError, ValueError):
+        cached = _hub().try_to_load_from_cache(repository, file, revision=revision)
         if isinstance(cached, str):
             return Path(cached)
+    return None
+
+
+def _download(repository: str, revision: str, file: str) -> Path:
+    # The cache comes first, so that a machine behind a firewall never waits for the Hub.
+    cached = _cached(repository, revision, file)
+    if cached:
+        return cached
+    from wardround.rest.hub import route_hub_downloads
+
+    huggingface_hub = _hub()
+    try:
         route_hub_downloads()
         # A download would retry for many minutes where a firewall drops packets.
         address = huggingface_hub.hf_hub_url(repository, file, revision=revision)
@@ -145,7 +176,11 @@ def _download(repository: str, revision: str, file: str) -> Path:
 
 def backbone_sha256(name: str) -> str:
     """The hash of all its files together, as `sha256sum FILES | sha256sum` gives it."""
-    listing = "".join(f"{_sha256(file)}  {file.name}\n" for file in backbone_files(name))
+    return _sha256_together(backbone_files(name))
+
+
+def _sha256_together(files: list[Path]) -> str:
+    listing = "".join(f"{_sha256(file)}  {file.name}\n" for file in files)
     return hashlib.sha256(listing.encode()).hexdigest()
 
 
@@ -164,9 +199,16 @@ def _remembered_sha256(path: Path, size: int, changed_ns: int) -> str:
 
 
 def require_backbone(name: str, sha256: str) -> None:
-    """Downloads a study's backbone if need be, and refuses any other."""
-    if name == NO_BACKBONE:
-        return
+    """Downloads a study's backbone from the Hub if need be, and refuses any other."""
+    if name != NO_BACKBONE:
+        pinned_folder(name, sha256)
+
+
+def pinned_folder(name: str, sha256: str) -> Path:
+    """The folder with the study's backbone, which is downloaded from the Hub if this machine has none."""
+    copy = _copies.get(sha256)
+    if copy and holds_backbone(copy, sha256):
+        return copy
     folder = find_backbone(name)
     if not _pins_only_weights(folder, sha256) and backbone_sha256(name) != sha256:
         raise MismatchError(
@@ -174,6 +216,36 @@ def require_backbone(name: str, sha256: str) -> None:
             f"The files in {folder} are not the study's backbone (SHA-256 {sha256[:12]}).",
             "Copy the coordinator's whole backbone folder here, and name it in WARDROUND_BACKBONE.",
         )
+    return folder
+
+
+def use_copy(folder: Path, sha256: str) -> bool:
+    """Whether `folder` holds the backbone with this hash. If so, this process loads it from there."""
+    if not holds_backbone(folder, sha256):
+        return False
+    _copies[sha256] = folder.absolute()
+    return True
+
+
+def is_at_hand(name: str, sha256: str) -> bool:
+    """Whether the study's backbone can be loaded with no download."""
+    try:
+        folder = _local_folder(name)
+    except InputError:
+        return False
+    if folder:
+        return holds_backbone(folder, sha256)
+    cached = _cached(*_on_the_hub(name), _CONFIG)
+    return cached is not None and holds_backbone(cached.parent, sha256)
+
+
+def holds_backbone(folder: Path, sha256: str) -> bool:
+    """Whether the files in `folder` are there, and have this hash."""
+    try:
+        files = files_in(folder)
+        return _pins_only_weights(folder, sha256) or _sha256_together(files) == sha256
+    except InputError:
+        return False
 
 
 def _pins_only_weights(folder: Path, sha256: str) -> bool:
@@ -183,8 +255,7 @@ def _pins_only_weights(folder: Path, sha256: str) -> bool:
 
 def load_backbone(name: str, sha256: str) -> Encoder:
     """The frozen encoder, on the best device. Callers share it, and must not change it."""
-    require_backbone(name, sha256)
-    return _load(find_backbone(name), sha256).to(best_device())
+    return _load(pinned_folder(name, sha256), sha256).to(best_device())
 
 
 @functools.lru_cache(maxsize=2)
@@ -193,7 +264,7 @@ def _load(folder: Path, sha256: str) -> Encoder:
     try:
         weights = safetensors.torch.load_file(folder / _WEIGHTS)
         if not _pins_only_weights(folder, sha256):
-            has_preprocessor = is_from_transformers(config) and (folder / _PREPROCESSOR).is_file()
+            has_preprocessor = folder / _PREPROCESSOR in files_in(folder)
             return read_encoder(config, _read_json(folder / _PREPROCESSOR) if has_preprocessor else {}, weights)
         # Such a study was taught on what the first release assumed, so its answers rest on the same assumptions.
         if config.get("model_type") == "dinov2":
