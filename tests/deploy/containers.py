@@ -22,12 +22,16 @@ REPOSITORY = Path(__file__).parents[2]
 PATIENCE_S = 120
 
 
+def program(name):
+    found = shutil.which(name)
+    if not found:
+        (pytest.fail if os.environ.get("CI") else pytest.skip)(f"{name} is not on the PATH")
+    return found
+
+
 def compose_config(*files, **variables):
-    program = shutil.which("docker-compose")
-    if not program:
-        (pytest.fail if os.environ.get("CI") else pytest.skip)("docker-compose 2.30 or later is not on the PATH")
     options = [f"--file={file}" for file in files]
-    command = [program, "--env-file", os.devnull, *options, "config", "--format", "json"]
+    command = [program("docker-compose"), "--env-file", os.devnull, *options, "config", "--format", "json"]
     done = subprocess.run(command, cwd=REPOSITORY, env=variables, capture_output=True, text=True)
     if done.returncode or done.stderr:
         raise ValueError(done.stderr)
@@ -69,6 +73,9 @@ class Container:
         image = read_images()[service["build"]["target"]]
         self.log, self._host, self._health_check = host.root / f"{name}.log", host, image.health_check
         self._namespace = host.network.member(name)
+        if "WARDROUND_BACKBONE" not in image.environment:
+            # A study names the folder that the coordinator has, which another container would not find.
+            self._namespace.run("mount", "--types", "tmpfs", "nothing", host.backbone)
         self._paths = {target: REPOSITORY / source for source, target in image.copied.items()}
         self._paths |= {"/opt/backbone": host.backbone, "/opt/venv/bin": Path(sys.executable).parent}
         self._paths |= {mount["target"]: host.volume(mount["source"]) for mount in service["volumes"]}

@@ -54,6 +54,7 @@ def test_the_demo_sites_enrol_and_teach_and_a_second_up_repeats_nothing(demo):
         (["north/mri"], "succeeded"),
         (["east/mri"], "succeeded"),
     ]
+    assert len(list(host.volume("north").glob("backbones/*/model.safetensors"))) == 1
 
 
 def test_a_hospital_is_up_with_one_invitation_and_consents_to_nothing_by_itself(demo, tmp_path):
