@@ -28,4 +28,5 @@ def join(samples: Sequence[Sample]) -> Sample:
         patients.append(numbers + start)
         start += len(distinct)
     embeddings = torch.cat([each.embeddings for each in samples])
-    return Sample(embeddings, torch.cat([each.labels for each in samples]), torch.cat(patients))
+    labels = torch.cat([each.labels for each in samples])
+    return Sample(embeddings, labels, torch.cat(patients), measurements=samples[0].measurements)

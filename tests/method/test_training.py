@@ -12,12 +12,13 @@ from wardround.learning.augmentation import choose_patches
 from wardround.learning.estimate import Estimate
 from wardround.learning.statistics import Sample
 from wardround.learning.training import Inheritance, Training, TrainingSet
+from wardround.model.bells import centre_weights
 from wardround.model.vit.adapter import no_adapter
 from wardround.model.vit.backbone import backbone_sha256, load_backbone
 from wardround.model.vit.embedding import embed
 from wardround.model.vit.encoder import Architecture, Encoder
 from wardround.model.vit.fast_training import for_training
-from wardround.model.vit.pooling import centre_weights, pool
+from wardround.model.vit.pooling import pool
 from wardround.protocol.recipe import Recipe
 from wardround.protocol.study import Study
 

@@ -20,6 +20,7 @@ from wardround.errors import InputError, RoundError
 from wardround.learning.statistics import Sample
 from wardround.model.prototypes import Head
 from wardround.model.version import read_model
+from wardround.model.vit.pooling import pooling_of
 from wardround.protocol.domains import DomainRef
 from wardround.protocol.replies import Failure, Reply
 from wardround.protocol.results import Manifest
@@ -79,7 +80,9 @@ class Cohort:
         numbers: dict[str, int] = {}
         patients = [numbers.setdefault(case.patient, len(numbers)) for case in self.cases]
         labels = [case.label for case in self.cases]
-        return Sample(self.frozen[[case.index for case in self.cases]], torch.tensor(labels), torch.tensor(patients))
+        embeddings = self.frozen[[case.index for case in self.cases]]
+        measurements = pooling_of(self.study.settings).measurements
+        return Sample(embeddings, torch.tensor(labels), torch.tensor(patients), measurements=measurements)
 
     @cached_property
     def classes(self) -> np.ndarray:

@@ -15,7 +15,7 @@ from torch import Tensor
 from wardround.files import write_atomically
 from wardround.learning.statistics import Sample
 from wardround.model.drdn.appearance import FEATURES_PER_INPUT, describe
-from wardround.model.embedder import Embedder, embedding_shape, open_embedder
+from wardround.model.embedder import Embedder, EmbeddingShape, embedding_shape, open_embedder
 from wardround.model.prototypes import Head
 from wardround.model.vit.adapter import no_adapter
 from wardround.model.vit.backbone import load_backbone
@@ -78,10 +78,14 @@ class Embeddings:
     def weights(self, digest: str) -> Weights:
         return _read_weights(self.folder(digest))
 
+    def shape(self, adapter: str) -> EmbeddingShape:
+        return embedding_shape(self.study.settings, self.weights(adapter))
+
     def sample(self, adapter: str, *splits: str) -> Sample:
         indices = [index for split in splits for index in self.splits[split]]
         embeddings = torch.cat([self._embedded(adapter, self.splits[split]) for split in splits])
-        return Sample(embeddings, self.labels[indices], self.patients[indices])
+        measurements = self.shape(adapter).measurements
+        return Sample(embeddings, self.labels[indices], self.patients[indices], measurements=measurements)
 
     def tested(self, adapter: str, head: Head) -> Sample:
         """The `test` cases, embedded as a prediction by `head` would embed them."""
@@ -112,8 +116,7 @@ class Embeddings:
 
     def _embed(self, adapter: str, indices: Sequence[int]) -> Tensor:
         settings, network = self.study.settings, self._network(adapter)
-        parts, width = embedding_shape(settings, self.weights(adapter))
-        return self._mapped(network.embed, indices, network.cases_per_batch(settings), parts * width)
+        return self._mapped(network.embed, indices, network.cases_per_batch(settings), self.shape(adapter).features)
 
     def _mapped(self, embed: Callable[[Tensor], Tensor], indices: Sequence[int], step: int, features: int) -> Tensor:
         embeddings = torch.empty(len(indices), features)

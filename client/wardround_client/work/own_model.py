@@ -11,7 +11,6 @@ from wardround.files import write_atomically
 from wardround.learning.familiarity import familiar_regions
 from wardround.learning.own_model import OwnClassifier, alone, exact_summary, own_classifier
 from wardround.learning.statistics import Sample
-from wardround.model.embedder import embedding_shape
 from wardround.model.prototypes import Head
 from wardround.model.version import MANIFEST_FILE, WEIGHTS_FILE, pack_weights, read_manifest, read_model
 from wardround.protocol.domains import DomainRef
@@ -45,7 +44,7 @@ def own_model(embeddings: Embeddings, published: Path, domain: DomainRef) -> Mad
     taught, held_out = (embeddings.sample(weights.digest, split) for split in ("train", "val"))
     everyone = taught.joined(held_out)
     own = own_classifier(theirs, taught, held_out, labels, prior_weight)
-    parts, _ = embedding_shape(study.settings, weights)
+    parts = embeddings.shape(weights.digest).parts
     regions = _joined(their_regions, familiar_regions([exact_summary(everyone, labels)], parts))
 
     def table(adapter: str, head: Head, familiar: Familiar) -> np.ndarray:

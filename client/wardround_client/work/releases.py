@@ -78,7 +78,7 @@ class Releases:
             return self._with_counts(self.summarise(sample, self.account.noise_key(b"summary")))
         noise = SecretNoise(self.account.noise_key(b"summary" + (b"" if centre is None else centre.numpy().tobytes())))
         sample = embeddings.sample(embeddings.frozen(), "train", "val")
-        parts = round(float(sample.embeddings[0].square().sum()))
+        parts = embeddings.shape(embeddings.frozen()).parts
         labels = len(embeddings.study.labels)
         return summarise_privately(sample, labels, parts, centre, policy.epsilon, policy.patients_per_class, noise)
 

@@ -32,11 +32,12 @@ class Checks:
         # An embedding joins this many parts, each of length 1, which bounds its mean and its variance.
         self.parts = 0
         self._features = 0
+        self._measurements = 0
 
     def expect(self, weights: Weights) -> None:
         """The replies that follow are made under `weights`."""
-        self.parts, width = embedding_shape(self._study.settings, weights)
-        self._features = self.parts * width
+        shape = embedding_shape(self._study.settings, weights)
+        self.parts, self._features, self._measurements = shape.parts, shape.features, shape.measurements
 
     def passes(self, request: Request, reply: Reply) -> bool:
         match reply:
@@ -67,6 +68,7 @@ class Checks:
             and _are_floats(reply.means, self._labels, self._features)
             and _are_deviations(reply.deviations, self._labels, _MAX_DEVIATION)
             and _are_floats(reply.axes, min(_rows(reply.axes), MAX_AXES), self._features)
+            and reply.measurements == self._measurements
             and max(reply.held_out, reply.left_out) <= MAX_CASES
         )
 
@@ -75,12 +77,13 @@ class Checks:
         # A private mean is a clipped offset from a centre that may itself be noisy.
         longest = (3 if reply.epsilon else _ROUNDING) * length + 2 * noise_length * reply.deviations.astype(float)
         longest_axis = 2 * length + noise_length * reply.axes_deviation
-        spreads = (reply.within, abs(reply.between or 0), reply.reach or 0)
+        spreads = (reply.within, abs(reply.between or 0), reply.reach or 0, reply.measured_within)
         return bool(
             (_lengths(reply.means) <= longest).all()
             and reply.axes_deviation <= length
             and (_lengths(reply.axes) <= longest_axis).all()
             and reply.within >= _LEAST_SPREAD
+            and (reply.measured_within >= _LEAST_SPREAD or not reply.measurements)
             and max(spreads) <= (4 * length + 2 * longest.max()) ** 2
         )
 

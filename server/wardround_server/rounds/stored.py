@@ -41,7 +41,7 @@ def read_contributions(folder: Path) -> tuple[Contribution, ...]:
     manifest = read_manifest(folder)
     if manifest.format == 1:
         weights, _ = read_weights(folder, manifest)
-        return _read_format_1(folder, weights, parts=embedding_shape(manifest.study.settings, weights)[0])
+        return _read_format_1(folder, weights, parts=embedding_shape(manifest.study.settings, weights).parts)
     return wire.decode((folder / CONTRIBUTIONS_FILE).read_bytes(), TypeAdapter(_Stored)).contributions
 
 

@@ -25,6 +25,7 @@ _UNEXPLAINED_SHARE = 0.03
 _LEAST_SHARE = 0.002
 _SAMPLING_SHARE = 0.004
 _UNSEEN_SHARE = 0.4
+_LEAST_MEASURED_SHARE = 0.6
 # A domain's class mean strays from the study's by this share of the covariance, however many patients it has.
 _DOMAIN_EFFECT = 0.01
 # Class means spread by a share of the covariance. It is fitted from this usual one, and is never less than the least.
@@ -43,6 +44,7 @@ class _Rows:
     """Released vectors `points` [rows, features] less their `centre`, with the `variances` [rows] of their noise.
 
     The class means come first, and `domains`, `labels` and `patients` [means] describe those. The axes follow.
+    The last features are `measurements`, each with this `measured_variance` within a class.
     """
 
     centre: Tensor
@@ -52,6 +54,8 @@ class _Rows:
     labels: Tensor
     patients: Tensor
     spread: float
+    measurements: int
+    measured_variance: float
 
     @classmethod
     def of(cls, statistics: Sequence[Statistics]) -> Self:
@@ -66,7 +70,11 @@ class _Rows:
         axes, axes_variances = _pooled_axes(statistics, _SAMPLING_SHARE * spread / sizes)
         domains, labels = held.nonzero().T
         points = torch.cat([means - centre, axes])
-        return cls(centre, points, torch.cat([variances, axes_variances]), domains, labels, patients[held], spread)
+        variances = torch.cat([variances, axes_variances])
+        measurements = summaries[0].measurements
+        measured = float(sizes @ torch.tensor([each.measured_within for each in summaries]).double() / sizes.sum())
+        measured_variance = measured / max(measurements, 1)
+        return cls(centre, points, variances, domains, labels, patients[held], spread, measurements, measured_variance)
 
 
 @dataclass(frozen=True)
@@ -101,7 +109,7 @@ class Estimate:
         self.within = _completed(expected, list(views.values()))
         self.domain_means = points[:mean_count].clone()
         self._known = [self._refine(row, views.get(domain)) for row, domain in enumerate(rows.domains.tolist())]
-        if len(self.span) > _MAX_POOLED_AXES + _MAX_BETWEEN_AXES + len(self.label_ids):
+        if len(self.span) > _MAX_POOLED_AXES + _MAX_BETWEEN_AXES + len(self.label_ids) + rows.measurements:
             self._narrow(points[mean_count:])
         self.means, self.total = self._pool()
 
@@ -125,12 +133,15 @@ class Estimate:
         """[width, features], whitened: the whole span if it is narrow, and else what matters most to `domain`."""
         chosen = torch.eye(len(self.span)).double()
         if len(chosen) > MAX_BASIS_WIDTH:
+            measured = self._measured_axes()
             released = self.rows.points[: len(self.rows.labels)] @ self.span.T
             shares = self.rows.patients / self.rows.patients.sum()
             weights = torch.where(self.rows.domains == domain, 10, shares.sqrt())
             discriminants = torch.linalg.solve(self.total, self.means, left=False)
             wanted = torch.cat([F.normalize(released) * weights[:, None], F.normalize(discriminants)])
-            chosen = torch.linalg.svd(wanted, full_matrices=False).Vh[:MAX_BASIS_WIDTH]
+            _, sizes, axes = torch.linalg.svd(wanted - wanted @ measured.T @ measured, full_matrices=False)
+            axes = axes[sizes > _NEGLIGIBLE * sizes[0]]
+            chosen = torch.cat([measured, axes])[:MAX_BASIS_WIDTH]
         return (_whitening(chosen @ self.within @ chosen.T).T @ chosen @ self.span).float()
 
     def head(self, prior_weight: float) -> Head:
@@ -151,6 +162,10 @@ class Estimate:
             scale=torch.tensor(radius**2),
             log_prior=prior_weight * (counts / counts.sum()).log(),
         )
+
+    def _measured_axes(self) -> Tensor:
+        """[measurements, dimensions]"""
+        return self.span.T[self.span.shape[1] - self.rows.measurements :]
 
     def _view(self, projection: Projection) -> _View:
         basis = torch.tensor(projection.basis).double()
@@ -178,7 +193,7 @@ class Estimate:
         return known
 
     def _narrow(self, axes: Tensor) -> None:
-        """Keeps what the class means, the main differences between domains and the `axes` span."""
+        """Keeps what the class means, the main differences between domains, the `axes` and the measurements span."""
         weights = 1 / (
             self.rows.variances[: len(self._classes)] + _SAMPLING_SHARE * self.rows.spread / self.rows.patients
         )
@@ -186,7 +201,7 @@ class Estimate:
         means = shares @ self.domain_means
         offsets = (self.domain_means - means[self._classes]) * weights.sqrt()[:, None]
         between = torch.linalg.svd(offsets, full_matrices=False).Vh[:_MAX_BETWEEN_AXES]
-        kept = torch.linalg.qr(torch.cat([means, between, axes]).T).Q
+        kept = torch.linalg.qr(torch.cat([self._measured_axes(), means, between, axes]).T).Q
         self.span = kept.T @ self.span
         self.within = kept.T @ self.within @ kept
         self.domain_means = self.domain_means @ kept
@@ -258,16 +273,18 @@ def _denoised(rows: _Rows) -> tuple[Tensor, Tensor, Tensor]:
     """The span of the rows, their coordinates in it, and the share of signal [dimensions] along each of its axes.
 
     Noise lengthens every row, and would pass for distance between the classes. This takes it out again, as the
-    matrix form of the James-Stein estimator does.
+    matrix form of the James-Stein estimator does. The measurements are few, so the span ends with all of them, as they are.
     """
-    features = rows.points.shape[1]
+    features = rows.points.shape[1] - rows.measurements
+    pooled, measured = rows.points.tensor_split([features], dim=1)
     deviations = (rows.variances + _NEGLIGIBLE * rows.spread / features).sqrt()[:, None]
-    mixes, lengths, span = torch.linalg.svd(rows.points / deviations, full_matrices=False)
-    by_noise_alone = max(rows.points.shape)
+    mixes, lengths, span = torch.linalg.svd(pooled / deviations, full_matrices=False)
+    by_noise_alone = max(pooled.shape)
     kept = lengths**2 > _NEGLIGIBLE * by_noise_alone
     kept[0] = True
     signal = (1 - by_noise_alone / lengths[kept].square().clamp(min=_NEGLIGIBLE)).clamp(min=_LEAST_SHARE)
-    return span[kept], mixes[:, kept] * lengths[kept] * signal * deviations, signal
+    points = torch.cat([mixes[:, kept] * lengths[kept] * signal * deviations, measured], dim=1)
+    return torch.block_diag(span[kept], torch.eye(rows.measurements)), points, signal
 
 
 def _expected_covariance(axes: Tensor, signal: Tensor, rows: _Rows) -> Tensor:
@@ -277,7 +294,10 @@ def _expected_covariance(axes: Tensor, signal: Tensor, rows: _Rows) -> Tensor:
     # The axes of few patients explain those patients far better than they will the next.
     least_share = max(_LEAST_SHARE, _UNSEEN_SHARE / float(rows.patients.sum()))
     along_signal = spread * max(_UNEXPLAINED_SHARE * unexplained**2, least_share)
-    return axes.T @ axes + torch.diag(along_signal * signal + spread / features * (1 - signal))
+    pooled = along_signal * signal + spread / features * (1 - signal)
+    measured = rows.measured_variance - axes[:, len(signal) :].square().sum(dim=0)
+    measured = measured.clamp(min=_LEAST_MEASURED_SHARE * rows.measured_variance)
+    return axes.T @ axes + torch.diag(torch.cat([pooled, measured]))
 
 
 def _completed(expected: Tensor, views: Sequence[_View]) -> Tensor:

@@ -16,6 +16,7 @@ from wardround.protocol.replies import Projection, Summary
 
 # About this share of an embedding's squared length varies within a class.
 USUAL_VARIANCE_SHARE = 0.22
+_USUAL_MEASURED_VARIANCE = 0.001
 
 # Of the limit. Without a centre from the coordinator, finding one takes its share from the means.
 _SHARES = {"counts": 0.06, "means": 0.59, "projected means": 0.28, "scatter": 0.07}
@@ -58,6 +59,8 @@ def summarise_privately(
         deviations=deviations.float().numpy(),
         axes=torch.zeros(0, len(centre)).numpy(),
         within=USUAL_VARIANCE_SHARE * parts,
+        measurements=sample.measurements,
+        measured_within=_USUAL_MEASURED_VARIANCE * sample.measurements,
     )
 
 

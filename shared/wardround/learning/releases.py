@@ -16,6 +16,8 @@ from wardround.protocol.replies import PolicyName, Projection, Summary
 MAX_AXES = 64
 # Shares of the limit. A large class hides its mean easily, and so pays for the covariance instead.
 _SUMMARY_SHARE = (0.5, 0.8)
+# Measurements are told by the projection.
+_SUMMARY_SHARE_WITH_MEASUREMENTS = (0.2, 0.65)
 _SPREAD_SHARE = 0.04
 _AXES_SHARE = 0.4
 _SCATTER_SHARE = 0.45
@@ -40,9 +42,9 @@ def summarise(sample: Sample, label_count: int, policy: PolicyName, limit: float
         axes, axes_deviation = _exact_axes(sample), 0.0
     else:
         axes, axes_deviation, spent = _noisy_axes(patients, counts, _AXES_SHARE * limit, noise)
-        allowances = limit * (_summary_share(counts) - _SPREAD_SHARE) - spent
+        allowances = limit * (_summary_share(sample, counts) - _SPREAD_SHARE) - spent
         means, deviations = _noisy_means(patients, counts, allowances, noise)
-    within, between, reach = _spreads(sample, centre_of(counts, means), _SPREAD_SHARE * limit, noise)
+    within, between, reach, measured_within = _spreads(sample, centre_of(counts, means), _SPREAD_SHARE * limit, noise)
     return Summary(
         policy=policy,
         patients=counts.numpy(),
@@ -54,6 +56,8 @@ def summarise(sample: Sample, label_count: int, policy: PolicyName, limit: float
         within=within,
         between=between,
         reach=reach,
+        measurements=sample.measurements,
+        measured_within=measured_within,
     )
 
 
@@ -62,7 +66,7 @@ def project(sample: Sample, label_count: int, basis: Tensor, limit: float, noise
     patients = sample.by_patient()
     points = Sample(patients.embeddings.double() @ basis.double().T, patients.labels, patients.patients)
     counts = points.labels.bincount(minlength=label_count)
-    allowances = limit * (1 - _summary_share(counts))
+    allowances = limit * (1 - _summary_share(sample, counts))
     scatter, scatter_patients, spent = _noisy_scatter(points, counts, _SCATTER_SHARE * allowances, noise)
     means, deviations = _noisy_means(points, counts, allowances - spent, noise)
     return Projection(
@@ -84,8 +88,8 @@ def _largeness(counts: Tensor) -> Tensor:
     return counts**2 / (counts**2 + _HALF_LARGE_PATIENTS**2)
 
 
-def _summary_share(counts: Tensor) -> Tensor:
-    small, large = _SUMMARY_SHARE
+def _summary_share(sample: Sample, counts: Tensor) -> Tensor:
+    small, large = _SUMMARY_SHARE_WITH_MEASUREMENTS if sample.measurements else _SUMMARY_SHARE
     return small + (large - small) * _largeness(counts)
 
 
@@ -179,15 +183,21 @@ def _for_all_classes(influence: Influence, labels: Tensor, counts: Tensor, allow
     return variance, allowances[largest] * (_largeness(counts) / _largeness(counts)[largest]) ** 2
 
 
-def _spreads(sample: Sample, centre: Tensor, allowance: float, noise: SecretNoise) -> tuple[float, float, float]:
-    """`within`, `between` and `reach`, as `Summary` describes them."""
+def _spreads(sample: Sample, centre: Tensor, allowance: float, noise: SecretNoise) -> tuple[float, float, float, float]:
+    """`within`, `between`, `reach` and `measured_within`, as `Summary` describes them."""
     points = sample.embeddings.double()
-    within = residuals(points, sample.labels).square().sum(dim=1)
+    squares = residuals(points, sample.labels).square()
+    within = squares.sum(dim=1)
     total = (points - points.mean(dim=0)).square().sum(dim=1) * len(points) / (len(points) - 1)
     reach = (points - centre).square().sum(dim=1)
+    measured = squares[:, squares.shape[1] - sample.measurements :].sum(dim=1)
+    # At the size of `within`, the measurements' far smaller spread gets the same share of noise.
+    measured_share = max(float(measured.sum() / (within.sum() + _LEAST_SPREAD)), _LEAST_SPREAD)
     # A patient moves `between` through the others' terms too, so it goes in at twice its size.
-    by_patient = patient_means(torch.stack([within, 2 * (total - within), reach], dim=1), sample.patients)
+    columns = [within, 2 * (total - within), reach, measured / measured_share]
+    by_patient = patient_means(torch.stack(columns, dim=1), sample.patients)
     summed = noisy_sum(by_patient, allowance, noise)
-    noisy_within, twice_between, noisy_reach = (summed.total / len(by_patient)).tolist()
+    noisy_within, twice_between, noisy_reach, noisy_measured = (summed.total / len(by_patient)).tolist()
     least = max(summed.deviation / len(by_patient), _LEAST_SPREAD)
-    return max(noisy_within, least), twice_between / 2, max(noisy_reach, least)
+    measured_within = max(measured_share * max(noisy_measured, least), _LEAST_SPREAD) if sample.measurements else 0
+    return max(noisy_within, least), twice_between / 2, max(noisy_reach, least), measured_within

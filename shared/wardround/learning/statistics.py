@@ -1,6 +1,6 @@
 """A domain's embeddings, and the plain statistics of them that its releases are made from."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Self
 
 import torch
@@ -11,24 +11,26 @@ from torch import Tensor
 class Sample:
     """`embeddings` is [cases, features]. `labels` and `patients` are [cases], of small integers.
 
-    Test cases of a method with no backbone also have their `appearances` [cases, features].
+    Test cases of a method with no backbone also have their `appearances` [cases, features]. The last
+    features of an embedding are so many `measurements`.
     """
 
     embeddings: Tensor
     labels: Tensor
     patients: Tensor
     appearances: Tensor | None = None
+    measurements: int = 0
 
     @property
     def patient_count(self) -> int:
         return len(self.patients.unique())
 
     def where(self, chosen: Tensor) -> Self:
-        return type(self)(self.embeddings[chosen], self.labels[chosen], self.patients[chosen])
+        return self._of(self.embeddings[chosen], self.labels[chosen], self.patients[chosen])
 
     def joined(self, other: Self) -> Self:
         """The two must number their patients alike."""
-        return type(self)(
+        return self._of(
             torch.cat([self.embeddings, other.embeddings]),
             torch.cat([self.labels, other.labels]),
             torch.cat([self.patients, other.patients]),
@@ -37,11 +39,14 @@ class Sample:
     def by_patient(self) -> Self:
         """One row for each patient in each of their classes: the mean of those cases."""
         pairs, rows = torch.stack([self.patients, self.labels], dim=1).unique(dim=0, return_inverse=True)
-        return type(self)(group_means(self.embeddings, rows, len(pairs)), pairs[:, 1], pairs[:, 0])
+        return self._of(group_means(self.embeddings, rows, len(pairs)), pairs[:, 1], pairs[:, 0])
 
     def rows_of_patient(self) -> Tensor:
         """[cases]: how many rows each row's patient has."""
         return self.patients.bincount()[self.patients]
+
+    def _of(self, embeddings: Tensor, labels: Tensor, patients: Tensor) -> Self:
+        return replace(self, embeddings=embeddings, labels=labels, patients=patients, appearances=None)
 
 
 def group_means(points: Tensor, groups: Tensor, count: int) -> Tensor:

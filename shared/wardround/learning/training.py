@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 
 import torch
@@ -13,12 +13,13 @@ from wardround.learning.augmentation import augment, choose_patches
 from wardround.learning.losses import contrastive_loss
 from wardround.learning.merge import fuse, fusion_alpha
 from wardround.learning.resuming import place_of, return_to
+from wardround.model.bells import centre_weights
 from wardround.model.prototypes import Head
 from wardround.model.vit.adapter import DynamicRank
 from wardround.model.vit.embedding import embed_with_gradient, halving
 from wardround.model.vit.encoder import Encoder
 from wardround.model.vit.fast_training import for_training
-from wardround.model.vit.pooling import centre_weights, pooling_of
+from wardround.model.vit.pooling import pooling_of
 from wardround.protocol.recipe import Recipe
 from wardround.protocol.study import Study
 
@@ -153,7 +154,7 @@ class Training:
         self._learnt.zero_grad()
         progress, recipe = (self.done + 1) / self.steps, self._recipe
         a, b = fuse(self.adapter(), self._merged, fusion_alpha(progress, recipe.initial_alpha))
-        pooling = pooling_of(self._cases.study)
+        pooling = replace(pooling_of(self._cases.study), measured_inputs=0)
         embeddings = embed_with_gradient(self._encoder, batch.pixels, pooling, a, b, batch.kept, at_once)
         embeddings = self._anchored(embeddings, batch.indices)
         sparsity = recipe.sparsity_weight * self.adapter.sparsity()
@@ -163,9 +164,11 @@ class Training:
         """Without the batch's common shift.
 
         Dropped patches and the fading inheritance move every case alike. An adapter that learnt to undo that would
-        distort whole pictures, and each merge would add those distortions up.
+        distort whole pictures, and each merge would add those distortions up. No adapter changes the measurements, so
+        the stored ones serve.
         """
-        return embeddings - (embeddings - self._anchors[batch]).mean(dim=0)
+        anchors, measured = self._anchors[batch].tensor_split([embeddings.shape[1]], dim=1)
+        return torch.cat([embeddings - (embeddings - anchors).mean(dim=0), measured], dim=1)
 
 
 def _batches(cases: int, recipe: Recipe, generator: Generator) -> Iterator[Tensor]:

@@ -11,7 +11,7 @@ from wardround.model.drdn.served import network_shape, open_network
 from wardround.model.prototypes import Head
 from wardround.model.vit.backbone import load_backbone
 from wardround.model.vit.network import Network
-from wardround.model.vit.pooling import embedding_parts, pooling_of
+from wardround.model.vit.pooling import pooling_of
 from wardround.protocol.study import Study
 from wardround.protocol.tasks import Adapter, Weights
 
@@ -35,19 +35,27 @@ class Embedder(Protocol):
 
 
 @dataclass(frozen=True)
+class EmbeddingShape:
+    """It joins so many `parts`, each of length 1. They have so many `features` in all, and end with `measurements`."""
+
+    parts: int
+    features: int
+    measurements: int = 0
+
+
+@dataclass(frozen=True)
 class _Loader(Generic[W]):
     """How one method's weights are put to work."""
 
     open: Callable[[Study, str, W], Embedder]
-    shape: Callable[[Study, W], tuple[int, int]]
+    shape: Callable[[Study, W], EmbeddingShape]
 
 
 def open_embedder(study: Study, backbone_sha256: str, weights: Weights) -> Embedder:
     return _LOADERS[study.method].open(study, backbone_sha256, weights)
 
 
-def embedding_shape(study: Study, weights: Weights) -> tuple[int, int]:
-    """How many parts an embedding joins, each of length 1, and the width of each."""
+def embedding_shape(study: Study, weights: Weights) -> EmbeddingShape:
     return _LOADERS[study.method].shape(study, weights)
 
 
@@ -56,11 +64,19 @@ def _open_adapter(study: Study, backbone_sha256: str, adapter: Adapter) -> Embed
     return Network(backbone, torch.tensor(adapter.a), torch.tensor(adapter.b), pooling_of(study))
 
 
-def _adapter_shape(study: Study, adapter: Adapter) -> tuple[int, int]:
-    return embedding_parts(study), adapter.b.shape[2]
+def _adapter_shape(study: Study, adapter: Adapter) -> EmbeddingShape:
+    pooling = pooling_of(study)
+    pooled = len(study.inputs) * pooling.parts
+    features = pooled * adapter.b.shape[2] + pooling.measurements
+    return EmbeddingShape(pooled + pooling.measured_inputs, features, pooling.measurements)
+
+
+def _network_shape(study: Study, network: Any) -> EmbeddingShape:
+    parts, width = network_shape(study, network)
+    return EmbeddingShape(parts, parts * width)
 
 
 _LOADERS: dict[str, _Loader[Any]] = {
     "dk-ddil": _Loader(_open_adapter, _adapter_shape),
-    "drdn": _Loader(open_network, network_shape),
+    "drdn": _Loader(open_network, _network_shape),
 }

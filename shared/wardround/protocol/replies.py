@@ -69,7 +69,8 @@ class Summary(Frozen):
     deviation is that of the noise on each coordinate.
 
     `within` is a case's mean squared distance from its class mean, `between` that of a class mean from the centre,
-    and `reach` that of a case from the centre of the `means` as they were sent.
+    and `reach` that of a case from the centre of the `means` as they were sent. The last features are `measurements`,
+    and `measured_within` is their part of `within`.
 
     Under any `policy` but `trusting`, it comes from the frozen backbone, and is the only one that the domain sends.
     """
@@ -86,6 +87,8 @@ class Summary(Frozen):
     within: PositiveFloat
     between: float | None = None
     reach: PositiveFloat | None = None
+    measurements: NonNegativeInt = 0
+    measured_within: NonNegativeFloat = 0
     held_out: NonNegativeInt = 0
     left_out: NonNegativeInt = 0
     appearance: Appearance | None = None

@@ -66,6 +66,11 @@ class Study(Frozen):
         description="The default for volumes, unless the study has masks, slices_per_plane or the method drdn",
     )
     slices_per_plane: int | None = Field(default_factory=_default_slices_per_plane, ge=1, le=16)
+    measurements: bool = Field(
+        default=False,
+        exclude_if=lambda measurements: not measurements,
+        description="Whether sizes and greys join the embedding. The default for whole volumes, and with masks.",
+    )
     backbone: str = Field(default=DEFAULT_BACKBONE, min_length=1, max_length=1024)
     method: Literal["dk-ddil", "drdn"] = "dk-ddil"
     seed: int = Field(default=0, ge=0, lt=2**32)
@@ -82,13 +87,15 @@ class Study(Frozen):
 
     @model_validator(mode="before")
     @classmethod
-    def _volumes_are_seen_whole(cls, fields: Any) -> Any:
-        """A stored study always names its slices_per_plane or its `whole`, so it keeps the views that it has."""
+    def _defaults_of_volumes(cls, fields: Any) -> Any:
+        """A stored study names its slices_per_plane or its `whole`, and says `drdn`, so it keeps its embedding."""
         if not isinstance(fields, dict) or str(fields.get("kind")).strip().lower() != "volume":
             return fields
-        if fields.get("slices_per_plane") is not None or fields.get("mask") or fields.get("method") == "drdn":
+        is_sliced = fields.get("slices_per_plane") is not None
+        if fields.get("method") == "drdn" or (is_sliced and not fields.get("mask")):
             return fields
-        return {**fields, "whole": fields.get("whole") or {}}
+        views = {} if fields.get("mask") else {"whole": fields.get("whole") or {}}
+        return {"measurements": "drdn" not in fields, **fields, **views}
 
     @field_validator("kind", mode="before")
     @classmethod
@@ -118,6 +125,8 @@ class Study(Frozen):
             raise ValueError('mask and field_of_view_mm need kind = "volume"')
         if self.whole and (self.kind == "image" or self.mask or self.drdn or self.slices_per_plane):
             raise ValueError('[whole] needs kind = "volume", and does not go with mask, slices_per_plane or DRDN')
+        if self.measurements and (self.drdn or not (self.whole or self.mask)):
+            raise ValueError("measurements needs a volume that is seen whole or has a mask, and does not go with DRDN")
         if not self.whole and not self.slices_per_plane:
             raise ValueError("slices_per_plane needs a number")
         keys = [key for label in self.labels for key in label.keys]

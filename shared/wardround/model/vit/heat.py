@@ -3,21 +3,22 @@
 from itertools import product
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor, nn
 
 from wardround.model.prototypes import Head
 from wardround.model.vit.encoder import Encoder
-from wardround.model.vit.pooling import SlabsAndSpots, join_views, pool
+from wardround.model.vit.pooling import AveragedViews, SlabsAndSpots, pool
 
 
-def patch_evidence(encoder: Encoder, head: Head, pixels: Tensor, column: int) -> Tensor:
+def patch_evidence(encoder: Encoder, pooling: AveragedViews, head: Head, pixels: Tensor, column: int) -> Tensor:
     """[inputs, views, 3, size, size] to [inputs, views, grid, grid]: how much each patch speaks for one class.
 
     Tokens are read half way up, where they are still about their own place, and all of the embedding is above them.
     """
     pictures = pixels.flatten(0, 1).to(encoder.device).split(1)
     features = torch.cat([pool(encoder(picture)) for picture in pictures]).cpu().requires_grad_()
-    logits = head.logits(join_views(features.view(1, *pixels.shape[:2], -1)))[0]
+    logits = head.logits(pooling.join(features, pixels[None]))[0]
     (gradients,) = torch.autograd.grad(logits[column] - logits.mean(), features)
     evidence = torch.cat([_evidence(encoder, *each) for each in zip(pictures, gradients.split(1), strict=True)])
     grid = pixels.shape[-1] // encoder.shape.patch_px
@@ -25,20 +26,24 @@ def patch_evidence(encoder: Encoder, head: Head, pixels: Tensor, column: int) ->
 
 
 def whole_volume_evidence(encoder: Encoder, pooling: SlabsAndSpots, head: Head, pixels: Tensor, column: int) -> Tensor:
-    """As `patch_evidence`, in logits. A close-up's patches share evenly what the answer would lose without it."""
+    """As `patch_evidence`, in logits. A close-up's patches share evenly what the answer would lose without it.
+
+    For the measurements, a patch's evidence is what the answer would lose if the patch were flatter.
+    """
     with torch.no_grad():
         tokens = [encoder.patch_tokens(each.to(encoder.device)) for each in pooling.pictures(pixels[None]).split(1)]
     layers = [torch.cat(layer).cpu().requires_grad_() for layer in zip(*tokens, strict=True)]
     grid = pixels.shape[-1] // encoder.shape.patch_px
     features = pooling.pool(layers[0], layers[1], grid).unflatten(0, (1, *pixels.shape[:2]))
-    weights = pooling.weights(pixels[None])
+    weights, greys = pooling.weights(pixels[None]), pixels.float().requires_grad_()
 
     def lead(weights: Tensor) -> Tensor:
-        logits = head.logits(pooling.join_weighted(features, weights))[0]
+        logits = head.logits(pooling.join_weighted(features, weights, greys[None]))[0]
         return logits[column] - logits.mean()
 
-    evidence = torch.zeros(*pixels.shape[:2], grid, grid)
-    for layer, pull in zip(layers, torch.autograd.grad(lead(weights), layers), strict=True):
+    *pulls, of_greys = torch.autograd.grad(lead(weights), [*layers, greys], materialize_grads=True)
+    evidence = _lost_if_flatter(greys.detach(), of_greys, grid)
+    for layer, pull in zip(layers, pulls, strict=True):
         patches = layer.detach()
         evidence += (pull * (patches - patches.mean(dim=1, keepdim=True))).sum(dim=-1).view_as(evidence)
     for place, close_up in product(range(len(pixels)), range(-pooling.close_ups, 0)):
@@ -46,6 +51,13 @@ def whole_volume_evidence(encoder: Encoder, pooling: SlabsAndSpots, head: Head, 
         without[0, place, close_up] = 0
         evidence[place, close_up] = (lead(weights) - lead(without)).detach() / grid**2
     return evidence
+
+
+def _lost_if_flatter(greys: Tensor, gradient: Tensor, grid: int) -> Tensor:
+    """Both are [inputs, views, 3, size, size]. The result is [inputs, views, grid, grid]."""
+    patch_px = greys.shape[-1] // grid
+    both, pull, grey = (F.avg_pool2d(each.flatten(0, 1), patch_px) for each in (gradient * greys, gradient, greys))
+    return (patch_px**2 * (both - pull * grey)).sum(dim=1).unflatten(0, greys.shape[:2])
 
 
 def _evidence(encoder: Encoder, picture: Tensor, gradient: Tensor) -> Tensor:

@@ -35,7 +35,7 @@ class Network:
     def evidence(self, head: Head, pixels: Tensor, column: int) -> Tensor:
         if isinstance(self._pooling, SlabsAndSpots):
             return whole_volume_evidence(self._exact, self._pooling, head, pixels, column)
-        return patch_evidence(self.encoder, head, pixels, column)
+        return patch_evidence(self.encoder, self._pooling, head, pixels, column)
 
     def embed(self, pixels: Tensor) -> Tensor:
         """[cases, inputs, views, 3, size, size] to [cases, features]."""

@@ -6,12 +6,19 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from wardround.model.bells import CENTRE_SPREAD, bell, centre_weights
+from wardround.model.measurements import (
+    MAX_MEASURED_INPUTS,
+    OF_A_FINDING,
+    OF_A_WHOLE_VOLUME,
+    measure_finding,
+    measure_whole,
+)
 from wardround.model.vit.encoder import Encoder, Tokens
 from wardround.protocol.study import Study
 
 PARTS = 4
 # The standard deviations of bells around the centre, as shares of the picture's side or of the volume's depth.
-_CENTRE_SPREAD = 0.17
 _WIDE_SPREAD = 0.25
 _NARROW_SPREAD = 0.1
 _DEPTH_SPREAD = 0.3
@@ -22,10 +29,19 @@ _PROMINENCE_SOFTNESS = 0.07
 _SPOT_GAIN = 0.35
 
 
+@dataclass(frozen=True)
 class AveragedViews:
-    """Pools a picture, or a few slices of a volume, whose features are averaged."""
+    """Pools a picture, or a few slices of a volume, whose features are averaged.
 
+    In the first `measured_inputs`, the finding that a mask marks is measured too.
+    """
+
+    measured_inputs: int = 0
     parts = PARTS
+
+    @property
+    def measurements(self) -> int:
+        return self.measured_inputs * OF_A_FINDING
 
     def pictures(self, pixels: Tensor) -> Tensor:
         """[cases, inputs, views, 3, size, size] to what the encoder is to see, [pictures, 3, size, size]."""
@@ -38,8 +54,12 @@ class AveragedViews:
         return pool(encoder(pictures, a, b, kept))
 
     def join(self, features: Tensor, pixels: Tensor) -> Tensor:
-        """The `features` of all the pictures in `pixels` to [cases, inputs * parts * width]."""
-        return join_views(features.unflatten(0, pixels.shape[:3]))
+        """The `features` of all the pictures in `pixels` to [cases, inputs * parts * width + measurements]."""
+        joined = join_views(features.unflatten(0, pixels.shape[:3]))
+        if not self.measured_inputs:
+            return joined
+        views = _measured_views(pixels, self.measured_inputs)
+        return _ended_with(joined, measure_finding(views[:, :, 0], views[:, :, 2]))
 
 
 @dataclass(frozen=True)
@@ -47,11 +67,17 @@ class SlabsAndSpots:
     """Pools a volume that is seen whole, into three parts: all of it, its centre, and its spots.
 
     A mean over a volume loses a small finding, so the close-ups are summed instead, each by how much its spot stands
-    out. With no such spot that part is the same for everyone, and adds no variance to a study of shape.
+    out. With no such spot that part is the same for everyone, and adds no variance to a study of shape. The first
+    `measured_inputs` are measured too.
     """
 
     close_ups: int
+    measured_inputs: int = 0
     parts = 3
+
+    @property
+    def measurements(self) -> int:
+        return self.measured_inputs * OF_A_WHOLE_VOLUME
 
     def pictures(self, pixels: Tensor) -> Tensor:
         """Close-ups turn grey, since their blue is only their weight."""
@@ -71,7 +97,7 @@ class SlabsAndSpots:
         return torch.stack(parts, dim=1).float()
 
     def join(self, features: Tensor, pixels: Tensor) -> Tensor:
-        return self.join_weighted(features.unflatten(0, pixels.shape[:3]), self.weights(pixels))
+        return self.join_weighted(features.unflatten(0, pixels.shape[:3]), self.weights(pixels), pixels)
 
     def weights(self, pixels: Tensor) -> Tensor:
         """[cases, inputs, close-ups], from 0 to 1."""
@@ -79,10 +105,10 @@ class SlabsAndSpots:
         prominences = pixels[:, :, -self.close_ups :, 2, centre, centre] / 127.5 - 1
         return torch.sigmoid((prominences - _HALF_PROMINENCE) / _PROMINENCE_SOFTNESS)
 
-    def join_weighted(self, features: Tensor, weights: Tensor) -> Tensor:
-        """`features` [cases, inputs, views, 2, width] and the close-ups' `weights` to [cases, inputs * 3 * width]."""
+    def join_weighted(self, features: Tensor, weights: Tensor, pixels: Tensor) -> Tensor:
+        """As `join`, from `features` [cases, inputs, views, 2, width] and the close-ups' `weights`."""
         wide, narrow = features[:, :, : -self.close_ups].unbind(dim=3)
-        by_depth = _bell(narrow.shape[2], _DEPTH_SPREAD).to(features.device, non_blocking=True)
+        by_depth = bell(narrow.shape[2], _DEPTH_SPREAD).to(features.device, non_blocking=True)
         close_ups = F.normalize(features[:, :, -self.close_ups :, 1], dim=-1)
         no_spot = features.shape[-1] ** -0.5
         parts = (
@@ -90,7 +116,12 @@ class SlabsAndSpots:
             (by_depth[:, None] * narrow).sum(dim=2),
             no_spot + _SPOT_GAIN * (weights.to(features.device)[..., None] * close_ups).sum(dim=2),
         )
-        return F.normalize(torch.stack(parts, dim=2), dim=-1).flatten(1)
+        joined = F.normalize(torch.stack(parts, dim=2), dim=-1).flatten(1)
+        if not self.measured_inputs:
+            return joined
+        middle_slabs = _measured_views(pixels, self.measured_inputs)[:, : -self.close_ups, 1]
+        spots = weights[:, : self.measured_inputs].amax(dim=2).flatten()
+        return _ended_with(joined, measure_whole(middle_slabs, spots))
 
 
 Pooling = AveragedViews | SlabsAndSpots
@@ -98,18 +129,8 @@ AVERAGED_VIEWS = AveragedViews()
 
 
 def pooling_of(study: Study) -> Pooling:
-    return SlabsAndSpots(study.whole.close_ups) if study.whole else AVERAGED_VIEWS
-
-
-def embedding_parts(study: Study) -> int:
-    """How many parts a case's embedding joins, each as wide as the backbone."""
-    return len(study.inputs) * pooling_of(study).parts
-
-
-def centre_weights(grid: int, spread: float = _CENTRE_SPREAD) -> Tensor:
-    """[grid * grid]: a bell around the centre, whose standard deviation is a share of the picture's side."""
-    offsets = _offsets(grid, spread)
-    return (-(offsets[:, None] ** 2 + offsets**2) / 2).exp().flatten()
+    measured_inputs = min(len(study.inputs), MAX_MEASURED_INPUTS) if study.measurements else 0
+    return SlabsAndSpots(study.whole.close_ups, measured_inputs) if study.whole else AveragedViews(measured_inputs)
 
 
 def pool(tokens: Tokens) -> Tensor:
@@ -119,8 +140,8 @@ def pool(tokens: Tokens) -> Tensor:
     parts = (
         tokens.summary,
         tokens.middle.mean(dim=1),
-        _bell_sum(tokens.middle, tokens.grid, tokens.kept, _CENTRE_SPREAD),
-        _bell_sum(tokens.late, tokens.grid, tokens.kept, _CENTRE_SPREAD),
+        _bell_sum(tokens.middle, tokens.grid, tokens.kept, CENTRE_SPREAD),
+        _bell_sum(tokens.late, tokens.grid, tokens.kept, CENTRE_SPREAD),
     )
     return torch.cat([F.normalize(part.float(), dim=-1) for part in parts], dim=-1)
 
@@ -131,12 +152,14 @@ def join_views(features: Tensor) -> Tensor:
     return F.normalize(parts, dim=-1).flatten(1)
 
 
-def _offsets(count: int, spread: float) -> Tensor:
-    return (torch.arange(count) - (count - 1) / 2) / (count * spread)
+def _measured_views(pixels: Tensor, inputs: int) -> Tensor:
+    """[cases * inputs, views, 3, size, size], from 0 to 1."""
+    return pixels[:, :inputs].flatten(0, 1) / 255
 
 
-def _bell(count: int, spread: float) -> Tensor:
-    return (-(_offsets(count, spread) ** 2) / 2).exp()
+def _ended_with(joined: Tensor, measured: Tensor) -> Tensor:
+    """`joined` is [cases, features], and `measured` [cases * inputs, measurements]."""
+    return torch.cat([joined, measured.reshape(joined.shape[0], -1).to(joined.device)], dim=1)
 
 
 def _bell_sum(patches: Tensor, grid: int, kept: Tensor | None, spread: float) -> Tensor:

@@ -1,0 +1,88 @@
+"""A few classical measurements of a volume, which end its embedding.
+
+Privacy noise grows with the number of things that are told. A small site can tell a dozen numbers well, and thousands
+hardly at all. Nothing here is learnt. The weights make each measurement vary about equally between patients.
+"""
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from wardround.model.bells import bell, centre_weights
+
+# Fewer measurements leak less, so further inputs have none.
+MAX_MEASURED_INPUTS = 4
+# Each step halves the picture or not, and then removes whatever is narrower than so many pixels.
+_SIEVES = ((False, 3), (True, 3), (True, 3), (False, 5), (False, 9))
+_CENTRE_SPREAD = 0.14
+_DEPTH_SPREAD = 0.3
+_BODY_GREY = 0.12
+_BRIGHT_GREY = 0.9
+_GREY_SOFTNESS = 0.03
+_BODY_WEIGHT = 0.6
+_SPOT_WEIGHT = 0.1
+_SURROUNDINGS_SHARE = 0.25
+_FINDING_WEIGHTS = (0.15, 0.4, 0.25, 0.6, 0.25, 0.4)
+_TINY = 1e-6
+
+OF_A_WHOLE_VOLUME = 2 * len(_SIEVES) + 2
+OF_A_FINDING = len(_FINDING_WEIGHTS) + 1
+
+
+def measure_whole(slabs: Tensor, spot: Tensor) -> Tensor:
+    """[volumes, OF_A_WHOLE_VOLUME], of length 1, from `slabs` [volumes, slabs, size, size] with greys from 0 to 1.
+
+    They are how the bright and the dark structures are spread over five widths, whatever their contrast; the size of
+    the body; and how much its clearest `spot` [volumes] stands out.
+    """
+    spectrum = torch.cat([_granulometry(slabs), _granulometry(-slabs)], dim=1)
+    body = torch.sigmoid((slabs - _BODY_GREY) / _GREY_SOFTNESS).mean(dim=(1, 2, 3))
+    others = torch.stack([_BODY_WEIGHT * body.sqrt(), _SPOT_WEIGHT * spot], dim=1)
+    return F.normalize(torch.cat([F.normalize((spectrum + _TINY).sqrt()), others], dim=1))
+
+
+def measure_finding(grey: Tensor, inside: Tensor) -> Tensor:
+    """[findings, OF_A_FINDING], of length 1, from `grey` [findings, views, size, size] and its part `inside` a mask.
+
+    They are the finding's width, how ragged its outline is, its mean grey, how uneven that is, how much of it is white,
+    and the grey around it.
+    """
+    mask = inside / grey.clamp(min=_TINY)
+    area = mask.sum(dim=(1, 2, 3)) + 1
+    steps = torch.stack([mask.diff(dim=2)[..., 1:], mask.diff(dim=3)[..., 1:, :]])
+    outline = steps.norm(dim=0).sum(dim=(1, 2, 3)) + 1
+    mean = _mean_over(mask, grey)
+    unevenness = _mean_over(mask, (grey - mean.view(-1, 1, 1, 1)).square()).sqrt()
+    white = _mean_over(mask, torch.sigmoid((grey - _BRIGHT_GREY) / _GREY_SOFTNESS)).sqrt()
+    reach = 2 * int(_SURROUNDINGS_SHARE * grey.shape[-1] / 2) + 1
+    around = _mean_over(_dilated(mask, reach) - mask, grey)
+    width = (area / mask[0].numel()).log() / 2 + 2
+    raggedness = (outline / (4 * torch.pi * area * mask.shape[1]).sqrt()).log()
+    measured = torch.stack([width, raggedness, mean - 0.5, unevenness, white, around], dim=1)
+    return F.normalize(F.pad(measured * measured.new_tensor(_FINDING_WEIGHTS), (0, 1), value=1.0))
+
+
+def _granulometry(slabs: Tensor) -> Tensor:
+    """[volumes, sieves]: the brightness near the centre that each wider opening removes, for each pixel of its width.
+
+    This is the pattern spectrum of Maragos (1989).
+    """
+    by_depth = bell(slabs.shape[1], _DEPTH_SPREAD).to(slabs.device)
+    removed, pixel = [], 1
+    for halves, width in _SIEVES:
+        if halves:
+            slabs, pixel = F.avg_pool2d(slabs, 2), 2 * pixel
+        opened = _dilated(-_dilated(-slabs, width), width)
+        weights = by_depth[:, None] * centre_weights(slabs.shape[-1], _CENTRE_SPREAD).to(slabs.device)
+        removed.append((slabs - opened).flatten(1) @ (weights / weights.sum()).flatten() / (pixel * width))
+        slabs = opened
+    return torch.stack(removed, dim=1)
+
+
+def _dilated(pictures: Tensor, width: int) -> Tensor:
+    down = F.max_pool2d(pictures, (width, 1), stride=1, padding=(width // 2, 0))
+    return F.max_pool2d(down, (1, width), stride=1, padding=(0, width // 2))
+
+
+def _mean_over(weights: Tensor, values: Tensor) -> Tensor:
+    return (weights * values).sum(dim=(1, 2, 3)) / (weights.sum(dim=(1, 2, 3)) + _TINY)
