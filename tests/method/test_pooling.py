@@ -16,11 +16,12 @@ from wardround.model.predictor import Predictor
 from wardround.model.vit.adapter import fold
 from wardround.model.vit.backbone import backbone_sha256, load_backbone
 from wardround.model.vit.embedding import embed, embed_with_gradient
-from wardround.model.vit.pooling import embedding_parts, pooling_of
+from wardround.model.vit.pooling import pooling_of
 from wardround.protocol.study import Study
 
 STUDY = Study(name="s", kind="volume", inputs=("t1", "t2"), size_px=32, whole={"slab_pictures": 6, "close_ups": 2})
 POOLING = pooling_of(STUDY)
+POOLED = slice(-POOLING.measurements)
 
 
 @pytest.fixture(scope="module")
@@ -35,7 +36,7 @@ def cases(blue):
 
 
 def test_close_ups_count_only_when_their_spots_stand_out(encoder):
-    ordinary, clear = (embed(encoder, cases(blue), POOLING).view(2, embedding_parts(STUDY), -1) for blue in (60, 200))
+    ordinary, clear = (embed(encoder, cases(blue), POOLING)[:, POOLED].view(2, 6, -1) for blue in (60, 200))
     torch.testing.assert_close(clear.norm(dim=-1), torch.ones(2, 6))
     torch.testing.assert_close(ordinary[0, 2], ordinary[1, 5], atol=1e-3, rtol=0)
     moved = (clear - ordinary).norm(dim=-1)[0]
@@ -50,7 +51,7 @@ def test_training_sees_the_embedding_that_is_served(encoder, at_once):
     kept = torch.arange((32 // shape.patch_px) ** 2).expand(32, -1)
     embeddings = embed_with_gradient(encoder, pixels, POOLING, a, b, kept, at_once)
     torch.testing.assert_close(embeddings, embed(fold(encoder, a, b.detach()), pixels, POOLING), atol=1e-5, rtol=0)
-    embeddings.view(2, 6, -1)[:, 2, 0].sum().backward()
+    embeddings[:, POOLED].view(2, 6, -1)[:, 2, 0].sum().backward()
     assert b.grad[0].norm() > 0
 
 

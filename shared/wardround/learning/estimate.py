@@ -273,7 +273,7 @@ def _denoised(rows: _Rows) -> tuple[Tensor, Tensor, Tensor]:
     """The span of the rows, their coordinates in it, and the share of signal [dimensions] along each of its axes.
 
     Noise lengthens every row, and would pass for distance between the classes. This takes it out again, as the
-    matrix form of the James-Stein estimator does. The measurements are few, so the span ends with all of them, as they are.
+    matrix form of the James-Stein estimator does. The span ends with all the measurements, as they are.
     """
     features = rows.points.shape[1] - rows.measurements
     pooled, measured = rows.points.tensor_split([features], dim=1)
