@@ -69,6 +69,11 @@ def test_a_finished_round_is_not_run_again(simulation, versions):
     assert list(simulation.run(offline(simulation.sites, lambda task: True))) == versions
 
 
+def test_a_small_arrival_trains_at_once_only_if_it_brings_a_new_class(versions):
+    assert [each.factors is not None for each in read_contributions(versions[-1].folder)] == [True, True, False]
+    assert "only 20 cases have come since the last training" in versions[-1].manifest.verdict.training
+
+
 def test_an_earlier_site_that_is_offline_blocks_nothing_and_catches_up(data, simulation, versions):
     sites = offline(simulation.sites, lambda task: task.round == 2 and task.domain.name == "a")
     first, without, after = simulation.run(sites, "offline")

@@ -1,5 +1,6 @@
 """A round of the default method: new statistics under the published adapter, and then, if it helps, a new adapter."""
 
+import math
 from collections.abc import Iterable
 from dataclasses import replace
 
@@ -13,12 +14,14 @@ from wardround.protocol.replies import FOLDS, Factors, Summary
 from wardround.protocol.results import Verdict
 from wardround.protocol.tasks import Adapter, StudyState, TrainAdapter, Weights
 from wardround_server.rounds import gate
-from wardround_server.rounds.candidates import Candidate, Start, candidate_of, summarise
+from wardround_server.rounds.candidates import Candidate, Start, candidate_of, cases_by_label, summarise
 from wardround_server.rounds.contributions import Contribution, Contributions
 from wardround_server.rounds.gate import Finding
 from wardround_server.rounds.roster import Roster
 
 ABSENT = "Its earlier statistics stand in."
+# Every site embeds all its cases again under a new adapter. Waiting for this much growth keeps that cost linear.
+_GROWTH_FOR_TRAINING = 0.4
 _DROPPED = "The adapter is no longer used, because protected sites now hold most of some class."
 
 
@@ -90,7 +93,16 @@ def _why_not_train(roster: Roster, candidate: Candidate) -> str | None:
     judges = sum(_unseen_patients(each.summary) for each in contributions.values() if each.domain not in roster.absent)
     if judges < gate.MIN_JUDGES:
         return f"only {judges} patients could judge it, and that takes {gate.MIN_JUDGES}"
-    return None
+    return _too_little_is_new(roster, candidate)
+
+
+def _too_little_is_new(roster: Roster, candidate: Candidate) -> str | None:
+    waiting = cases_by_label(candidate.contributions[domain] for domain in _untrained(roster, candidate))
+    trained = cases_by_label(each for each in candidate.contributions.values() if each.factors)
+    wanted = math.ceil(_GROWTH_FOR_TRAINING * trained.sum())
+    if waiting.sum() >= wanted or ((waiting > 0) & (trained == 0)).any():
+        return None
+    return f"only {waiting.sum()} cases have come since the last training, which waits for {wanted} or for a new class"
 
 
 def _train(roster: Roster, candidate: Candidate) -> tuple[Candidate, str]:
@@ -121,7 +133,7 @@ def _train(roster: Roster, candidate: Candidate) -> tuple[Candidate, str]:
 
 
 def _untrained(roster: Roster, candidate: Candidate) -> list[DomainRef]:
-    """The domains that may train, and have not: the arrivals, and any that came when no B could be used."""
+    """The domains that may train, and have not: the arrivals, and any that came when nobody trained."""
     return [
         domain
         for domain, each in candidate.contributions.items()
