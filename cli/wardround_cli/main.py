@@ -2,6 +2,7 @@
 
 import io
 import sys
+from typing import Annotated
 
 import typer
 
@@ -15,7 +16,7 @@ from wardround_cli.simulation import command as simulate
 from wardround_cli.site import check
 from wardround_cli.site import commands as site
 from wardround_cli.site import model as site_model
-from wardround_cli.terminal import print_error
+from wardround_cli.terminal import print_error, say
 
 app = typer.Typer(
     help="Hospitals teach one medical image classifier in turn, and no image leaves them.",
@@ -35,6 +36,23 @@ app.add_typer(model.app, name="model")
 app.add_typer(access.token_app, name="token")
 app.add_typer(access.audit_app, name="audit")
 app.add_typer(site.app, name="site")
+
+
+def _print_version(is_wanted: bool) -> None:
+    if is_wanted:
+        from importlib.metadata import version
+
+        say(f"wardround {version('wardround')}")
+        raise typer.Exit
+
+
+@app.callback()
+def _options(
+    version: Annotated[
+        bool, typer.Option("--version", callback=_print_version, is_eager=True, help="Print the version.")
+    ] = False,
+) -> None:
+    pass
 
 
 def main() -> None:

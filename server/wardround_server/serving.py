@@ -8,9 +8,10 @@ import platform
 import signal
 import socket
 import time
+from contextlib import ExitStack
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import uvicorn
 
@@ -18,6 +19,7 @@ from wardround.errors import InputError
 from wardround.files import read_line
 from wardround_server.api.app import create_app
 from wardround_server.chores import repeating
+from wardround_server.console.sign_on import RETURN_PATH
 from wardround_server.flower.gateway import fleet_router
 from wardround_server.flower.link import Link
 from wardround_server.service import Coordinator, OneModel, Service
@@ -25,6 +27,9 @@ from wardround_server.state import StateFolder, keep_line
 from wardround_server.tls.address import Origin, listen, local_origin
 from wardround_server.tls.contexts import Tls
 from wardround_server.tls.own_certificate import OwnCertificate
+
+if TYPE_CHECKING:
+    from wardround_server.sign_on.provider import Provider
 
 MAX_IDLE_S = 30
 _RENEWAL_CHECK_S = 2
@@ -44,6 +49,7 @@ class Options:
     rate_per_s: int
     model: Path | None
     site_timeout_s: int
+    provider: "Provider | None" = None
 
 
 def run_service(state: StateFolder, options: Options) -> None:
@@ -79,12 +85,18 @@ def _serve(state: StateFolder, options: Options) -> None:
         url = (public or local).url
         service = OneModel(state, options.model) if options.model else _coordinator(state, local, url, options)
         tls = Tls(state, local, public, options.own_certificate)
-        server = _Server(_config(service, tls, options.rate_per_s), service)
+        server = _Server(_config(service, tls, options), service)
         tls.remember()
         if public:
             keep_line(state.public_url_file, public.url)
         _stop_on_signals(server)
-        with service.running(local.url), repeating("renew a certificate", tls.renew, _RENEWAL_CHECK_S):
+        with service.running(local.url), ExitStack() as beside:
+            beside.enter_context(repeating("renew a certificate", tls.renew, _RENEWAL_CHECK_S))
+            if options.provider:
+                beside.enter_context(options.provider.following())
+                log.info(
+                    "People sign in at %s. Its redirect URI is %s", options.provider.settings.issuer, url + RETURN_PATH
+                )
             _announce(url, listener, state, tls)
             server.run([listener])
 
@@ -95,8 +107,8 @@ def _coordinator(state: StateFolder, local: Origin, public_url: str, options: Op
     return coordinator
 
 
-def _config(service: Service, tls: Tls, rate_per_s: int) -> uvicorn.Config:
-    app = create_app(service, rate_per_s, tls.expiry)
+def _config(service: Service, tls: Tls, options: Options) -> uvicorn.Config:
+    app = create_app(service, options.rate_per_s, tls.expiry, options.provider)
     if isinstance(service, Coordinator):
         app.include_router(fleet_router(service.link))
     return uvicorn.Config(

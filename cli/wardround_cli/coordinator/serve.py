@@ -1,13 +1,16 @@
 """`wardround serve`."""
 
 from pathlib import Path
-from typing import Annotated, Any
+from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
 from wardround.errors import InputError
 from wardround.rest.access import DEFAULT_STATE
 from wardround_server.state import DEFAULT_RATE_PER_S, DEFAULT_SITE_TIMEOUT_S, StateFolder
+
+if TYPE_CHECKING:
+    from wardround_server.sign_on.provider import Provider
 
 State = Annotated[
     Path | None,
@@ -53,6 +56,14 @@ def serve(
             help="How long a round waits for a connected site that shows no progress.",
         ),
     ] = DEFAULT_SITE_TIMEOUT_S,
+    sign_on: Annotated[
+        Path | None,
+        typer.Option(
+            envvar="WARDROUND_SIGN_ON",
+            metavar="FILE",
+            help="Settings for single sign-on. The client secret goes in WARDROUND_SIGN_ON_SECRET.",
+        ),
+    ] = None,
     tls_cert: Annotated[
         Path | None, _tls_option("CERT", "The certificate, then its intermediates. Read again when it changes.")
     ] = None,
@@ -67,5 +78,14 @@ def serve(
     if (tls_key or tls_ca) and not tls_cert:
         raise InputError("certificate_unusable", "--tls-key and --tls-ca go with --tls-cert.", "Give that too.")
     own = OwnCertificate.given(tls_cert, tls_key, tls_ca) if tls_cert else None
+    provider = _provider(sign_on) if sign_on else None
     start_logging()
-    run_service(StateFolder.find(state), Options(host, port, public_url, own, rate_limit, model, site_timeout))
+    options = Options(host, port, public_url, own, rate_limit, model, site_timeout, provider)
+    run_service(StateFolder.find(state), options)
+
+
+def _provider(settings_file: Path) -> "Provider":
+    from wardround_server.sign_on.provider import Provider
+    from wardround_server.sign_on.settings import client_secret, read_sign_on
+
+    return Provider(read_sign_on(settings_file), client_secret())

@@ -2,8 +2,8 @@
 
 from collections.abc import Callable, Coroutine
 from contextlib import nullcontext
-from dataclasses import dataclass
-from typing import Annotated, Any, TypeVar
+from dataclasses import dataclass, replace
+from typing import TYPE_CHECKING, Annotated, Any, TypeVar
 
 import anyio
 from fastapi import APIRouter, Depends, Path, Request, Response
@@ -20,7 +20,10 @@ from wardround_server.api.problems import MEDIA_TYPE, Problem
 from wardround_server.refusals import Forbidden, TooLarge, Unauthenticated
 from wardround_server.service import Coordinator, Service
 from wardround_server.store import sign_ins, tokens
-from wardround_server.store.tables import TokenRow
+from wardround_server.store.callers import Identity
+
+if TYPE_CHECKING:
+    from wardround_server.sign_on.provider import Provider
 
 MAX_JSON_BYTES = 1 << 20
 MAX_BYTES_WITHOUT_TOKEN = 16 << 10
@@ -28,6 +31,7 @@ MAX_INTEGER = 2**31 - 1
 LOOKUP_THREADS = 4
 
 Endpoint = TypeVar("Endpoint", bound=Callable[..., Any])
+Found = TypeVar("Found")
 _BEARER = HTTPBearer(auto_error=False)
 
 
@@ -62,9 +66,9 @@ def allow_like(route: Callable[..., Any]) -> Callable[[Endpoint], Endpoint]:
     return allow(*ACCESS[route].roles, any_study=ACCESS[route].any_study)
 
 
-def may_call(token: TokenRow, route: Callable[..., Any], study: str | None = None) -> bool:
+def may_call(caller: Identity, route: Callable[..., Any], study: str | None = None) -> bool:
     try:
-        _authorize(token, ACCESS[route], study)
+        _authorize(caller, ACCESS[route], study)
     except Forbidden:
         return False
     return True
@@ -106,29 +110,42 @@ def bearer_of(request: Request) -> str:
     return secret.strip() if scheme.lower() == "bearer" else ""
 
 
-async def _admit(request: Request, access: Access) -> tuple[Request, int | None]:
-    """The request with its body limited, and the id of its token."""
+async def _admit(request: Request, access: Access) -> tuple[Request, int | str | None]:
+    """The request with its body limited, and the id of its caller."""
     if not access.roles:
         limited = _limited(request, access)
         # All of it, before it takes a place: a stranger who sends slowly is then in nobody's way.
         await limited.body()
         return limited, None
-    token = request.state.token = await _authenticate(request)
-    _authorize(token, access, request.path_params.get("study"))
-    return _limited(request, access), token.id
+    # The page that tells of a refusal also says who is signed in.
+    caller = request.state.token = await _authenticate(request)
+    request.state.token = _authorize(caller, access, request.path_params.get("study"))
+    return _limited(request, access), caller.id
 
 
-async def _authenticate(request: Request) -> TokenRow:
-    if bearer_of(request):
-        return await _look_up(request, tokens.authenticate, bearer_of(request))
-    if read_cookie(request):
-        require_own_page(request)
-        return await _look_up(request, sign_ins.authenticate, read_cookie(request))
-    raise Unauthenticated("token_missing", "The request has no token.", "Send the header Authorization: Bearer TOKEN.")
+async def _authenticate(request: Request) -> Identity:
+    provider: Provider | None = request.app.state.provider
+    secret = bearer_of(request)
+    if secret and provider and not secret.startswith(tokens.PREFIX):
+        # Apart from the other lookups, so that tokens work while the provider is slow.
+        person = await anyio.to_thread.run_sync(provider.holder_of, secret, limiter=request.app.state.provider_calls)
+        return provider.settings.identity_of(person)
+    if secret:
+        return tokens.identity_of(await _look_up(request, tokens.authenticate, secret))
+    if not read_cookie(request):
+        cause = "The request has no token."
+        raise Unauthenticated("token_missing", cause, "Send the header Authorization: Bearer TOKEN.")
+    require_own_page(request)
+    found = await _look_up(request, sign_ins.authenticate, read_cookie(request))
+    if isinstance(found, Identity):
+        return found
+    if provider and provider.settings.named_among(found.groups):
+        return provider.settings.identity_of(found)
+    raise sign_ins.signed_out()
 
 
-async def _look_up(request: Request, authenticate: Callable[[Session, str], TokenRow], secret: str) -> TokenRow:
-    def look_up() -> TokenRow:
+async def _look_up(request: Request, authenticate: Callable[[Session, str], Found], secret: str) -> Found:
+    def look_up() -> Found:
         with request.app.state.service.database.reading() as session:
             return authenticate(session, secret)
 
@@ -136,19 +153,25 @@ async def _look_up(request: Request, authenticate: Callable[[Session, str], Toke
     return await anyio.to_thread.run_sync(look_up, limiter=request.app.state.lookups)
 
 
-def _authorize(token: TokenRow, access: Access, study: str | None) -> None:
-    if token.role not in access.roles:
+def _authorize(caller: Identity, access: Access, study: str | None) -> Identity:
+    """The caller, with the strongest grant that admits them first."""
+    with_role = [grant for grant in caller.grants if grant.role in access.roles]
+    if not with_role:
+        roles = " and ".join(dict.fromkeys(grant.role for grant in caller.grants))
         raise Forbidden(
             "role_forbidden",
-            f"This needs the role {' or '.join(access.roles)}, and the token has the role {token.role}.",
-            "Use another token, or ask the admin for one with that role.",
+            f"This needs the role {' or '.join(access.roles)}, and {caller.name} has the role {roles}.",
+            "Ask the admin for that role.",
         )
-    if token.study not in (None, study) and not access.any_study:
-        raise Forbidden(
-            "study_forbidden",
-            f"The token is for the study {token.study} alone.",
-            "Use another token, or ask the admin for a wider one.",
-        )
+    for grant in with_role:
+        if access.any_study or grant.study in (None, study):
+            return replace(caller, grants=tuple(dict.fromkeys([grant, *caller.grants])))
+    studies = " and ".join(dict.fromkeys(str(grant.study) for grant in with_role))
+    raise Forbidden(
+        "study_forbidden",
+        f"{caller.name} may do this for the study {studies} alone.",
+        "Ask the admin for wider access.",
+    )
 
 
 def _limited(request: Request, access: Access) -> Request:
@@ -178,17 +201,17 @@ async def _service(request: Request) -> Service:
     return request.app.state.service
 
 
-async def _caller(request: Request) -> TokenRow:
+async def _caller(request: Request) -> Identity:
     return request.state.token
 
 
 async def _actor(request: Request) -> str:
-    return tokens.actor_of(request.state.token)
+    return request.state.token.actor
 
 
 TheService = Annotated[Service, Depends(_service)]
 TheCoordinator = Annotated[Coordinator, Depends(_service)]
-Caller = Annotated[TokenRow, Depends(_caller)]
+Caller = Annotated[Identity, Depends(_caller)]
 Actor = Annotated[str, Depends(_actor)]
 NameInPath = Annotated[Name, Path()]
 NumberInPath = Annotated[int, Path(ge=0, le=MAX_INTEGER)]

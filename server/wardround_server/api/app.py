@@ -3,6 +3,7 @@
 from collections.abc import Mapping
 from datetime import datetime
 from importlib.metadata import version
+from typing import TYPE_CHECKING
 
 import anyio
 from fastapi import FastAPI
@@ -18,9 +19,15 @@ from wardround_server.console.mounting import add_console
 from wardround_server.service import Coordinator, Service
 from wardround_server.state import DEFAULT_RATE_PER_S
 
+if TYPE_CHECKING:
+    from wardround_server.sign_on.provider import Provider
+
 
 def create_app(
-    service: Service, rate_per_s: int = DEFAULT_RATE_PER_S, certificate_expiry: Mapping[str, datetime] | None = None
+    service: Service,
+    rate_per_s: int = DEFAULT_RATE_PER_S,
+    certificate_expiry: Mapping[str, datetime] | None = None,
+    provider: "Provider | None" = None,
 ) -> FastAPI:
     app = FastAPIOffline(
         title="wardround",
@@ -33,6 +40,8 @@ def create_app(
     app.state.service = service
     app.state.places = Places()
     app.state.lookups = anyio.CapacityLimiter(LOOKUP_THREADS)
+    app.state.provider = provider
+    app.state.provider_calls = anyio.CapacityLimiter(LOOKUP_THREADS)
     app.state.workload = workload = predictions.Workload(service.uploads)
     app.state.metrics = measured = monitoring.Metrics(service, certificate_expiry or {})
     measured.predicting.set_function(lambda: len(workload.uploads))

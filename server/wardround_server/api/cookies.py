@@ -5,6 +5,7 @@ from fastapi import Request, Response
 from wardround_server.refusals import Forbidden
 
 CONSOLE_HEADER = "X-Wardround-Console"
+_ATTEMPT = "-sign-on"
 
 
 def read_cookie(request: Request) -> str:
@@ -18,6 +19,19 @@ def set_cookie(request: Request, response: Response, value: str) -> None:
 
 def clear_cookie(request: Request, response: Response) -> None:
     response.delete_cookie(_name(request), secure=True, httponly=True, samesite="strict")
+
+
+def read_attempt(request: Request) -> str:
+    return request.cookies.get(_name(request) + _ATTEMPT, "")
+
+
+def set_attempt(request: Request, response: Response, value: str, lasts_s: int) -> None:
+    """This one must come along when the sign-on provider sends the browser back."""
+    response.set_cookie(_name(request) + _ATTEMPT, value, max_age=lasts_s, secure=True, httponly=True, samesite="lax")
+
+
+def clear_attempt(request: Request, response: Response) -> None:
+    response.delete_cookie(_name(request) + _ATTEMPT, secure=True, httponly=True)
 
 
 def _name(request: Request) -> str:

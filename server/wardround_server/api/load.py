@@ -11,9 +11,9 @@ from starlette.types import Message, Receive
 
 from wardround_server.refusals import Stalled, Unavailable
 
-Work = Literal["predictions", "enrolments", "other requests"]
+Work = Literal["predictions", "enrolments", "sign-ons", "other requests"]
 
-MAX_IN_PROGRESS: dict[Work, int] = {"predictions": 64, "enrolments": 16, "other requests": 128}
+MAX_IN_PROGRESS: dict[Work, int] = {"predictions": 64, "enrolments": 16, "sign-ons": 16, "other requests": 128}
 KEPT_PER_TOKEN = 4
 MAX_SILENCE_S = 60
 MAX_SILENCE_WITHOUT_TOKEN_S = 10
@@ -27,10 +27,10 @@ class Places:
     """
 
     def __init__(self) -> None:
-        self._held: defaultdict[Work, Counter[int | None]] = defaultdict(Counter)
+        self._held: defaultdict[Work, Counter[int | str | None]] = defaultdict(Counter)
 
     @contextmanager
-    def taken(self, work: Work, token_id: int | None) -> Iterator[None]:
+    def taken(self, work: Work, token_id: int | str | None) -> Iterator[None]:
         held = self._held[work]
         self._require_room(work, may_use_kept=token_id is not None and held[token_id] < KEPT_PER_TOKEN)
         held[token_id] += 1

@@ -49,7 +49,7 @@ _FORM = {"type": "object", "properties": {"file": _FILES, MASK: _FILES}, "additi
 @dataclass(eq=False)
 class Upload:
     folder: Path
-    token_id: int
+    token_id: int | str
     held_bytes: int = 0
 
 
@@ -62,7 +62,7 @@ class Workload:
         self._space = space
 
     @asynccontextmanager
-    async def upload(self, token_id: int) -> AsyncIterator[Upload]:
+    async def upload(self, token_id: int | str) -> AsyncIterator[Upload]:
         upload = Upload(self._space.new_folder(), token_id)
         self.uploads.add(upload)
         try:

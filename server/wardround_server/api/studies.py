@@ -29,7 +29,7 @@ class NewLabels(Frozen):
 @reading.get("/v1/studies")
 @allow("admin", "coordinator", "clinician", any_study=True)
 def list_studies(service: TheService, caller: Caller) -> list[StudyView]:
-    return [study for study in service.studies() if caller.study in (None, study.name)]
+    return [study for study in service.studies() if caller.sees(study.name)]
 
 
 @reading.get("/v1/studies/{study}")

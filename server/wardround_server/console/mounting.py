@@ -6,7 +6,7 @@ from fastapi import FastAPI, Response
 from fastapi.staticfiles import StaticFiles
 from starlette.types import Scope
 
-from wardround_server.console import card, clinician, coordinator, sign_in
+from wardround_server.console import card, clinician, coordinator, sign_in, sign_on
 from wardround_server.console.pages import STATIC
 from wardround_server.service import Coordinator, Service
 
@@ -16,6 +16,8 @@ def add_console(app: FastAPI, service: Service) -> None:
         app.include_router(router)
     if isinstance(service, Coordinator):
         app.include_router(coordinator.router)
+    if app.state.provider:
+        app.include_router(sign_on.router)
     app.mount("/console/static", _FreshFiles(STATIC))
 
 

@@ -18,7 +18,7 @@ from wardround_server.api.cookies import clear_cookie
 from wardround_server.api.problems import EXPECTED, Problem, answer_failure
 from wardround_server.console.figures import MIN_CASES
 from wardround_server.service import Coordinator
-from wardround_server.store.tables import TokenRow
+from wardround_server.store.callers import Identity
 
 STATIC = Path(__file__).parent / "static"
 _POLICY = (
@@ -56,12 +56,16 @@ class _Viewer:
     request: Request
 
     @property
-    def token(self) -> TokenRow | None:
+    def token(self) -> Identity | None:
         return getattr(self.request.state, "token", None)
 
     @property
     def is_at_coordinator(self) -> bool:
         return isinstance(self.request.app.state.service, Coordinator)
+
+    @property
+    def has_sign_on(self) -> bool:
+        return self.request.app.state.provider is not None
 
     def classifies(self, study: str) -> bool:
         return self._may(predictions.predict, study)
@@ -115,5 +119,7 @@ def _failure_page(request: Request, problem: Problem) -> Response:
     if problem.code == "token_missing":
         return viewer.page("sign_in.html", HTTPStatus.OK if request.url.path == "/" else problem.status, problem=None)
     response = viewer.page("sign_in.html", problem.status, problem=problem)
-    clear_cookie(request, response)
+    # Any site can send a browser to a sign-on that fails, and must not sign it out that way.
+    if problem.code != "sign_on_failed":
+        clear_cookie(request, response)
     return response

@@ -25,7 +25,7 @@ from wardround.protocol.versions import require_format
 from wardround_server.state import StateFolder, sqlite_url
 from wardround_server.store import audit, rounds, sites, studies, versions
 from wardround_server.store.database import Database
-from wardround_server.store.tables import Row, SignInRow, TokenRow
+from wardround_server.store.tables import Row, SignInRow, SignOnRow, TokenRow
 
 BACKUP_FORMAT = 1
 _CONTENTS = "backup.json"
@@ -135,7 +135,8 @@ def _files(state: StateFolder, version_folders: set[Path]) -> Iterator[Path]:
 
 def _copy_rows(source: Session, target: Session) -> None:
     """Without sign-ins, so that a restore signs no browser in again."""
-    for table in (table for table in Row.metadata.sorted_tables if table.name != SignInRow.__tablename__):
+    cookies = SignInRow.__tablename__, SignOnRow.__tablename__
+    for table in (table for table in Row.metadata.sorted_tables if table.name not in cookies):
         for rows in source.execute(select(table).execution_options(yield_per=_ROWS_AT_ONCE)).mappings().partitions():
             target.execute(table.insert(), [dict(row) for row in rows])
         number = table.autoincrement_column

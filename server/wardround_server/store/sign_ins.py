@@ -1,14 +1,16 @@
-"""A browser's cookie stands for the token that it signed in with, and can do no more, and for no longer."""
+"""A browser's cookie stands for the token or the person that signed in, and can do no more, and for no longer."""
 
 import secrets
+from dataclasses import asdict
 from datetime import timedelta
 
 from sqlalchemy import delete, select
 from sqlalchemy.orm import Session
 
 from wardround_server.refusals import Unauthenticated
-from wardround_server.store import tokens
-from wardround_server.store.tables import SignInRow, TokenRow, now
+from wardround_server.store import audit, tokens
+from wardround_server.store.callers import Identity, Person
+from wardround_server.store.tables import SignInRow, SignOnRow, TokenRow, now
 
 LASTS = timedelta(hours=12)
 MAX_PER_TOKEN = 100
@@ -26,20 +28,41 @@ def mark_of_cookie(cookie: str) -> str:
 
 def begin(session: Session, token: TokenRow) -> str:
     """Returns the cookie, of which only the hash is stored."""
-    newest_first = select(SignInRow.secret_sha256).filter_by(token_id=token.id).order_by(SignInRow.expires_at.desc())
-    is_surplus = SignInRow.secret_sha256.in_(newest_first.offset(MAX_PER_TOKEN - 1))
-    session.execute(delete(SignInRow).where(is_surplus | (SignInRow.expires_at <= now())))
+    _make_room(session, SignInRow, token_id=token.id)
     cookie = token.secret_sha256[:_MARK_LENGTH] + secrets.token_urlsafe(32)
     session.add(SignInRow(secret_sha256=tokens.hash_secret(cookie), token_id=token.id, expires_at=now() + LASTS))
     return cookie
 
 
-def authenticate(session: Session, cookie: str) -> TokenRow:
-    row = session.get(SignInRow, tokens.hash_secret(cookie))
+def begin_for_person(session: Session, person: Person, lasts: timedelta) -> str:
+    _make_room(session, SignOnRow, subject=person.subject)
+    cookie = mark_of_token(person.subject) + secrets.token_urlsafe(32)
+    session.add(SignOnRow(secret_sha256=tokens.hash_secret(cookie), expires_at=now() + lasts, **asdict(person)))
+    audit.record(session, person.actor, "person.sign_in", person.actor, groups=list(person.groups))
+    return cookie
+
+
+def authenticate(session: Session, cookie: str) -> Identity | Person:
+    """What a person may do is for the settings of the moment to say."""
+    key = tokens.hash_secret(cookie)
+    row = session.get(SignInRow, key) or session.get(SignOnRow, key)
     if row is None or row.expires_at <= now():
-        raise Unauthenticated("signed_out", "This browser is no longer signed in.", "Sign in again with your token.")
-    return tokens.require_current(session.get_one(TokenRow, row.token_id))
+        raise signed_out()
+    if isinstance(row, SignOnRow):
+        return Person(row.subject, row.name, tuple(row.groups))
+    return tokens.identity_of(tokens.require_current(session.get_one(TokenRow, row.token_id)))
+
+
+def signed_out() -> Unauthenticated:
+    return Unauthenticated("signed_out", "This browser is no longer signed in.", "Sign in again.")
 
 
 def end(session: Session, cookie: str) -> None:
-    session.execute(delete(SignInRow).filter_by(secret_sha256=tokens.hash_secret(cookie)))
+    for table in SignInRow, SignOnRow:
+        session.execute(delete(table).filter_by(secret_sha256=tokens.hash_secret(cookie)))
+
+
+def _make_room(session: Session, table: type[SignInRow | SignOnRow], **owner: object) -> None:
+    newest_first = select(table.secret_sha256).filter_by(**owner).order_by(table.expires_at.desc())
+    is_surplus = table.secret_sha256.in_(newest_first.offset(MAX_PER_TOKEN - 1))
+    session.execute(delete(table).where(is_surplus | (table.expires_at <= now())))

@@ -193,6 +193,18 @@ class SignInRow(Row):
     expires_at: Mapped[datetime]
 
 
+class SignOnRow(Row):
+    """A browser's cookie, which stands for a person. Their `groups` are those that the settings of sign-on name."""
+
+    __tablename__ = "sign_ons"
+
+    secret_sha256: Mapped[str] = mapped_column(primary_key=True)
+    subject: Mapped[str]
+    name: Mapped[str]
+    groups: Mapped[list[Any]]
+    expires_at: Mapped[datetime]
+
+
 class AuditRow(Row):
     """`id` counts from 1 without a gap. `hash` covers the row and the hash before it."""
 

@@ -11,14 +11,16 @@ from sqlalchemy.orm import Session
 from wardround.protocol.views import Role
 from wardround_server.refusals import NotFound, Unauthenticated
 from wardround_server.store import audit
+from wardround_server.store.callers import Grant, Identity
 from wardround_server.store.tables import TokenRow, now
 
+# It keeps a leading "-" from being read as an option, and lets secret scanners find a leak.
+PREFIX = "wr_"
 _ASK_FOR_NEW = "Ask its admin for a new one (`wardround token create`); a site needs a new invitation."
 
 
 def new_secret() -> str:
-    # The prefix keeps a leading "-" from being read as an option, and lets secret scanners find a leak.
-    return f"wr_{secrets.token_urlsafe(32)}"
+    return PREFIX + secrets.token_urlsafe(32)
 
 
 def hash_secret(secret: str) -> str:
@@ -28,6 +30,10 @@ def hash_secret(secret: str) -> str:
 def actor_of(token: TokenRow) -> str:
     """Names need not be unique, so the audit log adds the id."""
     return f"{token.name} (token {token.id})"
+
+
+def identity_of(token: TokenRow) -> Identity:
+    return Identity(id=token.id, name=token.name, actor=actor_of(token), grants=(Grant(token.role, token.study),))
 
 
 def issue(
