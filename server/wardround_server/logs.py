@@ -8,7 +8,17 @@ from datetime import UTC, datetime
 
 _FIELDS = ("study", "round", "site")
 # These quote bytes or headers of an upload.
-_SILENCED = ("python_multipart", "pydicom", "nibabel", "nibabel.global", "PIL", "imagecodecs", "monai", "py.warnings")
+_SILENCED = (
+    "python_multipart",
+    "pydicom",
+    "pynetdicom",
+    "nibabel",
+    "nibabel.global",
+    "PIL",
+    "imagecodecs",
+    "monai",
+    "py.warnings",
+)
 _CONTROL = re.compile(r"[\x00-\x09\x0b-\x1f\x7f-\x9f]")
 
 

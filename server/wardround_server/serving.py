@@ -8,7 +8,7 @@ import platform
 import signal
 import socket
 import time
-from contextlib import ExitStack
+from contextlib import AbstractContextManager, ExitStack
 from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -29,6 +29,7 @@ from wardround_server.tls.contexts import Tls
 from wardround_server.tls.own_certificate import OwnCertificate
 
 if TYPE_CHECKING:
+    from wardround_server.push.settings import PushSettings
     from wardround_server.sign_on.provider import Provider
 
 MAX_IDLE_S = 30
@@ -50,6 +51,7 @@ class Options:
     model: Path | None
     site_timeout_s: int
     provider: "Provider | None" = None
+    push: "PushSettings | None" = None
 
 
 def run_service(state: StateFolder, options: Options) -> None:
@@ -97,6 +99,8 @@ def _serve(state: StateFolder, options: Options) -> None:
                 log.info(
                     "People sign in at %s. Its redirect URI is %s", options.provider.settings.issuer, url + RETURN_PATH
                 )
+            if options.push:
+                beside.enter_context(_dicom_node(options.push, service))
             _announce(url, listener, state, tls)
             server.run([listener])
 
@@ -105,6 +109,13 @@ def _coordinator(state: StateFolder, local: Origin, public_url: str, options: Op
     link = Link(state.root, lambda: coordinator.enrolled_nodes(), local.url, options.site_timeout_s)
     coordinator: Coordinator = Coordinator(state, link, public_url)
     return coordinator
+
+
+def _dicom_node(settings: "PushSettings", service: Service) -> AbstractContextManager[int]:
+    from wardround_server.push.node import listening
+
+    assert isinstance(service, OneModel)
+    return listening(settings, service)
 
 
 def _config(service: Service, tls: Tls, options: Options) -> uvicorn.Config:

@@ -27,22 +27,28 @@ PORT = 8042
 
 
 @contextmanager
-def started(root):
+def started(root, **settings):
     password, ca_file = secrets.token_hex(), root / "ca.pem"
-    with closing(Namespace()) as namespace, _running(root, password, namespace), _tls_front(namespace, ca_file) as url:
+    with (
+        closing(Namespace()) as namespace,
+        _running(root, password, namespace, settings),
+        _tls_front(namespace, ca_file) as url,
+    ):
         trust = ssl.create_default_context(cafile=ca_file)
         with httpx.Client(base_url=url, auth=("ward", password), verify=trust, trust_env=False, timeout=60) as rest:
-            yield SimpleNamespace(rest=rest, url=f"{url}/dicom-web", ca_file=ca_file, password=password)
+            yield SimpleNamespace(
+                rest=rest, url=f"{url}/dicom-web", ca_file=ca_file, password=password, namespace=namespace
+            )
 
 
 @contextmanager
-def _running(root, password, namespace):
+def _running(root, password, namespace, settings):
     command = program("Orthanc", "orthanc")
     require(PLUGIN.exists(), "orthanc-dicomweb")
     network = {"HttpPort": PORT, "RemoteAccessAllowed": False, "DicomServerEnabled": False, "HttpThreadsCount": 4}
     access = {"AuthenticationEnabled": True, "RegisteredUsers": {"ward": password}}
     storage = {"StorageDirectory": str(root), "IndexDirectory": str(root), "Plugins": [str(PLUGIN)]}
-    (root / "orthanc.json").write_text(json.dumps(network | access | storage))
+    (root / "orthanc.json").write_text(json.dumps(network | access | storage | settings))
     with (root / "log").open("w") as log:
         process = subprocess.Popen(namespace.inside([command, root / "orthanc.json"]), stdout=log, stderr=log)
     try:

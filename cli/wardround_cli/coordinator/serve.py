@@ -10,6 +10,7 @@ from wardround.rest.access import DEFAULT_STATE
 from wardround_server.state import DEFAULT_RATE_PER_S, DEFAULT_SITE_TIMEOUT_S, StateFolder
 
 if TYPE_CHECKING:
+    from wardround_server.push.settings import PushSettings
     from wardround_server.sign_on.provider import Provider
 
 State = Annotated[
@@ -64,6 +65,10 @@ def serve(
             help="Settings for single sign-on. The client secret goes in WARDROUND_SIGN_ON_SECRET.",
         ),
     ] = None,
+    dicom: Annotated[
+        Path | None,
+        typer.Option(envvar="WARDROUND_DICOM", metavar="FILE", help="Settings for taking scans by DICOM push."),
+    ] = None,
     tls_cert: Annotated[
         Path | None, _tls_option("CERT", "The certificate, then its intermediates. Read again when it changes.")
     ] = None,
@@ -79,9 +84,19 @@ def serve(
         raise InputError("certificate_unusable", "--tls-key and --tls-ca go with --tls-cert.", "Give that too.")
     own = OwnCertificate.given(tls_cert, tls_key, tls_ca) if tls_cert else None
     provider = _provider(sign_on) if sign_on else None
+    push = _push_settings(dicom, model) if dicom else None
     start_logging()
-    options = Options(host, port, public_url, own, rate_limit, model, site_timeout, provider)
+    options = Options(host, port, public_url, own, rate_limit, model, site_timeout, provider, push)
     run_service(StateFolder.find(state), options)
+
+
+def _push_settings(settings_file: Path, model: Path | None) -> "PushSettings":
+    from wardround_server.push.settings import read_push_settings
+
+    if not model:
+        cause = "--dicom goes with --model, so that scans stay in the hospital that made them."
+        raise InputError("settings_invalid", cause, "Give a version that `wardround model download` has saved.")
+    return read_push_settings(settings_file)
 
 
 def _provider(settings_file: Path) -> "Provider":

@@ -30,7 +30,7 @@ OTHER_PLANE_COSINE = 0.94
 SLICES_PER_OTHER_PICTURE = 4
 
 # MR scanners mark a localiser by its name alone.
-_LOCALISER_NAME = re.compile(r"locali[sz]er|scout|topogram|surview|^survey|3.?pl(ane)?.?loc", re.IGNORECASE)
+LOCALISER_NAME = re.compile(r"locali[sz]er|scout|topogram|surview|^survey|3.?pl(ane)?.?loc", re.IGNORECASE)
 _MAX_LISTED = 20
 _MAX_UNLIKE_TWINS = 8
 
@@ -104,7 +104,7 @@ def group_series(images: Sequence[Instance]) -> list[Series]:
 
 
 def is_localiser(instance: Instance) -> bool:
-    return "LOCALIZER" in instance.image_type or bool(_LOCALISER_NAME.search(instance.text("SeriesDescription")))
+    return "LOCALIZER" in instance.image_type or bool(LOCALISER_NAME.search(instance.text("SeriesDescription")))
 
 
 def choose_frames(

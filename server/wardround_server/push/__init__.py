@@ -1,0 +1,1 @@
+"""Scans by DICOM push, for a PACS that has no DICOMweb."""
