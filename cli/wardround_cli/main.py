@@ -8,7 +8,7 @@ import typer
 
 from wardround.errors import InputError, WardroundError
 from wardround.garbage import collect_garbage_seldom
-from wardround_cli import inspect, predict
+from wardround_cli import inspect, predict, prune
 from wardround_cli.coordinator import access, backup, model, serve, study
 from wardround_cli.coordinator import round as rounds
 from wardround_cli.demo import command as demo
@@ -30,6 +30,8 @@ for command in backup.backup, backup.restore:
     app.command()(command)
 site.app.command()(check.check)
 site.app.command()(site_model.model)
+site.app.command("prune")(prune.prune_copies)
+model.app.command("prune")(prune.prune_versions)
 app.add_typer(study.app, name="study")
 app.add_typer(rounds.app, name="round")
 app.add_typer(model.app, name="model")

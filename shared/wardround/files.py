@@ -45,6 +45,16 @@ def atomic_folder(folder: Path) -> Iterator[Path]:
     _outlast_power_cut(folder.parent)
 
 
+def share_file(source: Path, target: Path) -> None:
+    """Gives a file that never changes a second name, or copies it on a disk that cannot."""
+    target.parent.mkdir(parents=True, exist_ok=True)
+    try:
+        target.hardlink_to(source)
+    except OSError:
+        write_atomically(target, source.read_bytes())
+    _outlast_power_cut(target.parent)
+
+
 def _outlast_power_cut(folder: Path) -> None:
     """A new name is on the disk only once its folder is. Some network shares refuse the call."""
     with suppress(OSError):

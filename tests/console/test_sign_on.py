@@ -114,7 +114,7 @@ def test_each_group_gives_its_role_in_its_studies_and_the_roles_do_not_mix(offic
     assert problem(visitor.get(f"{STUDY}/models/1/files/manifest.json"), 403)["code"] == "version_unpublished"
     assert problem(visitor.get(f"{STUDY}/rounds"), 403)["code"] == "study_forbidden"
     assert problem(visitor.get("/v1/studies/skin/rounds"), 404)["code"] == "study_not_found"
-    assert problem(visitor.get("/v1/sites"), 403)["code"] == "study_forbidden"
+    assert problem(visitor.post("/v1/invitations", headers=OWN_PAGE), 403)["code"] == "study_forbidden"
     assert problem(visitor.get("/v1/audit"), 403)["code"] == "role_forbidden"
     office.set_up(groups=GROUPS[1:])
     assert visitor.get("/v1/studies").json() == []

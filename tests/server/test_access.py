@@ -27,6 +27,7 @@ ROLES = {
     "POST /v1/studies/{study}/withdrawals": MANAGERS,
     "POST /v1/studies/{study}/rebuilds": MANAGERS,
     "POST /v1/studies/{study}/models/{version}/purge": MANAGERS,
+    "POST /v1/studies/{study}/prunings": MANAGERS,
     "DELETE /v1/sites/{name}": MANAGERS,
     "POST /v1/sites/{name}/confirm": MANAGERS | {"site"},
     "GET /v1/studies/{study}/rounds": MANAGERS,

@@ -133,7 +133,8 @@ def test_a_restore_that_was_cut_short_is_not_served(tmp_path, wardround):
 @pytest.mark.parametrize(
     ("change", "error", "words"),
     [
-        (lambda files, contents: contents.update(format=2), MismatchError, "format 2"),
+        (lambda files, contents: contents.update(format=3), MismatchError, "format 3"),
+        (lambda files, contents: contents.update(links={"ca.key": ["../x"]}), InputError, "damaged"),
         (lambda files, contents: files.pop(contents["files"][-1]), InputError, "damaged"),
         (lambda files, contents: contents["files"].remove("ca.key"), InputError, "damaged"),
         (

@@ -1,5 +1,6 @@
 """The commands against a real `wardround serve`, whose study has one version."""
 
+import importlib.metadata
 import json
 import socket
 
@@ -169,3 +170,7 @@ def test_a_revoked_site_is_withdrawn_and_leaves_a_tombstone(history, wardround, 
         assert "It held north/main" in wardround("model", "list", "colours").out
         assert "purged" in wardround("model", "download", "colours", 1, status=1).err
         assert "No version" in wardround("model", "purge", "colours").out
+
+
+def test_the_version_is_the_installed_one(wardround):
+    assert wardround("--version").out == f"wardround {importlib.metadata.version('wardround')}\n"

@@ -44,6 +44,7 @@ class Cache:
         try:
             root.mkdir(mode=0o700, parents=True, exist_ok=True)
             self.directory.mkdir(mode=0o700, exist_ok=True)
+            os.utime(self.directory)  # So that pruning sees it in use.
         except OSError as error:
             raise self._unwritable(error) from None
 

@@ -9,7 +9,18 @@ import anyio
 from fastapi import FastAPI
 from fastapi_offline import FastAPIOffline
 
-from wardround_server.api import admin, backbones, domains, models, monitoring, predictions, rounds, sites, studies
+from wardround_server.api import (
+    admin,
+    backbones,
+    domains,
+    models,
+    monitoring,
+    predictions,
+    pruning,
+    rounds,
+    sites,
+    studies,
+)
 from wardround_server.api.access import LOOKUP_THREADS
 from wardround_server.api.examples import add_examples
 from wardround_server.api.limits import RateLimits
@@ -51,6 +62,7 @@ def create_app(
     routers = [predictions.router, studies.reading]
     if isinstance(service, Coordinator):
         routers += [studies.changing, backbones.router, sites.router, domains.router, rounds.router, models.router]
+        routers += [pruning.router]
     for router in (*routers, admin.router, monitoring.router):
         app.include_router(router)
     add_console(app, service)

@@ -7,6 +7,9 @@ from wardround.protocol.domains import DomainRef
 from wardround.protocol.replies import Factors, Projection, Summary
 from wardround.protocol.tasks import Statistics
 
+# In a version's folder. It holds what domains have sent, in files that are named by their hashes.
+PARTS_FOLDER = "contributions"
+
 
 class Contribution(Frozen):
     """Its statistics stand in while the site is offline. `merged` says whether the version's adapter holds its B."""

@@ -81,7 +81,7 @@ def run_round(
         verdict=verdict.model_copy(update={"reason": reason}),
         trust=trust,
     )
-    _store(folder, manifest, weights, chosen)
+    _store(folder, parent, manifest, weights, chosen)
     return manifest
 
 
@@ -151,10 +151,10 @@ def _result(roster: Roster, contribution: Contribution, scores: Scores | None) -
     )
 
 
-def _store(folder: Path, manifest: Manifest, weights: bytes, chosen: Candidate) -> None:
+def _store(folder: Path, parent: Path | None, manifest: Manifest, weights: bytes, chosen: Candidate) -> None:
     with atomic_folder(folder) as version:
         write_atomically(version / WEIGHTS_FILE, weights)
-        write_contributions(version, chosen.contributions)
+        write_contributions(version, chosen.contributions, parent)
         if chosen.decoder is not None:
             write_decoder(version, chosen.decoder)
         write_atomically(version / MANIFEST_FILE, manifest.model_dump_json(indent=2).encode())

@@ -1,32 +1,58 @@
 """What the coordinator keeps beside a model version to build the next one, and how format 1 of that is read."""
 
+import hashlib
+import json
+from contextlib import suppress
 from pathlib import Path
+from typing import TypeVar
 
 import numpy as np
 import torch
 from pydantic import TypeAdapter
 
-from wardround.files import write_atomically
+from wardround.errors import MismatchError
+from wardround.files import share_file, write_atomically
 from wardround.learning.merge import compact
 from wardround.model.embedder import embedding_shape
 from wardround.model.version import read_manifest, read_weights
 from wardround.model.vit.adapter import LAYER_OF
 from wardround.protocol import wire
-from wardround.protocol.base import Frozen
+from wardround.protocol.base import Frozen, Sha256
 from wardround.protocol.domains import DomainRef
 from wardround.protocol.format_1 import Means
-from wardround.protocol.replies import Factors
+from wardround.protocol.replies import Factors, Projection, Summary
 from wardround.protocol.tasks import Adapter, Weights
+from wardround.protocol.versions import require_format
 from wardround.protocol.wire import Array
-from wardround_server.rounds.contributions import Contribution, Contributions
+from wardround_server.rounds.contributions import PARTS_FOLDER, Contribution, Contributions
 
-CONTRIBUTIONS_FILE = "contributions.safetensors"
+CONTRIBUTIONS_FORMAT = 1
+CONTRIBUTIONS_FILE = "contributions.json"
 DECODER_FILE = "decoder.safetensors"
+_ALL_IN_ONE_FILE = "contributions.safetensors"
 _NEGLIGIBLE = 1e-3
 
+Part = TypeVar("Part", bound=Frozen)
 
-class _Stored(Frozen):
-    """Its format is the one in the manifest of the version that it lies beside."""
+
+class _Entry(Frozen):
+    """A contribution, with the hash of each part in the place of the part. `labels` is how many its study had."""
+
+    domain: DomainRef
+    labels: int
+    summary: Sha256
+    projection: Sha256 | None
+    factors: Sha256 | None
+    merged: bool
+
+
+class _Index(Frozen):
+    format: int = CONTRIBUTIONS_FORMAT
+    contributions: list[_Entry]
+
+
+class _AllInOne(Frozen):
+    """As 0.2.0 wrote it. Its format is the one in the manifest of the version that it lies beside."""
 
     contributions: tuple[Contribution, ...]
 
@@ -38,15 +64,91 @@ class _Decoder(Frozen):
 
 
 def read_contributions(folder: Path) -> tuple[Contribution, ...]:
+    if (folder / CONTRIBUTIONS_FILE).exists():
+        return tuple(_read_contribution(folder, entry) for entry in _read_index(folder).contributions)
     manifest = read_manifest(folder)
     if manifest.format == 1:
         weights, _ = read_weights(folder, manifest)
         return _read_format_1(folder, weights, parts=embedding_shape(manifest.study.settings, weights).parts)
-    return wire.decode((folder / CONTRIBUTIONS_FILE).read_bytes(), TypeAdapter(_Stored)).contributions
+    return wire.decode((folder / _ALL_IN_ONE_FILE).read_bytes(), TypeAdapter(_AllInOne)).contributions
 
 
-def write_contributions(folder: Path, contributions: Contributions) -> None:
-    write_atomically(folder / CONTRIBUTIONS_FILE, wire.encode(_Stored(contributions=tuple(contributions.values()))))
+def write_contributions(folder: Path, contributions: Contributions, parent: Path | None = None) -> None:
+    """What the version in `parent` has too is a hard link, or a study's disk would grow with the square of its rounds.
+
+    Each folder is still whole by itself, and a part is gone with the last version that holds it.
+    """
+    entries = [_write_contribution(folder, each, parent) for each in contributions.values()]
+    write_atomically(folder / CONTRIBUTIONS_FILE, _Index(contributions=entries).model_dump_json().encode())
+
+
+def _write_contribution(folder: Path, contribution: Contribution, parent: Path | None) -> _Entry:
+    own = _without_later_labels(contribution)
+    return _Entry(
+        domain=own.domain,
+        labels=len(contribution.summary.means),
+        summary=_write_part(folder, own.summary, parent),
+        projection=_write_part(folder, own.projection, parent) if own.projection else None,
+        factors=_write_part(folder, own.factors, parent) if own.factors else None,
+        merged=own.merged,
+    )
+
+
+def _without_later_labels(contribution: Contribution) -> Contribution:
+    """Each new label of a study adds a row of zeros, which must not make every domain's parts new."""
+    means = contribution.summary.means
+    trimmed = contribution.with_labels(1 + np.flatnonzero(means.any(axis=1)).max(initial=0).item())
+    loses_nothing = wire.encode(trimmed.with_labels(len(means))) == wire.encode(contribution)
+    return trimmed if loses_nothing else contribution
+
+
+def _write_part(folder: Path, part: Frozen, parent: Path | None) -> str:
+    content = wire.encode(part)
+    digest = hashlib.sha256(content).hexdigest()
+    # The parent may lack it, or may just have been purged.
+    with suppress(FileNotFoundError):
+        if parent:
+            share_file(_part_file(parent, digest), _part_file(folder, digest))
+            return digest
+    write_atomically(_part_file(folder, digest), content)
+    return digest
+
+
+def _read_index(folder: Path) -> _Index:
+    path = folder / CONTRIBUTIONS_FILE
+    try:
+        stored = json.loads(path.read_bytes())
+        require_format(str(path), stored["format"], CONTRIBUTIONS_FORMAT)
+        return _Index.model_validate(stored)
+    except (KeyError, TypeError, ValueError):
+        raise _damaged(path) from None
+
+
+def _read_contribution(folder: Path, entry: _Entry) -> Contribution:
+    return Contribution(
+        domain=entry.domain,
+        summary=_read_part(folder, entry.summary, Summary),
+        projection=_read_part(folder, entry.projection, Projection) if entry.projection else None,
+        factors=_read_part(folder, entry.factors, Factors) if entry.factors else None,
+        merged=entry.merged,
+    ).with_labels(entry.labels)
+
+
+def _read_part(folder: Path, digest: str, kind: type[Part]) -> Part:
+    path = _part_file(folder, digest)
+    content = path.read_bytes()
+    if hashlib.sha256(content).hexdigest() != digest:
+        raise _damaged(path)
+    return wire.decode(content, TypeAdapter(kind))
+
+
+def _part_file(folder: Path, digest: str) -> Path:
+    return folder / PARTS_FOLDER / f"{digest}.safetensors"
+
+
+def _damaged(path: Path) -> MismatchError:
+    cause = f"The stored file {path.name} is damaged."
+    return MismatchError("message_invalid", cause, "Restore the version's folder from a backup.")
 
 
 def read_decoder(folder: Path) -> np.ndarray | None:
@@ -96,7 +198,7 @@ class _Federation(Frozen):
 
 def _read_format_1(folder: Path, weights: Weights, parts: int) -> tuple[Contribution, ...]:
     """`weights` are the version's own, and its embeddings have a squared length of `parts`."""
-    stored = wire.decode((folder / CONTRIBUTIONS_FILE).read_bytes(), TypeAdapter(_Federation))
+    stored = wire.decode((folder / _ALL_IN_ONE_FILE).read_bytes(), TypeAdapter(_Federation))
     return tuple(
         Contribution(
             domain=each.domain,

@@ -1,18 +1,22 @@
 """A coordinator in one file: a zip of its keys, its model versions, and an SQLite copy of its database.
 
-The copy is made row by row, so a backup of either kind of database restores into either.
+The copy is made row by row, so a backup of either kind of database restores into either. An encrypted backup
+is a zip around that zip.
 """
 
+import itertools
 import json
 import math
 import os
 import shutil
 import tempfile
 import zipfile
-from collections.abc import Iterator
-from contextlib import closing, contextmanager, suppress
+from collections import defaultdict
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, closing, contextmanager, suppress
 from datetime import UTC, datetime
 from pathlib import Path, PurePosixPath
+from typing import IO, Any
 
 from sqlalchemy import func, select
 from sqlalchemy.exc import DBAPIError
@@ -20,23 +24,25 @@ from sqlalchemy.orm import Session
 from tenacity import RetryError, Retrying, retry_if_exception_type, stop_after_attempt
 
 from wardround.errors import InputError, WardroundError
-from wardround.files import PARTIAL, atomic_file
+from wardround.files import PARTIAL, atomic_file, share_file
 from wardround.protocol.versions import require_format
+from wardround_server.prediction.upload_space import UploadSpace
+from wardround_server.rounds.contributions import PARTS_FOLDER
 from wardround_server.state import StateFolder, sqlite_url
-from wardround_server.store import audit, rounds, sites, studies, versions
+from wardround_server.store import audit, encryption, rounds, sites, studies, versions
 from wardround_server.store.database import Database
 from wardround_server.store.tables import Row, SignInRow, SignOnRow, TokenRow
 
-BACKUP_FORMAT = 1
+BACKUP_FORMAT = 2
 _CONTENTS = "backup.json"
 _DATABASE = "coordinator.db"
-_MAX_CONTENTS_BYTES = 16 << 20
+_MAX_CONTENTS_BYTES = 256 << 20
 _TRIES = 3
 _SPARE_NUMBERS = 1000
 _ROWS_AT_ONCE = 200
 
 
-def back_up(state: StateFolder, target: Path) -> int:
+def back_up(state: StateFolder, target: Path, passphrase: str | None = None) -> int:
     """Works while the service runs, and holds nothing of it up. Returns the number of model versions."""
     if target.exists():
         raise InputError("backup_exists", f"{target} exists, and is left as it is.", "Name a new file.")
@@ -45,12 +51,15 @@ def back_up(state: StateFolder, target: Path) -> int:
     with _explained(f"Cannot write {target}"), closing(_open_existing(state)) as database:
         unless_purged = Retrying(retry=retry_if_exception_type(_Purged), stop=stop_after_attempt(_TRIES))
         with suppress(RetryError):
-            return unless_purged(_write, state, database, target)
+            return unless_purged(_write, state, database, target, passphrase)
     raise WardroundError("backup_overtaken", "Versions kept being purged during the backup.", "Run it again.")
 
 
-def restore(source: Path, state: StateFolder) -> datetime:
-    """Returns when the backup was made. Nothing is put in place unless all of it is sound."""
+def restore(source: Path, state: StateFolder, get_passphrase: Callable[[], str] = str) -> datetime:
+    """Returns when the backup was made. Nothing is put in place unless all of it is sound.
+
+    `get_passphrase` is called only for an encrypted backup.
+    """
     with _explained(f"Cannot restore {source} into {state.root}"):
         if state.root.exists() and any(path.name != "lost+found" for path in state.root.iterdir()):
             cause = f"{state.root} is not empty, and is left as it is."
@@ -59,7 +68,7 @@ def restore(source: Path, state: StateFolder) -> datetime:
         unpacked = state.unfinished_restore
         unpacked.mkdir(mode=0o700)
         try:
-            made_at = _unpack(source, unpacked)
+            made_at = _unpack(source, unpacked, get_passphrase)
             _install_database(unpacked / _DATABASE, state, made_at)
         except BaseException:
             shutil.rmtree(unpacked)
@@ -90,11 +99,25 @@ def _open_existing(state: StateFolder) -> Database:
     raise InputError("database_mismatch", cause, "Set WARDROUND_DATABASE_URL as it is for `wardround serve`.")
 
 
-def _write(state: StateFolder, database: Database, target: Path) -> int:
+def _write(state: StateFolder, database: Database, target: Path, passphrase: str | None) -> int:
+    with atomic_file(target) as file:
+        if passphrase is None:
+            return _pack(state, database, file, target.parent)
+        with zipfile.ZipFile(file, "w") as envelope, closing(UploadSpace(state)) as space:
+            envelope.writestr(_CONTENTS, json.dumps({"format": BACKUP_FORMAT, "encrypted": "age"}))
+            # The database's copy must not touch the backup's disk, and here the service clears it after a crash.
+            scratch = space.new_folder()
+            try:
+                with encryption.encrypting(envelope, passphrase) as stream:
+                    return _pack(state, database, stream, scratch)
+            finally:
+                shutil.rmtree(scratch)
+
+
+def _pack(state: StateFolder, database: Database, file: IO[bytes], scratch_parent: Path) -> int:
     with (
-        atomic_file(target) as file,
         zipfile.ZipFile(file, "w", strict_timestamps=False) as archive,
-        tempfile.TemporaryDirectory(dir=target.parent, prefix=PARTIAL) as scratch,
+        tempfile.TemporaryDirectory(dir=scratch_parent, prefix=PARTIAL) as scratch,
     ):
         copy = Path(scratch) / _DATABASE
         with database.snapshot() as session, closing(Database(sqlite_url(copy))) as copied, copied.writing() as rows:
@@ -102,15 +125,30 @@ def _write(state: StateFolder, database: Database, target: Path) -> int:
             folders = _version_folders(session, state)
         archive.write(copy, _DATABASE)
         try:
-            for path in _files(state, folders):
-                archive.write(path, path.relative_to(state.root))
+            links = _add_files(archive, state, folders)
         finally:
             with database.reading() as session:
                 if not folders <= _version_folders(session, state):
                     raise _Purged
         contents = {"format": BACKUP_FORMAT, "made_at": datetime.now(UTC).isoformat(), "files": archive.namelist()}
-        archive.writestr(_CONTENTS, json.dumps(contents, indent=1))
+        archive.writestr(_CONTENTS, json.dumps(contents | {"links": links}, indent=1))
     return len(folders)
+
+
+def _add_files(archive: zipfile.ZipFile, state: StateFolder, version_folders: set[Path]) -> dict[str, list[str]]:
+    """A file that several versions share is added once. Returns, for each such file, its other folders."""
+    first_names: dict[object, str] = {}
+    links = defaultdict(list)
+    for path in _files(state, version_folders):
+        name = path.relative_to(state.root)
+        # Such a file is named by its hash.
+        key = path.name if path.parent.name == PARTS_FOLDER else path
+        if key in first_names:
+            links[first_names[key]].append(name.parent.as_posix())
+        else:
+            first_names[key] = name.as_posix()
+            archive.write(path, name)
+    return links
 
 
 def _version_folders(session: Session, state: StateFolder) -> set[Path]:
@@ -145,36 +183,46 @@ def _copy_rows(source: Session, target: Session) -> None:
             target.execute(select(func.setval(counter, func.max(number))))
 
 
-def _unpack(source: Path, folder: Path) -> datetime:
+def _unpack(source: Path, folder: Path, get_passphrase: Callable[[], str]) -> datetime:
     """Reading a file of a zip to its end checks its CRC."""
-    with source.open("rb") as file:
+    with source.open("rb") as file, ExitStack() as opened:
         try:
-            with zipfile.ZipFile(file) as archive:
-                made_at, names = _read_contents(archive, source)
-                for name in names:
-                    with archive.open(name) as packed, atomic_file(folder / name) as unpacked:
-                        shutil.copyfileobj(packed, unpacked)
+            archive = opened.enter_context(zipfile.ZipFile(file))
+            if _read_contents(archive, source).get("encrypted"):
+                plain = opened.enter_context(tempfile.TemporaryFile(dir=folder))
+                encryption.decrypt(archive, get_passphrase(), plain)
+                archive = opened.enter_context(zipfile.ZipFile(plain))
+            contents = _read_contents(archive, source)
+            _extract(archive, contents["files"], dict(contents.get("links", {})), folder)
+            return datetime.fromisoformat(contents["made_at"]).astimezone(UTC)
         except (zipfile.BadZipFile, EOFError, KeyError, RuntimeError, TypeError, ValueError):
             raise InputError(
                 "backup_damaged",
                 f"{source} is damaged, or is no wardround backup. Nothing was restored.",
                 "Copy it again, or use an earlier backup.",
             ) from None
-    return made_at
 
 
-def _read_contents(archive: zipfile.ZipFile, source: Path) -> tuple[datetime, list[str]]:
+def _read_contents(archive: zipfile.ZipFile, source: Path) -> dict[str, Any]:
     # With no compression, a small file cannot unpack into a large one.
     if any(each.compress_type != zipfile.ZIP_STORED or each.header_offset < 0 for each in archive.infolist()):
         raise ValueError("not as it was written")
     with archive.open(_CONTENTS) as file:
         contents = json.loads(file.read(_MAX_CONTENTS_BYTES))
     require_format(f"The backup {source}", contents["format"], BACKUP_FORMAT)
-    names = contents["files"]
-    leaves_folder = any(path.is_absolute() or ".." in path.parts for path in map(PurePosixPath, names))
-    if leaves_folder or not {_DATABASE, "ca.key", "ca.pem"} <= set(names):
+    return contents
+
+
+def _extract(archive: zipfile.ZipFile, names: list[str], links: dict[str, list[str]], folder: Path) -> None:
+    paths = map(PurePosixPath, itertools.chain(names, *links.values()))
+    leaves_folder = any(path.is_absolute() or ".." in path.parts for path in paths)
+    if leaves_folder or not {_DATABASE, "ca.key", "ca.pem", *links} <= set(names):
         raise ValueError("not the files of a state folder")
-    return datetime.fromisoformat(contents["made_at"]).astimezone(UTC), names
+    for name in names:
+        with archive.open(name) as packed, atomic_file(folder / name) as unpacked:
+            shutil.copyfileobj(packed, unpacked)
+        for other_folder in links.get(name, ()):
+            share_file(folder / name, folder / other_folder / PurePosixPath(name).name)
 
 
 def _install_database(copy: Path, state: StateFolder, made_at: datetime) -> None:

@@ -218,6 +218,16 @@ class DailyCounts(Frozen):
     unfamiliar: int
 
 
+class PruningRule(Frozen):
+    keep: int = Field(default=5, ge=0, le=100_000, description="How many earlier published versions stay")
+    days: int = Field(default=30, ge=0, le=36_500, description="Every version that is younger stays")
+    dry_run: bool = Field(default=False, description="Only name the versions")
+
+
+class Pruned(Frozen):
+    versions: list[int]
+
+
 class TokenView(Frozen):
     id: int
     name: str

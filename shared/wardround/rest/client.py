@@ -30,6 +30,7 @@ from wardround.protocol.views import (
     DomainView,
     InvitationView,
     IssuedToken,
+    Pruned,
     Revocation,
     RoundView,
     SiteView,
@@ -203,6 +204,11 @@ class Client:
 
     def purge(self, study: str, number: int) -> Tombstone:
         return self._ask(Tombstone, "POST", route("studies", study, "models", number, "purge"))
+
+    def prune(self, study: str, keep: int = 5, days: int = 30, dry_run: bool = False) -> list[int]:
+        """Purges the versions over `days` old, but for those in use and the `keep` last published before them."""
+        rule = {"keep": keep, "days": days, "dry_run": dry_run}
+        return self._ask(Pruned, "POST", route("studies", study, "prunings"), json=rule).versions
 
     def download(
         self, study: str, folder: StrPath, number: int | None = None, *, with_backbone: bool = False
