@@ -96,3 +96,14 @@ def test_a_study_learns_a_lesion_anywhere_and_its_heat_map_points_at_it(tmp_path
 
 def opened(png):
     return np.asarray(Image.open(io.BytesIO(base64.b64decode(png))))
+
+
+def test_only_a_new_study_on_the_default_backbone_stops_before_the_class_token(encoder):
+    new = Study(name="s", kind="image", size_px=32)
+    stored = new.model_dump()
+    assert Study.model_validate(stored) == new
+    del stored["class_token"]
+    old, other = Study.model_validate(stored), Study(name="s", kind="image", backbone="other")
+    assert [each.class_token for each in (new, old, other)] == [False, True, True]
+    short, long = (embed(encoder, cases(0)[:, :1, :1], pooling_of(each)) for each in (new, old))
+    torch.testing.assert_close(short, long[:, encoder.shape.width :])

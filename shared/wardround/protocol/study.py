@@ -44,6 +44,11 @@ def _default_slices_per_plane(study: dict[str, Any]) -> int | None:
     return 1 if study.get("mask") else 3
 
 
+def _is_stored(study: dict[str, Any]) -> bool:
+    """A stored study keeps the embedding that it began with. It names `drdn` even when that is null, as no file can."""
+    return "drdn" in study
+
+
 class Study(Frozen):
     name: Name
     kind: Literal["image", "volume"]
@@ -72,6 +77,11 @@ class Study(Frozen):
         description="Whether sizes and greys join the embedding. The default for whole volumes, and with masks.",
     )
     backbone: str = Field(default=DEFAULT_BACKBONE, min_length=1, max_length=1024)
+    class_token: bool = Field(
+        default=True,
+        exclude_if=lambda class_token: class_token,
+        description="Whether it joins the embedding. The default backbone does as well without, and faster.",
+    )
     method: Literal["dk-ddil", "drdn"] = "dk-ddil"
     seed: int = Field(default=0, ge=0, lt=2**32)
     recipe: Recipe = Recipe()
@@ -88,14 +98,21 @@ class Study(Frozen):
     @model_validator(mode="before")
     @classmethod
     def _defaults_of_volumes(cls, fields: Any) -> Any:
-        """A stored study names its slices_per_plane or its `whole`, and says `drdn`, so it keeps its embedding."""
+        """A stored study always names its slices_per_plane or its `whole`, so it keeps the views that it has."""
         if not isinstance(fields, dict) or str(fields.get("kind")).strip().lower() != "volume":
             return fields
         is_sliced = fields.get("slices_per_plane") is not None
         if fields.get("method") == "drdn" or (is_sliced and not fields.get("mask")):
             return fields
         views = {} if fields.get("mask") else {"whole": fields.get("whole") or {}}
-        return {"measurements": "drdn" not in fields, **fields, **views}
+        return {"measurements": not _is_stored(fields), **fields, **views}
+
+    @model_validator(mode="before")
+    @classmethod
+    def _defaults_of_the_backbone(cls, fields: Any) -> Any:
+        if not isinstance(fields, dict) or _is_stored(fields) or fields.get("method") == "drdn":
+            return fields
+        return {"class_token": fields.get("backbone", DEFAULT_BACKBONE) != DEFAULT_BACKBONE, **fields}
 
     @field_validator("kind", mode="before")
     @classmethod

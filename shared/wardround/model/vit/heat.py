@@ -8,7 +8,7 @@ from torch import Tensor, nn
 
 from wardround.model.prototypes import Head
 from wardround.model.vit.encoder import Encoder
-from wardround.model.vit.pooling import AveragedViews, SlabsAndSpots, pool
+from wardround.model.vit.pooling import AveragedViews, SlabsAndSpots
 
 
 def patch_evidence(encoder: Encoder, pooling: AveragedViews, head: Head, pixels: Tensor, column: int) -> Tensor:
@@ -17,10 +17,13 @@ def patch_evidence(encoder: Encoder, pooling: AveragedViews, head: Head, pixels:
     Tokens are read half way up, where they are still about their own place, and all of the embedding is above them.
     """
     pictures = pixels.flatten(0, 1).to(encoder.device).split(1)
-    features = torch.cat([pool(encoder(picture)) for picture in pictures]).cpu().requires_grad_()
+    features = torch.cat([pooling.features(encoder, each, None, None, None) for each in pictures])
+    features = features.cpu().requires_grad_()
     logits = head.logits(pooling.join(features, pixels[None]))[0]
     (gradients,) = torch.autograd.grad(logits[column] - logits.mean(), features)
-    evidence = torch.cat([_evidence(encoder, *each) for each in zip(pictures, gradients.split(1), strict=True)])
+    evidence = torch.cat(
+        [_evidence(encoder, pooling, *each) for each in zip(pictures, gradients.split(1), strict=True)]
+    )
     grid = pixels.shape[-1] // encoder.shape.patch_px
     return evidence.view(*pixels.shape[:2], grid, grid).cpu()
 
@@ -60,7 +63,7 @@ def _lost_if_flatter(greys: Tensor, gradient: Tensor, grid: int) -> Tensor:
     return (patch_px**2 * (both - pull * grey)).sum(dim=1).unflatten(0, greys.shape[:2])
 
 
-def _evidence(encoder: Encoder, picture: Tensor, gradient: Tensor) -> Tensor:
+def _evidence(encoder: Encoder, pooling: AveragedViews, picture: Tensor, gradient: Tensor) -> Tensor:
     """[1, patches]. One picture at a time, so that a volume takes no more memory than a photograph."""
     kept: list[Tensor] = []
 
@@ -68,7 +71,8 @@ def _evidence(encoder: Encoder, picture: Tensor, gradient: Tensor) -> Tensor:
         kept.append(tokens.requires_grad_())
 
     with encoder.blocks[encoder.shape.depth // 2 - 1].register_forward_hook(keep):
-        (pull,) = torch.autograd.grad(pool(encoder(picture)), kept, gradient.to(encoder.device))
+        features = pooling.features(encoder, picture, None, None, None)
+        (pull,) = torch.autograd.grad(features, kept, gradient.to(encoder.device))
     leading = encoder.shape.leading_tokens
     tokens = kept[0].detach()[:, leading:]
     return (pull[:, leading:] * (tokens - tokens.mean(dim=1, keepdim=True))).relu().sum(dim=-1)

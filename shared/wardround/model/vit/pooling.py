@@ -37,7 +37,11 @@ class AveragedViews:
     """
 
     measured_inputs: int = 0
-    parts = PARTS
+    class_token: bool = True
+
+    @property
+    def parts(self) -> int:
+        return PARTS if self.class_token else PARTS - 1
 
     @property
     def measurements(self) -> int:
@@ -51,11 +55,14 @@ class AveragedViews:
         self, encoder: Encoder, pictures: Tensor, a: Tensor | None, b: Tensor | None, kept: Tensor | None
     ) -> Tensor:
         """[pictures, features]. The arguments are the encoder's."""
-        return pool(encoder(pictures, a, b, kept))
+        if self.class_token:
+            return pool(encoder(pictures, a, b, kept))
+        middle, late = encoder.patch_tokens(pictures, a, b, kept)
+        return pool_patches(middle, late, pictures.shape[-1] // encoder.shape.patch_px, kept)
 
     def join(self, features: Tensor, pixels: Tensor) -> Tensor:
         """The `features` of all the pictures in `pixels` to [cases, inputs * parts * width + measurements]."""
-        joined = join_views(features.unflatten(0, pixels.shape[:3]))
+        joined = join_views(features.unflatten(0, pixels.shape[:3]), self.parts)
         if not self.measured_inputs:
             return joined
         views = _measured_views(pixels, self.measured_inputs)
@@ -130,26 +137,28 @@ AVERAGED_VIEWS = AveragedViews()
 
 def pooling_of(study: Study) -> Pooling:
     measured_inputs = min(len(study.inputs), MAX_MEASURED_INPUTS) if study.measurements else 0
-    return SlabsAndSpots(study.whole.close_ups, measured_inputs) if study.whole else AveragedViews(measured_inputs)
+    if study.whole:
+        return SlabsAndSpots(study.whole.close_ups, measured_inputs)
+    return AveragedViews(measured_inputs, study.class_token)
 
 
 def pool(tokens: Tokens) -> Tensor:
-    """[pictures, PARTS * width], in parts of length 1: the summary token, the mean patch token half way up, and a
-    mean that favours the picture's centre both there and three quarters of the way up.
+    """[pictures, PARTS * width], in parts of length 1: the summary token, and then those of `pool_patches`."""
+    patches = pool_patches(tokens.middle, tokens.late, tokens.grid, tokens.kept)
+    return torch.cat([F.normalize(tokens.summary.float(), dim=-1), patches], dim=-1)
+
+
+def pool_patches(middle: Tensor, late: Tensor, grid: int, kept: Tensor | None) -> Tensor:
+    """[pictures, 3 * width], in parts of length 1: the mean patch token half way up, and a mean that favours the
+    picture's centre both there and three quarters of the way up.
     """
-    parts = (
-        tokens.summary,
-        tokens.middle.mean(dim=1),
-        _bell_sum(tokens.middle, tokens.grid, tokens.kept, CENTRE_SPREAD),
-        _bell_sum(tokens.late, tokens.grid, tokens.kept, CENTRE_SPREAD),
-    )
+    parts = middle.mean(dim=1), _bell_sum(middle, grid, kept, CENTRE_SPREAD), _bell_sum(late, grid, kept, CENTRE_SPREAD)
     return torch.cat([F.normalize(part.float(), dim=-1) for part in parts], dim=-1)
 
 
-def join_views(features: Tensor) -> Tensor:
-    """[cases, inputs, views, PARTS * width] to [cases, inputs * PARTS * width]: views are averaged, inputs joined."""
-    parts = features.mean(dim=2).unflatten(-1, (PARTS, -1))
-    return F.normalize(parts, dim=-1).flatten(1)
+def join_views(features: Tensor, parts: int = PARTS) -> Tensor:
+    """[cases, inputs, views, parts * width] to [cases, inputs * parts * width]: views are averaged, inputs joined."""
+    return F.normalize(features.mean(dim=2).unflatten(-1, (parts, -1)), dim=-1).flatten(1)
 
 
 def _measured_views(pixels: Tensor, inputs: int) -> Tensor:
