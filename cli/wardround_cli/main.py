@@ -13,7 +13,7 @@ from wardround_cli.coordinator import access, backup, model, serve, study
 from wardround_cli.coordinator import round as rounds
 from wardround_cli.demo import command as demo
 from wardround_cli.simulation import command as simulate
-from wardround_cli.site import check
+from wardround_cli.site import cases, check
 from wardround_cli.site import commands as site
 from wardround_cli.site import model as site_model
 from wardround_cli.terminal import print_error, say
@@ -29,6 +29,7 @@ for command in demo.demo, simulate.simulate, serve.serve, access.invite, inspect
 for command in backup.backup, backup.restore:
     app.command()(command)
 site.app.command()(check.check)
+site.app.command()(cases.cases)
 site.app.command()(site_model.model)
 site.app.command("prune")(prune.prune_copies)
 model.app.command("prune")(prune.prune_versions)

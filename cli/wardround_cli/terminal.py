@@ -4,11 +4,14 @@ import json
 import sys
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from enum import StrEnum
-from typing import Annotated, TypeVar
+from typing import TYPE_CHECKING, Annotated, TypeVar
 
 import typer
 
 from wardround.errors import WardroundError
+
+if TYPE_CHECKING:
+    from wardround.evaluation.intervals import Estimate
 
 Row = TypeVar("Row")
 Columns = Mapping[str, Callable[[Row], object]]
@@ -30,6 +33,17 @@ AsJson = Annotated[bool, typer.Option("--json", help="Print JSON.")]
 def plain(value: object) -> str:
     text = "" if value is None else str(value)
     return "".join(letter if letter.isprintable() else ascii(letter)[1:-1] for letter in text)
+
+
+def in_words(figure: str, estimate: "Estimate | None") -> str:
+    """With its interval. A `figure` is in percent, but for the AUC and for a gain, which is in points."""
+    if estimate is None:
+        return "-"
+    if figure == "gain":
+        return f"{100 * estimate.value:+.1f} ({100 * estimate.low:+.1f} to {100 * estimate.high:+.1f})"
+    if figure == "auc":
+        return f"{estimate.value:.3f} ({estimate.low:.2f}-{estimate.high:.2f})"
+    return f"{estimate.value:.1%} ({100 * estimate.low:.0f}-{100 * estimate.high:.0f})"
 
 
 def say(text: str) -> None:

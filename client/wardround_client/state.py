@@ -91,6 +91,7 @@ class SiteState:
         self.cache = self.root / "cache"
         self.backbones = self.root / "backbones"
         self.contact_sheets = self.root / "checks"
+        self.evaluations = self.root / "evaluations"
         self.connected_file = self.root / "flower" / "connected"
         self._membership_file = self.root / "site.json"
         self._policy_file = self.root / "policy.json"
@@ -213,7 +214,7 @@ class SiteState:
         _delete(self.root / "embeddings" / study / name)
 
     def delete_unused_copies(self) -> list[Path]:
-        """Deletes the pixels and embeddings that no offer needs, and every contact sheet. Returns what is left.
+        """Deletes pixels and embeddings that no offer needs, contact sheets and evaluations. Returns what is left.
 
         A folder may have been read with other settings, under an earlier path or as part of another, so its copies
         cannot be picked out. All of them can be made again from a folder that is still there.
@@ -221,7 +222,7 @@ class SiteState:
         offers = self.offers()
         needed = {self.cache / each.pixels for each in offers}
         needed |= {self.root / "embeddings" / each.study / each.name for each in offers}
-        folders = {*self.cache.glob("cases-*"), *self.root.glob("embeddings/*/*")} - needed
+        folders = {*self.cache.glob("cases-*"), *self.root.glob("embeddings/*/*"), *self.evaluations.glob("*")} - needed
         pictures = {*self.contact_sheets.glob("*.png"), *self.contact_sheets.glob(f"{PARTIAL}*")}
         for folder in folders:
             _delete(folder)

@@ -7,7 +7,7 @@ from sklearn.calibration import calibration_curve
 
 from wardround.evaluation.calibration import Calibration
 from wardround.evaluation.confusion import TwoByTwo, confusion_matrix
-from wardround.evaluation.intervals import mean_of, paired_difference, share, share_by_patient
+from wardround.evaluation.intervals import difference_by_patient, mean_of, paired_difference, share, share_by_patient
 from wardround.evaluation.plots import calibration_plot, roc_plot
 from wardround.evaluation.roc import ScoreCounts, auc_by_patient
 
@@ -111,6 +111,7 @@ def test_the_intervals_hold_the_truth_about_95_times_in_100():
                 holds(share_by_patient(right, patients), norm.cdf(0.5)),
                 holds(mean_of(recalls), norm.cdf(0.5)),
                 holds(paired_difference(better, worse, 60), 0.1),
+                holds(difference_by_patient(right - 1.0 * (scores > 0.5), patients), (norm.cdf(0.5) - 0.5) * 4 / 3),
             ]
         )
         assert (np.diff(noisy.roc, axis=0) >= 0).all()

@@ -8,15 +8,24 @@ import typer
 from wardround_cli.terminal import AsJson, Level, PolicyOption, note, print_json, say
 
 if TYPE_CHECKING:
+    from wardround.protocol.replies import Progress
     from wardround.protocol.results import Manifest
+    from wardround_cli.bars import Bars
     from wardround_cli.simulation.federation import Simulation, Version
+    from wardround_cli.simulation.trials import Trial
 
 _SHOWN_PROBLEMS = 5
 
 
 def simulate(
     folder: Annotated[Path, typer.Argument(metavar="DIR", help="One subfolder per site, in order of arrival.")],
-    study: Annotated[Path | None, typer.Option(help="A study file. Default: study.toml in DIR.")] = None,
+    study: Annotated[
+        list[Path] | None, typer.Option(show_default="study.toml in DIR", help="A study file. Give several to compare.")
+    ] = None,
+    folds: Annotated[
+        int | None, typer.Option(min=2, max=20, help="Cross-validate: test every patient in one of so many runs.")
+    ] = None,
+    repeats: Annotated[int, typer.Option(min=1, max=100, help="Deal the folds and draw the noise so often.")] = 1,
     seed: Annotated[int | None, typer.Option(min=0, max=2**32 - 1, help="Replaces the study's seed.")] = None,
     one_site: Annotated[bool, typer.Option("--one-site", help="The subfolders are domains of one site.")] = False,
     policy: PolicyOption = Level.standard,
@@ -25,42 +34,66 @@ def simulate(
     ),
     as_json: AsJson = False,
 ) -> None:
-    """Run a study's rounds in one process, with no network."""
-    from dataclasses import replace
-
-    from wardround_cli.bars import Bars
+    """Run a study's rounds in one process, with no network. Or cross-validate it, or compare study files."""
     from wardround_cli.simulation.data_folder import read_data_folder
 
-    data = read_data_folder(folder, study)
-    if data.defaults_note:
-        note(data.defaults_note)
-    if seed is not None:
-        data = replace(data, study=data.study.model_copy(update={"seed": seed}))
+    if repeats > 1 and not folds:
+        raise typer.BadParameter("It goes with --folds.", param_hint="--repeats")
+    files: list[Path | None] = list(dict.fromkeys(study or [None]))
+    studies = {str(file or ""): read_data_folder(folder, file).with_seed(seed) for file in files}
+    for data in studies.values():
+        if data.defaults_note:
+            note(data.defaults_note)
 
+    from wardround_cli.bars import Bars
     from wardround_cli.simulation.federation import Simulation
-    from wardround_cli.simulation.report import print_results
+    from wardround_cli.simulation.report import print_trials
     from wardround_client.consent.policy import Policy
 
     state = state.expanduser().absolute()
     state.mkdir(mode=0o700, parents=True, exist_ok=True)
     with Bars("Reading") as bars:
-        simulation = Simulation(
-            data,
-            state,
-            Policy(level=policy.value),
-            one_site,
-            lambda name, now: bars.advance_domain(name, now.activity, now.done, now.total),
-        )
-        _note_problems(simulation)
-        _note_forecast(simulation)
-        versions = []
-        bars.retitle("Round 1")
-        for version in simulation.run():
-            versions.append(version)
-            bars.retitle(f"Round {len(versions) + 1}" if len(versions) < len(data.sites) else "Scoring")
-        published = [version for version in versions if version.manifest.verdict.accepted][-1]
-        manifests = [simulation.with_exact_scores(version) for version in versions]
-        summary = _summary(simulation, manifests, published) if as_json else None
+
+        def report(name: str, now: "Progress") -> None:
+            bars.advance_domain(name, now.activity, now.done, now.total)
+
+        simulations = {
+            file or data.study.name: Simulation(data, state, Policy(level=policy.value), one_site, report)
+            for file, data in studies.items()
+        }
+        first = next(iter(simulations.values()))
+        _note_problems(first)
+        _note_forecast(first)
+        if folds or len(simulations) > 1:
+            trials = {title: _trial(title, each, folds, repeats, bars) for title, each in simulations.items()}
+            bars.stop()
+            print_trials(trials, policy.value, folds, repeats, as_json)
+        else:
+            _run(first, bars, as_json)
+
+
+def _trial(title: str, simulation: "Simulation", folds: int | None, repeats: int, bars: "Bars") -> "Trial":
+    from wardround_cli.simulation.trials import Trial
+
+    bars.retitle(title)
+    if not folds:
+        return Trial.on_test_rows(simulation)
+    runs = folds * repeats
+    return Trial.in_folds(simulation, folds, repeats, lambda done: bars.advance_domain(title, "folds", done, runs))
+
+
+def _run(simulation: "Simulation", bars: "Bars", as_json: bool) -> None:
+    from wardround_cli.simulation.report import print_results
+
+    versions = []
+    bars.retitle("Round 1")
+    for version in simulation.run():
+        versions.append(version)
+        bars.retitle(f"Round {len(versions) + 1}" if len(versions) < len(simulation.arrivals) else "Scoring")
+    published = [version for version in versions if version.manifest.verdict.accepted][-1]
+    manifests = [simulation.with_exact_scores(version) for version in versions]
+    summary = _summary(simulation, manifests, published) if as_json else None
+    bars.stop()
     if summary:
         print_json(summary)
     else:

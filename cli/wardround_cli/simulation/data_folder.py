@@ -2,10 +2,10 @@
 
 import hashlib
 from collections import Counter
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import count, islice
 from pathlib import Path
-from typing import Literal
+from typing import Literal, Self
 
 from wardround.cases.folder import Folder, visible
 from wardround.cases.listing import is_described, open_listing
@@ -29,6 +29,9 @@ class DataFolder:
     def labels_grow(self) -> bool:
         """Whether each site's labels are added as it arrives. If not, an unknown label is an error."""
         return not self.study.labels
+
+    def with_seed(self, seed: int | None) -> Self:
+        return self if seed is None else replace(self, study=self.study.model_copy(update={"seed": seed}))
 
 
 def read_data_folder(folder: Path, study_file: Path | None) -> DataFolder:

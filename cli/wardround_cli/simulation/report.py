@@ -1,12 +1,17 @@
-"""How each site fared after each round."""
+"""How each site fared after each round, and how studies compare."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import replace
+from typing import TYPE_CHECKING
 
 import numpy as np
 
 from wardround.learning.accuracy import accuracy, balanced_accuracy
 from wardround.protocol.results import DomainResult, Manifest
-from wardround_cli.terminal import print_table, say
+from wardround_cli.terminal import in_words, print_json, print_table, say
+
+if TYPE_CHECKING:
+    from wardround_cli.simulation.trials import Trial
 
 
 def figures(results: Iterable[DomainResult]) -> dict[str, float | None]:
@@ -37,6 +42,33 @@ def print_results(manifests: Sequence[Manifest]) -> None:
     for manifest in manifests:
         if not manifest.verdict.accepted:
             say(f"Round {manifest.version} was not published. {manifest.verdict.reason}")
+
+
+def print_trials(trials: Mapping[str, "Trial"], policy: str, folds: int | None, repeats: int, as_json: bool) -> None:
+    """Each study's gain is over the first."""
+    first = next(iter(trials.values()))
+    results = {}
+    for title, trial in trials.items():
+        own, gain = trial.figures, None if trial is first else trial.gain_over(first)
+        results[title] = replace(own, estimates=own.estimates | {"gain": gain})
+    if as_json:
+        models = {title: trial.model and str(trial.model) for title, trial in trials.items()}
+        studies = [{"study": title, **each.as_json(), "model": models[title]} for title, each in results.items()]
+        print_json({**studies[0], "policy": policy, "folds": folds, "repeats": repeats, "studies": studies})
+        return
+    design = f"Every patient is tested, in {folds} folds" if folds else "On the test rows"
+    design += f", {repeats} times" if repeats > 1 else ""
+    say(f"{design}, under the policy {policy}. In brackets are 95% intervals, by patient.")
+    titles = {"accuracy": "Accuracy", "balanced_accuracy": "Balanced", "auc": "AUC"}
+    titles |= {"gain": "Accuracy over the first"} if len(trials) > 1 else {}
+    rows = [
+        [title, each.cases, *(in_words(name, each.estimates[name]) for name in titles)]
+        for title, each in results.items()
+    ]
+    print_table(["Study", "Cases", *titles.values()], rows)
+    for title, trial in trials.items():
+        if trial.model:
+            say(f"The model of {title} is in {trial.model}")
 
 
 def _of(name: str, manifest: Manifest) -> list[DomainResult]:

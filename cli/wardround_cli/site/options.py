@@ -24,6 +24,7 @@ _PROBLEMS_SHOWN = 5
 State = Annotated[Path, typer.Option(envvar="WARDROUND_SITE_STATE", help="The site's key, offers and cache.")]
 OneStudy = Annotated[str | None, typer.Option(show_default="all", help="Only this study.")]
 OneDomain = Annotated[str | None, typer.Option(show_default="all", help="Only this domain.")]
+DecimalComma = Annotated[bool, typer.Option("--decimal-comma", help="Write 0,75 and semicolons in the CSV.")]
 Yes = Annotated[bool, typer.Option("--yes", help="Do not ask.")]
 
 

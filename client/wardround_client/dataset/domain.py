@@ -61,13 +61,13 @@ class Domain:
         """Only someone who holds every case can know it. The `digest` stands in a simulated model's manifest."""
         return hashlib.sha256(b"".join(case.content for case in self.cases)).hexdigest()
 
-    def column(self, name: str) -> list[str]:
+    def column(self, name: str, cases: Sequence[Case] | None = None) -> list[str]:
         """Each case's cell in a column that the listing carried. It is empty where the folder has none.
 
         The `digest` leaves these out, so that a site can add or correct them without a second release.
         """
         place = self._traits.index(label_key(name))
-        return [case.traits[place] if case.traits else "" for case in self.cases]
+        return [case.traits[place] if case.traits else "" for case in (self.cases if cases is None else cases)]
 
     def offer(self, name: str) -> DomainOffer:
         """All that an approved offer could say. The site's terms decide how much of it leaves."""
@@ -77,10 +77,12 @@ class Domain:
         )
 
     def pixels(self, indices: Sequence[int]) -> np.ndarray:
-        """uint8 [len(indices), inputs, views, 3, size_px, size_px]"""
-        batch = np.empty((len(indices), *self.cache.shape), np.uint8)
-        for index, pixels in zip(indices, batch, strict=True):
-            case = self.cases[index]
+        return self.pixels_of([self.cases[index] for index in indices])
+
+    def pixels_of(self, cases: Sequence[Case]) -> np.ndarray:
+        """uint8 [cases, inputs, views, 3, size_px, size_px]"""
+        batch = np.empty((len(cases), *self.cache.shape), np.uint8)
+        for case, pixels in zip(cases, batch, strict=True):
             self.cache.read_into(case.entry, case.content, pixels)
         return batch
 

@@ -87,11 +87,11 @@ class Embeddings:
         measurements = self.shape(adapter).measurements
         return Sample(embeddings, self.labels[indices], self.patients[indices], measurements=measurements)
 
-    def tested(self, adapter: str, head: Head) -> Sample:
-        """The `test` cases, embedded as a prediction by `head` would embed them."""
-        sample, read = self.sample(adapter, "test"), partial(self.read, self.splits["test"])
+    def tested(self, adapter: str, head: Head, split: str = "test") -> Sample:
+        """The cases of a `split`, embedded as a prediction by `head` would embed them."""
+        sample, read = self.sample(adapter, split), partial(self.read, self.splits[split])
         settled = self._network(adapter).recheck_close_calls(head, sample.embeddings, read)
-        return replace(sample, embeddings=settled, appearances=self.appearances(self.splits["test"]))
+        return replace(sample, embeddings=settled, appearances=self.appearances(self.splits[split]))
 
     def appearances(self, indices: Sequence[int]) -> Tensor | None:
         """[cases, features]. A method that has a backbone needs none."""

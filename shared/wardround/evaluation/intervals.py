@@ -74,6 +74,16 @@ def paired_difference(better: float, worse: float, patients: float, deviation: f
     return Estimate(value=value, low=max(gained - lost - reach, -1), high=min(gained - lost + reach, 1))
 
 
+def difference_by_patient(changes: np.ndarray, patients: np.ndarray) -> Estimate:
+    """The mean of each case's change [cases], from -1 to 1. As in Bonett and Price's, it allows for one patient more
+    on each side, so that two alike results are not certain to be alike.
+    """
+    value = float(np.mean(changes))
+    unseen = 2 / (len(np.unique(patients)) + 2) ** 2
+    reach = Z * math.sqrt(variance_by_patient((changes - value) / len(changes), patients) + unseen)
+    return Estimate(value=value, low=max(value - reach, -1), high=min(value + reach, 1))
+
+
 def _wilson(value: float, cases: float, deviation: float = 0) -> Estimate:
     centre = (value * cases + Z**2 / 2) / (cases + Z**2)
     reach = Z * math.sqrt(cases * value * (1 - value) + deviation**2 + Z**2 / 4) / (cases + Z**2)

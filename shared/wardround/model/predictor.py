@@ -70,8 +70,10 @@ class Predictor:
         series: Mapping[str, SeriesRule] | None = None,
     ) -> Prediction:
         """`sources` has a file, folder or zip for each input of the study. Any number of threads may call this."""
+        return self.predict_prepared(prepare_case(self.manifest.study.settings, sources, mask, series), heat_map)
+
+    def predict_prepared(self, case: PreparedCase, heat_map: bool = False) -> Prediction:
         study, trust = self.manifest.study, self.manifest.trust
-        case = prepare_case(study.settings, sources, mask, series)
         judgement = self._judge(torch.from_numpy(case.pixels))
         classes = self._scores(judgement)
         unfamiliar = judgement.unfamiliar

@@ -2,8 +2,9 @@
 
 import csv
 import io
+import os
 import re
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 
 from wardround.cases.sources import CaseFiles
@@ -25,6 +26,7 @@ _FORMULA = re.compile(r"""^(?=[\s"]*[-=+@\uff0d\uff1d\uff0b\uff20])|(?<=[,;])(?=
 _MISREAD = re.compile(r"(?!(0|[1-9][0-9]{0,10})$)(?!([0-9]+\.){3})[.,]?[0-9][-0-9 .,:/%E+]*", re.IGNORECASE)
 
 Row = dict[str, str]
+Cell = str | float | None
 
 
 class ResultTable:
@@ -100,6 +102,31 @@ class ResultTable:
             numbers["probability"] = answer.classes[0].probability
         row = _naming(result.case) | {name: as_text(text) for name, text in texts.items()}
         return row | {name: f"{number:.4f}".replace(".", self._point) for name, number in numbers.items()}
+
+
+def sheet_of(rows: Sequence[Mapping[str, Cell]], decimal_comma: bool) -> bytes:
+    """A CSV that is safe in a spreadsheet. It has the columns of the first row."""
+
+    def written(cell: Cell) -> str:
+        if isinstance(cell, float):
+            return f"{cell:.4f}".replace(".", "," if decimal_comma else ".")
+        return "" if cell is None else as_text(str(cell))
+
+    text = io.StringIO()
+    writer = csv.writer(text, delimiter=";" if decimal_comma else ",")
+    writer.writerow(map(as_text, rows[0]))
+    writer.writerows([written(row[column]) for column in rows[0]] for row in rows)
+    return (_BYTE_ORDER_MARK + text.getvalue()).encode()
+
+
+def require_new(path: Path) -> None:
+    if os.path.lexists(path):
+        raise InputError("output_exists", f"{path} exists, and is not overwritten.", "Name another file.")
+
+
+def save_sheet(path: Path, rows: Sequence[Mapping[str, Cell]], decimal_comma: bool) -> None:
+    with writing(path):
+        write_atomically(path, sheet_of(rows, decimal_comma))
 
 
 def as_text(text: str) -> str:
