@@ -138,14 +138,15 @@ def approve(site: SiteState, proposal: consent.Proposal, accepted: consent.Accep
         raise WardroundError(error.code, error.cause, remedy) from None
 
 
-def _with_budget(site: SiteState, terms: Terms, name: str) -> DomainOffer:
+def _with_limits(site: SiteState, terms: Terms, name: str) -> DomainOffer:
     with site.ledger() as ledger:
         spent = ledger.spent(ledger.overlapping(terms.digest))
-    return terms.offer(name).model_copy(update={"answers_left": max(terms.policy.budget - spent, 0)})
+    limits = {"answers_left": max(terms.policy.budget - spent, 0), "max_labels": terms.max_labels}
+    return terms.offer(name).model_copy(update=limits)
 
 
 def send_offer(site: SiteState, study: str, name: str, terms: Terms | None) -> None:
-    domain = _with_budget(site, terms, name) if terms else DomainOffer(name=name)
+    domain = _with_limits(site, terms, name) if terms else DomainOffer(name=name)
     _log_sending(site, "offer", domain, study=study, domain=domain.name)
     with _client(site) as client:
         client.offer_domain(study, domain)

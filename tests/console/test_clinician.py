@@ -75,7 +75,7 @@ def test_from_signing_in_to_a_report(hub, visit, blue, tmp_path, monkeypatch):
     (tmp_path / "letter.txt").write_text("Dear colleague")
     choose(page, page.get_by_label("Choose a file"), tmp_path / "letter.txt")
     press(page, button(page, "Classify"))
-    expect(page.get_by_role("alert")).to_contain_text("letter.txt holds no image. Give DICOM")
+    expect(page.get_by_role("alert")).to_contain_text("letter.txt holds no image. Give a DICOM image")
 
     received, write = [], MultipartParser.write
     monkeypatch.setattr(MultipartParser, "write", lambda parser, chunk: received.append(chunk) or write(parser, chunk))

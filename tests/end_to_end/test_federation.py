@@ -242,7 +242,7 @@ def test_sites_send_only_the_fields_of_a_contribution(consortium, failed_round, 
         elif path.endswith("/confirm"):
             assert json.loads(body) == {"withdrawals": []}
         elif method == "PUT":
-            offer = {"name", "approved", "refreshes", "digest", "classes", "left_out", "answers_left"}
+            offer = {"name", "approved", "refreshes", "digest", "classes", "left_out", "answers_left", "max_labels"}
             assert set(json.loads(body)) <= offer
         else:
             assert (method, path.rpartition("/")[0], body) == ("GET", "/v1/studies", b"")

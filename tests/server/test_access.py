@@ -21,6 +21,7 @@ ROLES = {
     "GET /v1/studies/{study}/backbone/{file}": READERS | {"site"},
     "GET /v1/studies/{study}/labels": READERS | {"site"},
     "POST /v1/studies/{study}/labels": MANAGERS,
+    "PUT /v1/studies/{study}/labels/{label_id}": MANAGERS,
     "GET /v1/studies/{study}/domains": MANAGERS,
     "PUT /v1/studies/{study}/domains/{name}": {"site"},
     "DELETE /v1/studies/{study}/domains/{name}": {"site"},
@@ -42,6 +43,8 @@ ROLES = {
     "POST /v1/studies/{study}/models/{version}/publish": MANAGERS,
     "POST /v1/studies/{study}/predictions": {"admin", "clinician"},
     "POST /v1/invitations": MANAGERS,
+    "GET /v1/invitations": MANAGERS,
+    "DELETE /v1/invitations/{name}": MANAGERS,
     "GET /v1/sites": MANAGERS,
     "GET /v1/tokens": {"admin"},
     "POST /v1/tokens": {"admin"},
@@ -52,7 +55,7 @@ ROLES = {
 
 def filled(route):
     values = {"study": "colours", "name": "manifest.json", "number": 1, "version": 1, "token_id": 999}
-    return route.format(file="config.json", **values).split()
+    return route.format(file="config.json", label_id=9, **values).split()
 
 
 def send_endlessly(client, path, headers, pause_s=0):

@@ -22,6 +22,7 @@ from wardround_server.refusals import Conflict
 from wardround_server.state import sqlite_url
 from wardround_server.store import audit, rounds, sites, studies, versions
 from wardround_server.store.database import Database
+from wardround_server.store.labels import add as add_labels
 from wardround_server.store.tables import LabelRow, Row
 
 
@@ -101,7 +102,7 @@ def test_labels_keep_their_ids_and_never_share_a_name(batches):
             studies.create(session, "someone", Study(name="s", kind="image"), "0" * 64)
         for batch in batches:
             with suppress(Conflict), database.writing() as session:
-                studies.add_labels(session, "someone", study := studies.get(session, "s"), batch)
+                add_labels(session, "someone", study := studies.get(session, "s"), batch)
                 known = studies.state_of(study).labels
                 assert all(any(new.keys <= label.keys for label in known) for new in batch)
             with database.reading() as session:

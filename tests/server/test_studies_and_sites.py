@@ -44,10 +44,10 @@ def test_a_known_label_gains_aliases_and_a_code(taught):
 
 
 def test_a_refused_list_of_labels_adds_none(taught):
-    taught.ok("POST", f"{STUDY}/labels", {"labels": [{"name": "red", "code": "1"}]})
+    taught.ok("POST", f"{STUDY}/labels", {"labels": [{"name": "red", "code": "LOCAL:1"}]})
     for labels, code in [
         (["grey", {"name": "lime", "aliases": ["Green"]}], "label_conflict"),
-        (["grey", {"name": "red", "code": "2"}], "label_conflict"),
+        (["grey", {"name": "red", "code": "LOCAL:2"}], "label_conflict"),
         ([{"name": "grey", "aliases": [str(n) for n in range(33)]}], "too_many_aliases"),
         ([str(n) for n in range(MAX_LABELS)], "too_many_labels"),
     ]:

@@ -22,7 +22,7 @@ def add_label(hospital, name):
 
 
 def test_no_exact_figure_leaves(private):
-    assert set(private.last_offer()) == {"name", "approved", "refreshes", "digest", "answers_left"}
+    assert set(private.last_offer()) == {"name", "approved", "refreshes", "digest", "answers_left", "max_labels"}
     sent = private.guard().release(private.task(summarise()), Progress(activity="embedding", done=1, total=9))
     assert (sent.done, sent.total) == (0, 0)
     assert ({private.ask(each) for each in (train(), compare(), score())}, private.worked) == ({"policy_refused"}, [])

@@ -13,12 +13,13 @@ from wardround_cli.coordinator.round import Watch, follow, warn_of_budgets
 from wardround_cli.terminal import AsJson, Columns, note, print_json, print_rows, say
 
 if TYPE_CHECKING:
-    from wardround.protocol.labels import Label
-    from wardround.protocol.views import DomainView, SiteView, StudyView
+    from wardround.protocol.labels import Label, NewLabel
+    from wardround.protocol.views import DomainView, OpenInvitation, SiteView, StudyView
     from wardround.rest.client import Client
 
 app = typer.Typer(help="Create studies, see their labels and domains, and take sites out.", no_args_is_help=True)
 _STATES = {"in_model": "in the model"}
+_OBSTACLES = {"domain_changed": "its folder has changed", "not_approved": "must be renewed"}
 
 
 @app.command()
@@ -75,20 +76,34 @@ def add_labels(
     code: Annotated[str | None, typer.Option(help="Its code, in SNOMED CT for instance.")] = None,
 ) -> None:
     """Add labels, or add aliases or a code to one label."""
-    from pydantic import ValidationError
-
-    from wardround.protocol.base import describe
-    from wardround.protocol.labels import NewLabel
-
     if (alias or code) and len(names) > 1:
         cause = "--alias and --code belong to one label, and several are named."
         raise InputError("labels_ambiguous", cause, "Add that label by itself, in quotes if it has spaces.")
-    try:
-        labels = [NewLabel(name=name, aliases=tuple(alias or ()), code=code) for name in names]
-    except ValidationError as error:
-        cause = f"That is no label: {describe(error.errors())}."
-        raise InputError("request_invalid", cause, "Correct it, and run this again.") from None
-    _print_labels(client.add_labels(study, labels))
+    _print_labels(client.add_labels(study, [_label(name, alias or (), code) for name in names]))
+    _name_lapsed_approvals(client, study)
+
+
+@app.command()
+@connected
+def correct_label(
+    client: "Client",
+    study: StudyName,
+    label: Annotated[str, typer.Argument(help="Its present name.")],
+    name: Annotated[str | None, typer.Option(help="Its new name. Every site must then approve again.")] = None,
+    alias: Annotated[list[str] | None, typer.Option(help='In place of its aliases; repeatable. "" for none.')] = None,
+    code: Annotated[str | None, typer.Option(help='In place of its code. "" for none.')] = None,
+) -> None:
+    """Correct a label's name, aliases or code. It stays the same class."""
+    from wardround.protocol.labels import label_key
+
+    old = next((each for each in client.labels(study) if label_key(label) in each.keys), None)
+    if old is None:
+        cause = f'The study {study} has no label "{label}".'
+        raise InputError("label_not_found", cause, f"`wardround study show {study}` lists its labels.")
+    aliases = [each for each in alias or old.aliases if each]
+    new = _label(name or old.name, aliases, old.code if code is None else code or None)
+    _print_labels(client.correct_label(study, old.id, new))
+    _name_lapsed_approvals(client, study)
 
 
 @app.command()
@@ -122,6 +137,20 @@ def sites(client: "Client", as_json: AsJson = False) -> None:
         "Enrolled": lambda site: site.enrolled_at.date(),
     }
     print_rows(client.sites(), columns, as_json, "No site yet. Invite one with `wardround invite`.")
+
+
+@app.command()
+@connected
+def invitations(
+    client: "Client",
+    cancel: Annotated[str | None, typer.Option(metavar="SITE", help="First end this site's invitation.")] = None,
+    as_json: AsJson = False,
+) -> None:
+    """List the invitations that can still be used."""
+    if cancel:
+        client.cancel_invitation(cancel)
+    columns: Columns[OpenInvitation] = {"Site": lambda each: each.site, "Expires": lambda each: each.expires_at.date()}
+    print_rows(client.invitations(), columns, as_json, "No invitation is open.")
 
 
 @app.command()
@@ -172,7 +201,26 @@ def _presence(site: "SiteView") -> str:
 def _approval(domain: "DomainView") -> str:
     if not domain.approved:
         return "none" if domain.withdrawn_at else "awaited"
-    return "with refreshes" if domain.refreshes else "one round"
+    return _OBSTACLES.get(domain.obstacle or "", "with refreshes" if domain.refreshes else "one round")
+
+
+def _label(name: str, aliases: Sequence[str], code: str | None) -> "NewLabel":
+    from pydantic import ValidationError
+
+    from wardround.protocol.base import describe
+    from wardround.protocol.labels import NewLabel
+
+    try:
+        return NewLabel(name=name, aliases=tuple(aliases), code=code)
+    except ValidationError as error:
+        cause = f"That is no label: {describe(error.errors())}."
+        raise InputError("request_invalid", cause, "Correct it, and run this again.") from None
+
+
+def _name_lapsed_approvals(client: "Client", study: str) -> None:
+    lapsed = [domain.id for domain in client.domains(study) if domain.obstacle == "not_approved"]
+    if lapsed:
+        note(f"These must approve the study again, with `wardround site approve`: {', '.join(lapsed)}.")
 
 
 def _print_labels(labels: Sequence["Label"]) -> None:

@@ -1,6 +1,7 @@
 """The domains that sites offer, and their withdrawal."""
 
 from pydantic import Field
+from sqlalchemy.orm import Session
 
 from wardround.errors import InputError
 from wardround.protocol.base import Frozen, Name
@@ -31,7 +32,7 @@ def offer_domain(
         raise InputError("request_invalid", cause, "Use one name in both.")
     with coordinator.database.writing() as session:
         row = studies.get(session, study)
-        return _view(domains.put(session, actor, row, site.name, offer), row, versions.held(session, row))
+        return _view(session, domains.put(session, actor, row, site.name, offer), row, versions.held(session, row))
 
 
 @router.get("/v1/studies/{study}/domains")
@@ -40,7 +41,7 @@ def list_domains(study: NameInPath, coordinator: TheCoordinator) -> list[DomainV
     with coordinator.database.reading() as session:
         row = studies.get(session, study)
         held = versions.held(session, row)
-        return [_view(domain, row, held) for domain in domains.offered(session, study).values()]
+        return [_view(session, domain, row, held) for domain in domains.offered(session, study).values()]
 
 
 @router.delete("/v1/studies/{study}/domains/{name}", status_code=202)
@@ -100,12 +101,13 @@ def _note(study: StudyRow, names: str, round_: RoundRow | None) -> str:
     return f"No version at the coordinator holds {names} now.{unpublished}"
 
 
-def _view(domain: DomainRow, study: StudyRow, held: dict[str, str]) -> DomainView:
+def _view(session: Session, domain: DomainRow, study: StudyRow, held: dict[str, str]) -> DomainView:
     return DomainView(
-        **domain.offer,
+        **dict(domains.offer_of(domain)),
         id=domain.id,
         site=domain.site,
         offered_at=domain.offered_at,
         withdrawn_at=domain.withdrawn_at,
         state=domains.state_of(domain, study, held),
+        obstacle=domains.obstacle_of(session, domain, study),
     )

@@ -7,6 +7,7 @@ from typing import Any
 from fastapi import FastAPI
 
 from wardround.errors import WardroundError
+from wardround.imaging.formats import ACCEPTED
 from wardround.protocol.labels import Label
 from wardround.protocol.results import ClassScore, HeatView, Prediction
 from wardround.protocol.versions import Versions
@@ -18,7 +19,7 @@ Json = dict[str, Any]
 _STUDY = "/v1/studies/{study}"
 _PREDICT = f"POST {_STUDY}/predictions"
 _LABELS = Label(id=0, name="nevus"), Label(id=1, name="melanoma", code="372244006"), Label(id=2, name="dermatofibroma")
-_PARAMETERS = {"study": "skin", "number": 1, "version": 1}
+_PARAMETERS = {"study": "skin", "number": 1, "version": 1, "label_id": 0}
 _PUBLIC_KEY = "-----BEGIN PUBLIC KEY-----\n...\n-----END PUBLIC KEY-----\n"
 
 _BODIES: dict[str, dict[str, Json]] = {
@@ -31,6 +32,7 @@ _BODIES: dict[str, dict[str, Json]] = {
         "A name": {"labels": [{"name": "dermatofibroma"}]},
         "With an alias and a code": {"labels": [{"name": "melanoma", "aliases": ["MEL"], "code": "372244006"}]},
     },
+    f"PUT {_STUDY}/labels/{{label_id}}": {"A code for it": {"name": "nevus", "aliases": ["NV"], "code": "400096001"}},
     "POST /v1/invitations": {"A hospital": {"site": "north", "expires_in_days": 7}},
     "POST /v1/sites": {
         "As `site join` sends it": {"secret": "...", "public_key_pem": _PUBLIC_KEY, "versions": Versions().model_dump()}
@@ -68,10 +70,10 @@ _PROBLEMS = {
     "token_missing": (401, "The request has no token.", "Send the header Authorization: Bearer TOKEN."),
     "role_forbidden": (403, "The token's role may not do this.", "Use another token, or ask the admin for one."),
     "study_not_found": (404, "There is no study skin.", "Check its name."),
-    "request_invalid": (422, "The request is not valid: name: Field required.", "Correct it and send it again."),
+    "request_invalid": (422, "The request is not valid: name: A value is missing.", "Correct it and send it again."),
     "rate_limited": (429, "The token has made too many requests.", "Try again in 7 s."),
     "no_published_model": (409, "The study skin has no published model.", "Ask its coordinator to run a round."),
-    "not_an_image": (422, "file (part 1) holds no image.", "Give DICOM, NIfTI, JPEG, PNG, TIFF or BMP."),
+    "not_an_image": (422, "file (part 1) holds no image.", f"Give {ACCEPTED['image']}."),
     "not_dicom": (422, "This case is not DICOM.", "Give the original DICOM files, or ask for a FHIR report."),
     "busy": (503, "The coordinator is already working on 64 predictions.", "Try again in a few seconds."),
     "study_exists": (409, "There is a study skin already.", "Choose another name."),

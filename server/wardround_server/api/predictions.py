@@ -16,6 +16,7 @@ from fastapi import Query, Request, Response
 from fastapi.concurrency import run_in_threadpool
 
 from wardround.errors import InputError, WardroundError
+from wardround.imaging.series_rules import SeriesRule, with_picks
 from wardround.protocol.labels import Label
 from wardround.protocol.results import Prediction
 from wardround.protocol.study import Study
@@ -30,6 +31,7 @@ from wardround_server.store import answers
 from wardround_server.store.tables import now
 
 MAX_COMPUTING = 16
+MAX_PICKS = 32
 # The database and the models may be on the same disk.
 MAX_HELD_BYTES = 4 << 30
 # What one token leaves is room for the largest case.
@@ -37,6 +39,10 @@ MAX_HELD_BYTES_PER_TOKEN = MAX_HELD_BYTES - MAX_UPLOAD_BYTES
 VERSION_HEADER = "Wardround-Model-Version"
 MEDIA_TYPES = {"json": "application/json", "fhir": "application/fhir+json", "dicom": "application/dicom"}
 Format = Literal["json", "fhir", "dicom"]
+Picks = Annotated[
+    tuple[str, ...],
+    Query(max_length=MAX_PICKS, description="A series or volume, as number=3, phase=2 or t2.echo=1; or segment=GTV"),
+]
 Days = Annotated[int, Query(ge=1, le=3660, description="How far back, today included")]
 
 router = guarded_router("predictions")
@@ -93,17 +99,20 @@ async def predict(
     token: Caller,
     heat_map: Annotated[bool, Query(description="Also draw what drove the answer. Only for JSON.")] = False,
     format: Annotated[Format, Query(description="A FHIR DiagnosticReport, or a DICOM structured report")] = "json",
+    pick: Picks = (),
 ) -> Response:
     """Send `file`, or one field for each named input, and `mask` if the study uses one.
     A field that comes in several parts is one DICOM series."""
     view, version = await run_in_threadpool(service.study, study)
     if version is None:
         raise no_published_model(study)
+    rules = _rules(view.settings, pick)
     workload: Workload = request.app.state.workload
     with _disk_errors_explained():
         async with workload.upload(token.id) as upload:
             sources = await receive_case(request, view.settings, upload.folder, partial(workload.hold, upload))
-            work = partial(_predict, service, view, sources, upload.folder, heat_map and format == "json", format)
+            is_drawn = heat_map and format == "json"
+            work = partial(_predict, service, view, sources, rules, upload.folder, is_drawn, format)
             return await anyio.to_thread.run_sync(work, limiter=workload.computing)
 
 
@@ -118,8 +127,19 @@ def count_unfamiliar(study: NameInPath, service: TheService, days: Days = 90) ->
         return [DailyCounts.model_validate(row, from_attributes=True) for row in rows]
 
 
+def _rules(study: Study, picks: Sequence[str]) -> dict[str, SeriesRule]:
+    parts = [pick.partition("=") for pick in picks]
+    return with_picks({}, study.inputs, {name: value for name, _, value in parts})
+
+
 def _predict(
-    service: Service, study: StudyView, sources: dict[str, Path], folder: Path, heat_map: bool, format_: Format
+    service: Service,
+    study: StudyView,
+    sources: dict[str, Path],
+    rules: dict[str, SeriesRule],
+    folder: Path,
+    heat_map: bool,
+    format_: Format,
 ) -> Response:
     def without_folder(text: str) -> str:
         return text.replace(f"{folder.resolve()}{os.sep}", "").replace(f"{folder}{os.sep}", "")
@@ -127,16 +147,18 @@ def _predict(
     mask = sources.pop(MASK, None)
     predictor = service.predictor(study.name)
     try:
-        prediction = predictor.predict(sources, mask, heat_map)
+        prediction = predictor.predict(sources, mask, heat_map, rules)
         if format_ == "json":
             notes = tuple(map(without_folder, prediction.notes))
             content = prediction.model_copy(update={"notes": notes}).model_dump_json().encode()
         else:
             # A label may have got its code since the version was made, or the version its label since the lookup.
             labels = (*predictor.manifest.study.labels, *study.labels)
-            content = _report(format_, prediction, study.settings, labels, sources)
+            content = _report(format_, prediction, study.settings, labels, sources, rules)
     except InputError as error:
-        raise InputError(error.code, without_folder(error.cause), without_folder(error.remedy)) from None
+        error.cause = without_folder(error.cause)
+        error.remedy = without_folder(error.remedy)
+        raise
     except WardroundError:
         raise
     except Exception as error:
@@ -147,15 +169,20 @@ def _predict(
 
 
 def _report(
-    format_: Format, prediction: Prediction, study: Study, labels: Sequence[Label], sources: dict[str, Path]
+    format_: Format,
+    prediction: Prediction,
+    study: Study,
+    labels: Sequence[Label],
+    sources: dict[str, Path],
+    rules: dict[str, SeriesRule],
 ) -> bytes:
     # highdicom takes a second to import, and a JSON answer needs none of these.
     from wardround.reports.fhir import diagnostic_report, fhir_bytes
-    from wardround.reports.origin import read_origin
+    from wardround.reports.origin import read_files, read_origin
 
-    origin = read_origin(study, sources)
+    origin = read_origin(study, sources, rules)
     if format_ == "fhir":
-        return fhir_bytes(diagnostic_report(prediction, labels, origin))
+        return fhir_bytes(diagnostic_report(prediction, labels, origin, read_files(study, sources)))
     from wardround.reports.structured import dicom_bytes, structured_report
 
     return dicom_bytes(structured_report(prediction, labels, origin))

@@ -4,7 +4,7 @@ from pydantic import Field
 
 from wardround.protocol.base import Frozen, Name
 from wardround.protocol.enrolment import Enrolled, Enrolment, Invitation
-from wardround.protocol.views import InvitationView, Revocation, SiteView
+from wardround.protocol.views import InvitationView, OpenInvitation, Revocation, SiteView
 from wardround_server.api.access import Actor, NameInPath, TheCoordinator, allow, guarded_router
 from wardround_server.flower.node_keys import node_id_of
 from wardround_server.store import sites, studies, versions
@@ -28,6 +28,22 @@ def invite_site(body: NewInvitation, coordinator: TheCoordinator, actor: Actor) 
     url = coordinator.public_url
     text = Invitation(url=url, site=body.site, secret=secret, **invitation_trust(coordinator.state)).to_text()
     return InvitationView(invitation=text, site=body.site, url=url, expires_at=expires_at, replaces_key=replaces_key)
+
+
+@router.get("/v1/invitations")
+@allow("admin", "coordinator")
+def list_invitations(coordinator: TheCoordinator) -> list[OpenInvitation]:
+    """Those that can still be used."""
+    with coordinator.database.reading() as session:
+        return [OpenInvitation.model_validate(row, from_attributes=True) for row in sites.invited(session)]
+
+
+@router.delete("/v1/invitations/{name}")
+@allow("admin", "coordinator")
+def cancel_invitation(name: NameInPath, coordinator: TheCoordinator, actor: Actor) -> OpenInvitation:
+    """Ends the site's open invitation. If the site is enrolled, it keeps its key."""
+    with coordinator.database.writing() as session:
+        return OpenInvitation.model_validate(sites.cancel_invitation(session, actor, name), from_attributes=True)
 
 
 @router.post("/v1/sites", status_code=201)
@@ -54,6 +70,7 @@ def list_sites(coordinator: TheCoordinator) -> list[SiteView]:
                 online=site.node_id in online,
                 revoked=site.node_id is None,
                 enrolled_at=site.enrolled_at,
+                unconfirmed=site.unconfirmed,
             )
             for site in sites.every(session)
         ]

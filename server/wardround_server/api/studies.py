@@ -4,19 +4,20 @@ from pydantic import Field
 
 from wardround.protocol.base import Frozen
 from wardround.protocol.labels import MAX_LABELS, Label, NewLabel
-from wardround.protocol.study import Study
+from wardround.protocol.study import Study, require_no_slip
 from wardround.protocol.views import StudyView
 from wardround_server.api.access import (
     Actor,
     Caller,
     NameInPath,
+    NumberInPath,
     TheCoordinator,
     TheService,
     allow,
     guarded_router,
 )
 from wardround_server.service import view_of
-from wardround_server.store import studies
+from wardround_server.store import labels, studies
 
 reading = guarded_router("studies")
 changing = guarded_router("studies")
@@ -48,6 +49,7 @@ def list_labels(study: NameInPath, service: TheService) -> tuple[Label, ...]:
 @allow("admin", "coordinator")
 def create_study(settings: Study, coordinator: TheCoordinator, actor: Actor) -> StudyView:
     """Pins the backbone by its hash, downloading it first if need be. One that cannot be used is refused."""
+    require_no_slip(settings)
     from wardround_server.computing import pin_backbone
 
     settings, backbone_sha256 = pin_backbone(settings)
@@ -61,5 +63,17 @@ def add_labels(study: NameInPath, body: NewLabels, coordinator: TheCoordinator, 
     """A name that is already there gains the new aliases and code. Answers the whole list."""
     with coordinator.database.writing() as session:
         row = studies.get(session, study)
-        studies.add_labels(session, actor, row, body.labels)
+        labels.add(session, actor, row, body.labels)
+        return studies.state_of(row).labels
+
+
+@changing.put("/v1/studies/{study}/labels/{label_id}")
+@allow("admin", "coordinator")
+def correct_label(
+    study: NameInPath, label_id: NumberInPath, body: NewLabel, coordinator: TheCoordinator, actor: Actor
+) -> tuple[Label, ...]:
+    """Replaces the label's name, aliases and code. A new name needs every site's approval again."""
+    with coordinator.database.writing() as session:
+        row = studies.get(session, study)
+        labels.correct(session, actor, row, label_id, body)
         return studies.state_of(row).labels

@@ -114,7 +114,7 @@ class _PartWriter:
             raise TooLarge("too_many_parts", cause, "Send one series, or send it as a zip.")
         paths = self.parts.setdefault(field, [])
         # The reader's errors quote these names.
-        paths.append(self._folder / field / f"{field} (part {len(paths) + 1})")
+        paths.append(self._folder / f"{field} (all parts)" / f"{field} (part {len(paths) + 1})")
         paths[-1].parent.mkdir(exist_ok=True)
         self._file = paths[-1].open("xb")
 

@@ -203,6 +203,12 @@ class _Tracker:
             self._shown = {}
             self._store()
 
+    def note_answers(self, tasks: Sequence[Task], replies: Sequence[Reply]) -> None:
+        with suppress(OperationalError), self._database.writing() as session:
+            for task, reply in zip(tasks, replies, strict=True):
+                failure = reply.code if isinstance(reply, Failure) else None
+                domains.note_answer(session, self._attempt.study, task.domain, failure)
+
     def require_confirmed(self) -> None:
         """A restored coordinator knows nothing of what a site has withdrawn since the backup, until the site says."""
         held = [domain for arrivals in self._attempt.plan.history for domain in arrivals]
@@ -285,6 +291,7 @@ class _TrackedSites:
         self.tracker.begin_step({task.domain.id: _ACTIVITIES.get(task.request.step, "computing") for task in tasks})
         replies = self.sites.ask(tasks)
         self.tracker.finish_step()
+        self.tracker.note_answers(tasks, replies)
         denied = [task.domain for task, reply in zip(tasks, replies, strict=True) if _is_denial(reply)]
         if denied:
             self.tracker.require_still_offered(denied)

@@ -8,11 +8,16 @@ from sqlalchemy.orm import Session
 
 from wardround.errors import InputError
 from wardround.protocol.domains import DomainOffer, DomainRef
+from wardround.protocol.replies import FailureCode
 from wardround.protocol.results import DomainResult
-from wardround.protocol.views import DomainState
+from wardround.protocol.views import DomainState, Obstacle
 from wardround_server.refusals import Conflict
 from wardround_server.store import audit
 from wardround_server.store.tables import DomainRow, SiteRow, StudyRow, now
+
+# Kept in a stored offer, so that the site's next offer ends it.
+_REFUSED = "refused"
+_REFUSALS = ("domain_changed", "not_approved")
 
 
 def offered(session: Session, study: str) -> dict[str, DomainRow]:
@@ -32,8 +37,43 @@ def state_of(domain: DomainRow, study: StudyRow, held: Mapping[str, str]) -> Dom
     return "approved" if domain.offer["approved"] else "offered"
 
 
+def offer_of(domain: DomainRow) -> DomainOffer:
+    return DomainOffer.model_validate({name: value for name, value in domain.offer.items() if name != _REFUSED})
+
+
+def obstacle_of(session: Session, domain: DomainRow, study: StudyRow) -> Obstacle | None:
+    """As far as the coordinator knows: of a changed folder it hears only when a round asks for it."""
+    offer = offer_of(domain)
+    if domain.withdrawn_at:
+        return None
+    if session.get_one(SiteRow, domain.site).node_id is None:
+        return "site_revoked"
+    if offer.max_labels is not None and len(study.labels) > offer.max_labels:
+        return "not_approved"
+    return "budget_spent" if offer.answers_left == 0 else domain.offer.get(_REFUSED)
+
+
+def note_answer(session: Session, study: str, asked: DomainRef, failure: FailureCode | None) -> None:
+    """Keeps a domain's refusal until it answers again. Any other failure says nothing of its folder or approval."""
+    domain = session.get_one(DomainRow, {"study": study, "site": asked.site, "name": asked.name})
+    if domain.offer["digest"] == asked.digest and failure in (None, *_REFUSALS):
+        _set_refusal(domain, failure)
+
+
+def note_renaming(session: Session, study: str) -> None:
+    """Each site has approved the labels by their names."""
+    for domain in offered(session, study).values():
+        if domain.offer["approved"]:
+            _set_refusal(domain, "not_approved")
+
+
+def _set_refusal(domain: DomainRow, refusal: str | None) -> None:
+    if refusal != domain.offer.get(_REFUSED):
+        domain.offer = offer_of(domain).model_dump(mode="json") | ({_REFUSED: refusal} if refusal else {})
+
+
 def put(session: Session, actor: str, study: StudyRow, site: str, offer: DomainOffer) -> DomainRow:
-    """Replaces an earlier offer of the same name, a withdrawn one too. The same offer again only renews its budget."""
+    """Replaces an earlier offer of the same name, a withdrawn one too. The same offer again only renews its limits."""
     unknown = [label for label in offer.classes if label >= len(study.labels)]
     if unknown:
         raise InputError(
@@ -44,7 +84,8 @@ def put(session: Session, actor: str, study: StudyRow, site: str, offer: DomainO
     content = offer.model_dump(mode="json")
     key = {"study": study.name, "site": site, "name": offer.name}
     earlier = session.get(DomainRow, key)
-    if earlier and earlier.offer | {"answers_left": offer.answers_left} == content and not earlier.withdrawn_at:
+    limits = {"answers_left": offer.answers_left, "max_labels": offer.max_labels}
+    if earlier and offer_of(earlier).model_copy(update=limits) == offer and not earlier.withdrawn_at:
         earlier.offer = content
         return earlier
     domain = session.merge(DomainRow(**key, offer=content, offered_at=now(), withdrawn_at=None))

@@ -184,7 +184,8 @@ def purge(
     made_by = rounds.get(session, study, row.version)
     if made_by.error:
         # The gate's reasons quote sites' figures.
-        gone = {"cause": f"Version {row.version} was not published, and is purged.", "remedy": "Start a new round."}
+        cause = f"The round did not publish version {row.version}, which has been purged since."
+        gone = {"cause": cause, "remedy": "Start a new round for whatever is still wanted."}
         made_by.error = made_by.error | gone
     rounds.start_over(session, study, row.version)
     audit.record(session, actor, "model.purge", study.name, version=row.version, because=because)

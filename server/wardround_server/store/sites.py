@@ -7,7 +7,7 @@ from sqlalchemy import delete, select
 from sqlalchemy.orm import Session
 
 from wardround.errors import InputError
-from wardround_server.refusals import Forbidden, NotFound
+from wardround_server.refusals import Conflict, Forbidden, NotFound
 from wardround_server.store import audit, tokens
 from wardround_server.store.tables import InvitationRow, SiteRow, TokenRow, now
 
@@ -39,11 +39,37 @@ def is_enrolled(session: Session, name: str) -> bool:
 
 def invite(session: Session, actor: str, site: str, days: float) -> tuple[str, datetime]:
     """The secret, and when it expires. Earlier invitations for the site stop working."""
+    _require_no_twin(session, site)
     session.execute(delete(InvitationRow).filter_by(site=site, used_at=None))
     secret, expires_at = tokens.new_secret(), now() + timedelta(days=days)
     session.add(InvitationRow(secret_sha256=tokens.hash_secret(secret), site=site, expires_at=expires_at))
     audit.record(session, actor, "site.invite", site)
     return secret, expires_at
+
+
+def _require_no_twin(session: Session, name: str) -> None:
+    known = [*(site.name for site in every(session)), *(invitation.site for invitation in invited(session))]
+    twins = [other for other in known if other.lower() == name.lower()]
+    if twins and name not in twins:
+        cause = f"There is already a site named {twins[0]}, which differs from {name} only in its capitals."
+        raise Conflict("site_exists", cause, f"Write {twins[0]} for that hospital, or a clearly different name.")
+
+
+def invited(session: Session) -> Sequence[InvitationRow]:
+    """The invitations that can still be used."""
+    query = select(InvitationRow).filter_by(used_at=None).where(InvitationRow.expires_at > now())
+    return session.scalars(query.order_by(InvitationRow.site)).all()
+
+
+def cancel_invitation(session: Session, actor: str, site: str) -> InvitationRow:
+    """An enrolled site keeps its key."""
+    for invitation in invited(session):
+        if invitation.site == site:
+            session.delete(invitation)
+            audit.record(session, actor, "site.uninvite", site)
+            return invitation
+    cause = f"The site {site} has no open invitation: it was used, has expired or was cancelled."
+    raise NotFound("invitation_not_found", cause, "To shut out a site that has joined, revoke it.")
 
 
 def open_invitation(session: Session, secret: str) -> InvitationRow:

@@ -11,14 +11,20 @@ from wardround.imaging.scans import Kind
 
 Format = Literal["dicom", "nifti", "photograph", "nrrd", "metaimage", "webp"]
 PICTURE_FORMATS = ("photograph", "webp")
-# Tools leave these beside a scan as drawings and previews, so they count only where there is nothing else.
+# Tools leave these beside a scan as drawings and previews, so they are read only where there is nothing else.
 SIDE_FORMATS = ("nrrd", "metaimage", "webp")
+
+ACCEPTED: dict[Kind | None, str] = {
+    "image": "a DICOM image, or a JPEG, PNG, TIFF, BMP or WebP picture",
+    "volume": "a DICOM series as a folder or zip, or a NIfTI, NRRD or MHA file",
+    None: "DICOM, NIfTI, NRRD, MHA, JPEG, PNG, TIFF, BMP or WebP, or a folder or zip of a series",
+}
 
 GZIP_MAGIC = b"\x1f\x8b"
 _HEAD_BYTES = 4096
 _DICOM_PREAMBLE_BYTES = 132
 # DICOM comes first, because its preamble may be a TIFF header.
-_SIGNATURES: list[tuple[Format, re.Pattern[bytes]]] = [
+SIGNATURES: list[tuple[Format, re.Pattern[bytes]]] = [
     ("dicom", re.compile(rb".{128}DICM", re.DOTALL)),
     ("photograph", re.compile(rb"\xff\xd8\xff|\x89PNG|II[*+]\x00|MM\x00[*+]|BM.{13}\x00{3}", re.DOTALL)),
     ("nifti", re.compile(rb".{344}n\+1\x00|.{4}n\+2\x00", re.DOTALL)),
@@ -28,7 +34,7 @@ _SIGNATURES: list[tuple[Format, re.Pattern[bytes]]] = [
     # Old archives drop the preamble, and start with an early element of group 2 or 8.
     ("dicom", re.compile(rb"[\x02\x08]\x00[\x00-\x18]\x00(?:UL|OB|UI|CS|DA|.\x00\x00\x00)", re.DOTALL)),
 ]
-_UNREAD_FORMATS = {
+UNREAD_FORMATS = {
     "AVIF": rb".{4}ftypavi[fs]",
     "HEIC": rb".{4}ftyp(he[iv].|m[is]f1)",
     "a video": rb".{4}ftyp|RIFF.{4}AVI ",
@@ -41,8 +47,14 @@ _UNREAD_FORMATS = {
     "a NumPy array": rb"\x93NUMPY",
     "HDF5 or MINC": rb"\x89HDF|CDF[\x01\x02]",
     "a 7z or RAR archive": rb"7z\xbc\xaf|Rar!",
-    "packed with gzip, and no NIfTI": GZIP_MAGIC,
+    "packed with gzip, and no NIfTI": rb"\x1f\x8b",
 }
+# An archive, or the header of a volume that is not read. Office files and programs are zips too, and hold no scan.
+MAY_HOLD_A_SCAN = re.compile(
+    rb"PK\x03\x04(?!.*(?:Content_Types|_rels/|docProps/|mimetype|META-INF))|7z\xbc\xaf|Rar!"
+    rb"|\x5c\x01\x00\x00|\x00\x00\x01\x5c|# === DATA DESCRIPTION FILE",
+    re.DOTALL,
+)
 
 
 def _head(entry: Entry) -> bytes:
@@ -62,10 +74,14 @@ def sniff(entry: Entry) -> Format | None:
 
 
 def _match(head: bytes) -> Format | None:
-    return next((name for name, signature in _SIGNATURES if signature.match(head)), None)
+    return next((name for name, signature in SIGNATURES if signature.match(head)), None)
 
 
-def find_images(name: str, entries: list[Entry]) -> tuple[Format, list[Entry]]:
+def may_hold_a_scan(entry: Entry) -> bool:
+    return bool(MAY_HOLD_A_SCAN.match(_head(entry)))
+
+
+def find_images(name: str, entries: list[Entry], kind: Kind | None = None) -> tuple[Format, list[Entry]]:
     """The DICOM files among `entries`, or else the one other image. Exports put previews beside their DICOM."""
     found = [(format_, entry) for format_, entry in zip(map(sniff, entries), entries, strict=True) if format_]
     dicom = [entry for format_, entry in found if format_ == "dicom"]
@@ -73,11 +89,7 @@ def find_images(name: str, entries: list[Entry]) -> tuple[Format, list[Entry]]:
         _require_no_failed_copy(entries, dicom)
         return "dicom", dicom
     if not found:
-        raise ImageError(
-            "not_an_image",
-            _why_no_image(name, entries),
-            "Give DICOM, NIfTI, NRRD, MHA, JPEG, PNG, TIFF, BMP or WebP, or a folder or zip of a series.",
-        )
+        raise ImageError("not_an_image", _why_no_image(name, entries), f"Give {ACCEPTED[kind]}.")
     found = [(format_, entry) for format_, entry in found if format_ not in SIDE_FORMATS] or found
     if len(found) > 1:
         raise ImageError(
@@ -91,9 +103,11 @@ def find_images(name: str, entries: list[Entry]) -> tuple[Format, list[Entry]]:
 def _why_no_image(name: str, entries: list[Entry]) -> str:
     for entry in entries:
         head = _head(entry)
-        for format_, signature in _UNREAD_FORMATS.items():
+        for format_, signature in UNREAD_FORMATS.items():
             if re.match(signature, head, re.DOTALL):
                 return f"{entry.name} is {format_}, which wardround does not read."
+        if MAY_HOLD_A_SCAN.match(head):
+            return f"{entry.name} is a zip within a folder or zip, which wardround does not open."
     return f"{name} holds no image." if any(entry.size for entry in entries) else f"{name} is empty."
 
 

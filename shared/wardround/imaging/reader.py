@@ -4,14 +4,14 @@ import re
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import replace
-from pathlib import Path
+from pathlib import Path, PurePosixPath
 
 import numpy as np
 from PIL import Image
 
 from wardround.errors import ImageError
 from wardround.imaging.entries import Entry, file_entry, open_entries, reading, source_name
-from wardround.imaging.formats import PICTURE_FORMATS, Format, find_images
+from wardround.imaging.formats import PICTURE_FORMATS, Format, find_images, may_hold_a_scan, sniff
 from wardround.imaging.photographs import read_photograph
 from wardround.imaging.scans import Kind, Picture, Scan, Volume
 from wardround.imaging.series_rules import SeriesRule
@@ -21,6 +21,8 @@ from wardround.protocol.study import Study
 # "Other" and "secondary capture" say nothing of what was imaged, so they contradict no study.
 _UNSPECIFIC_MODALITIES = {None, "OT", "SC"}
 _MAX_B_VALUE_BYTES = 1 << 20
+# A scan has more grey values than this, and a mask seldom does.
+_MAX_MASK_VALUES = 32
 _MODALITY_FAMILIES = ({"photo", "XC", "DMS", "ES", "GM", "OP", "SM", "CFM"}, {"CR", "DX", "RG"})
 
 
@@ -37,7 +39,8 @@ def read_scan(
     """
     name = source_name(path)
     with open_entries(path) as entries:
-        format_, images = find_images(name, entries)
+        format_, images = find_images(name, entries, kind)
+        _require_no_second_scan(name, entries, images, kind)
         scan: Picture | Volume
         if format_ in PICTURE_FORMATS:
             scan = read_photograph(images[0])
@@ -51,6 +54,31 @@ def read_scan(
                 scan = file.pick(rule, _b_values(path, images[0], entries))
     strays = len(entries) - len(images)
     return replace(scan, notes=(*scan.notes, f"Left out {strays} stray file(s).")) if strays else scan
+
+
+def _require_no_second_scan(name: str, entries: list[Entry], images: list[Entry], kind: Kind | None) -> None:
+    """What is left out beside the `images` may be a preview, a mask or a document, but never another patient's scan."""
+    taken = set(images)
+    stems = {PurePosixPath(image.name).stem for image in images}
+    for entry in entries:
+        if entry not in taken and _may_be_a_scan(entry, kind, stems):
+            raise ImageError(
+                "several_images",
+                f"{name} holds {entry.name} beside {images[0].name}, and they may be scans of different patients.",
+                "Give one scan at a time: name its own file or folder, or move the other away.",
+            )
+
+
+def _may_be_a_scan(entry: Entry, kind: Kind | None, stems: set[str]) -> bool:
+    """A picture is a preview if the study takes volumes, or if its name is one of the scan's own `stems`."""
+    format_ = sniff(entry)
+    if format_ is None:
+        return may_hold_a_scan(entry)
+    if format_ in PICTURE_FORMATS:
+        return kind == "image" and PurePosixPath(entry.name).stem not in stems
+    with suppress(ImageError), open_volume_file(format_, entry) as file:
+        return not file.segments and np.unique(file.volume(0).voxels).size > _MAX_MASK_VALUES
+    return True
 
 
 @contextmanager

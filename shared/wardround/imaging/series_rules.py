@@ -136,7 +136,8 @@ def _choice_needed(code: str, cause: str, choices: Choices) -> ImageError:
             code, f"{cause} Its headers name nothing to pick by.", "Export just the one volume that is meant."
         )
     listing = "; ".join(f"{setting} = {_listed(options)}" for setting, options in choices.items())
-    remedy = f"Pick one with --pick {next(iter(choices))}=VALUE, or under [series] in domain.toml."
+    pick = f"{next(iter(choices))}=VALUE"
+    remedy = f"Pick one with --pick {pick} (?pick={pick} in the API), or under [series] in domain.toml."
     error = ChoiceNeeded(code, f"{cause} To pick from: {listing}.", remedy)
     error.choices = choices
     return error

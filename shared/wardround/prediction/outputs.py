@@ -19,7 +19,7 @@ from wardround.prediction.classifiers import Classifier
 from wardround.prediction.result import Result
 from wardround.protocol.results import HeatView, Prediction
 from wardround.reports.fhir import diagnostic_report, fhir_bytes
-from wardround.reports.origin import read_origin
+from wardround.reports.origin import read_files, read_origin
 from wardround.reports.wording import UNFAMILIAR
 
 _MAX_NAME_BYTES = 160
@@ -49,7 +49,8 @@ class Outputs:
             result.files.append(_write_new(self.heat_maps, name, HEAT_MAP_SUFFIX, _heat_map_png(prediction)))
         origin = read_origin(classifier.study, sources, result.case.rules) if self.fhir or wants_sr else []
         if self.fhir:
-            content = fhir_bytes(diagnostic_report(prediction, classifier.labels, origin))
+            files = read_files(classifier.study, sources)
+            content = fhir_bytes(diagnostic_report(prediction, classifier.labels, origin, files))
             result.files.append(_write_new(self.fhir, name, ".fhir.json", content))
         if not wants_sr:
             return

@@ -39,6 +39,7 @@ class DomainOffer(Frozen):
     answers_left: NonNegativeInt | None = Field(
         default=None, description="Of its budget, as its site last said: on approving, or at the end of a round"
     )
+    max_labels: NonNegativeInt | None = Field(default=None, description="The approval covers a study with this many")
 
     @model_validator(mode="after")
     def _figures_follow_approval(self) -> Self:

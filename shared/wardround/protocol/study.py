@@ -7,8 +7,8 @@ from typing import Annotated, Any, Literal, Self
 from pydantic import Field, StringConstraints, ValidationError, field_validator, model_validator
 
 from wardround.errors import InputError
-from wardround.protocol.base import Frozen, Name, Paragraph, describe
-from wardround.protocol.labels import MAX_LABELS, NewLabel
+from wardround.protocol.base import INPUT_NAME, MODALITY, Frozen, Name, Paragraph, describe
+from wardround.protocol.labels import MAX_LABELS, NewLabel, require_code, require_one_name
 from wardround.protocol.recipe import DrdnRecipe, Recipe
 
 DEFAULT_BACKBONE = "timm/vit_base_patch16_224.augreg_in21k"
@@ -22,7 +22,12 @@ MAX_CLOSE_UPS = 16
 MIN_PATIENTS_PER_CLASS = 3
 MAX_STUDY_FILE_BYTES = 1 << 20
 
-InputName = Annotated[str, StringConstraints(to_lower=True, pattern=r"^[A-Za-z][A-Za-z0-9_-]{0,31}$")]
+InputName = Annotated[str, StringConstraints(to_lower=True, pattern=INPUT_NAME)]
+# DICOM's terms for the modalities whose files hold images (PS3.3 C.7.3.1.1.1).
+_MODALITIES = """
+    BDUS BI BMD CFM CR CT DG DMS DX ES GM IO IVOCT IVUS LS MG MR NM OAM OCT OP OPM OPT OPTBSV OPTENF OPV OSS OT PA PT
+    PX RF RG RTIMAGE SC SM TG US XA XC
+"""
 _RESERVED_COLUMNS = {"label", "patient", "split", "mask"}
 
 
@@ -58,7 +63,7 @@ class Study(Frozen):
     ethics: Paragraph | None = Field(
         default=None, exclude_if=lambda text: text is None, description="The reference of its ethics approval"
     )
-    modality: str | None = Field(default=None, pattern=r"^(photo|[A-Z]{2,8})$")
+    modality: str | None = Field(default=None, pattern=MODALITY)
     inputs: tuple[InputName, ...] = Field(default=("path",), min_length=1, max_length=8)
     mask: bool = False
     may_mirror: bool = False
@@ -181,6 +186,20 @@ class Study(Frozen):
     def is_windowed(self) -> bool:
         """Whether a volume's grey values come from Hounsfield units, and not from its own percentiles."""
         return bool(self.window_hu) or self.modality == "CT"
+
+
+def require_no_slip(study: Study) -> None:
+    """For a study that is about to be created. A stored one stays valid as it is."""
+    if study.modality not in (None, "photo", *_MODALITIES.split()):
+        raise InputError(
+            "study_invalid",
+            f"No DICOM image has the modality {study.modality}, so the study would refuse them all.",
+            "Give photo, or a DICOM code: CT, MR, PT, US, MG for a mammogram, or DX for an X-ray. Or leave it out.",
+        )
+    for label in study.labels:
+        require_one_name(label.name)
+        if label.code:
+            require_code(label.code)
 
 
 def read_study(path: Path) -> Study:

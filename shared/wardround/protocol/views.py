@@ -14,6 +14,7 @@ from wardround.protocol.tasks import StudyState
 from wardround.protocol.versions import Versions
 
 DomainState = Literal["offered", "approved", "in_model", "changed", "leaving", "withdrawn"]
+Obstacle = Literal["site_revoked", "domain_changed", "not_approved", "budget_spent"]
 RoundKind = Literal["arrival", "withdrawal", "rebuild"]
 RoundState = Literal["queued", "running", "succeeded", "rejected", "failed", "cancelled"]
 WaitReason = Literal["offline", "no_progress", "unconfirmed"]
@@ -45,11 +46,17 @@ class InvitationView(Frozen):
     replaces_key: bool = Field(description="The site is enrolled, and redeeming this ends its present key")
 
 
+class OpenInvitation(Frozen):
+    site: str
+    expires_at: datetime
+
+
 class SiteView(Frozen):
     name: str
     online: bool
     revoked: bool
     enrolled_at: datetime
+    unconfirmed: bool = Field(default=False, description="Since a restore, it has yet to say what it has withdrawn")
 
 
 class Revocation(Frozen):
@@ -63,6 +70,7 @@ class DomainView(DomainOffer):
     offered_at: datetime
     withdrawn_at: datetime | None
     state: DomainState
+    obstacle: Obstacle | None = Field(default=None, description="Why an approved domain would not answer in a round")
 
     @property
     def is_running_out(self) -> bool:

@@ -1,10 +1,9 @@
 """The codes of a report: a label's own where it has one, and wardround's for the rest."""
 
-import re
 from collections.abc import Iterable
 from dataclasses import dataclass
 
-from wardround.protocol.labels import Label
+from wardround.protocol.labels import SNOMED_CONCEPT, Label
 from wardround.reports.wording import UNFAMILIAR
 
 
@@ -31,8 +30,6 @@ LOINC = Scheme("LN", "http://loinc.org")
 _ICD10 = Scheme("I10", "http://hl7.org/fhir/sid/icd-10")
 _RADLEX = Scheme("RADLEX", "http://radlex.org")
 _BY_PREFIX = {"SCT": SNOMED, "SNOMED": SNOMED, "LOINC": LOINC, "ICD10": _ICD10, "ICD-10": _ICD10, "RADLEX": _RADLEX}
-# The two digits before the check digit say that the id is a concept's.
-_SNOMED_CONCEPT = re.compile(r"[1-9][0-9]{2,14}[01]0[0-9]")
 
 UNFAMILIAR_IMAGE = Concept(PRIVATE, "unfamiliar", UNFAMILIAR)
 CLASSIFICATION = Concept(PRIVATE, "classification", "Image classification, for research use only")
@@ -45,15 +42,15 @@ WARNING = Concept(PRIVATE, "warning", "Warning")
 
 
 def label_concepts(study: str, labels: Iterable[Label]) -> dict[str, Concept]:
-    """By the label's name."""
-    return {label.name: Concept(*_coded(study, label), label.name) for label in labels}
+    """By each name of a label. A version that is older than a correction answers with what is now an alias."""
+    return {name: Concept(*_coded(study, label), name) for label in labels for name in (*label.aliases, label.name)}
 
 
 def _coded(study: str, label: Label) -> tuple[Scheme, str]:
     if label.code is None:
         return PRIVATE, f"{study}/{label.id}"
     code = " ".join(label.code.split())
-    if _SNOMED_CONCEPT.fullmatch(code):
+    if SNOMED_CONCEPT.fullmatch(code):
         return SNOMED, code
     prefix, _, value = map(str.strip, code.partition(":"))
     scheme = _BY_PREFIX.get(prefix.upper())

@@ -1,5 +1,6 @@
 """A prediction as one FHIR R4 DiagnosticReport, which contains its Observations and the model as a Device."""
 
+import base64
 import json
 from collections.abc import Iterable, Mapping, Sequence
 from datetime import UTC, datetime
@@ -13,6 +14,7 @@ from wardround.protocol.labels import Label
 from wardround.protocol.results import ClassScore, Prediction
 from wardround.reports import concepts
 from wardround.reports.concepts import Concept, Scheme
+from wardround.reports.origin import ScanFile
 from wardround.reports.wording import RESEARCH_USE, conclusion, model_name
 
 Json = dict[str, Any]
@@ -23,8 +25,13 @@ _IMAGING_STUDY = Concept(concepts.LOINC, "18748-4", "Diagnostic imaging study")
 _STATUS = "preliminary"
 
 
-def diagnostic_report(prediction: Prediction, labels: Iterable[Label], origin: Sequence[Dataset] = ()) -> Json:
-    """`labels` are the study's. With an `origin` from `read_origin`, it names the patient and the examination."""
+def diagnostic_report(
+    prediction: Prediction, labels: Iterable[Label], origin: Sequence[Dataset] = (), files: Sequence[ScanFile] = ()
+) -> Json:
+    """`labels` are the study's. With an `origin` from `read_origin`, it names the patient and the examination, and
+    with `files` from `read_files`, the scans that are not DICOM.
+    """
+    scans = [_media(number, file) for number, file in enumerate(files, 1)]
     classes = concepts.label_concepts(prediction.study, labels)
     answer = _codeable(classes[prediction.label] if prediction.label else concepts.UNFAMILIAR_IMAGE)
     shared = {"status": _STATUS, **_subject(origin), "issued": datetime.now(UTC).isoformat(timespec="seconds")}
@@ -39,11 +46,12 @@ def diagnostic_report(prediction: Prediction, labels: Iterable[Label], origin: S
         "id": str(uuid4()),
         "meta": {"security": [_coding(_RESEARCH)]},
         "text": _narrative(lines),
-        "contained": [_device(prediction), *observations],
+        "contained": [_device(prediction), *observations, *scans],
         "code": {"coding": [_coding(_IMAGING_STUDY)], "text": concepts.CLASSIFICATION.meaning},
         **shared,
         "result": [{"reference": f"#{observation['id']}"} for observation in observations],
         **_examinations(origin),
+        **({"media": [{"link": {"reference": f"#{scan['id']}"}} for scan in scans]} if scans else {}),
         "conclusion": " ".join(lines),
         "conclusionCode": [answer],
     }
@@ -90,6 +98,11 @@ def _device(prediction: Prediction) -> Json:
         "deviceName": [{"name": prediction.study, "type": "model-name"}],
         "version": [{"value": str(prediction.model_version)}],
     }
+
+
+def _media(number: int, file: ScanFile) -> Json:
+    content = {"title": file.name, "size": file.size, "hash": base64.b64encode(file.sha1).decode()}
+    return {"resourceType": "Media", "id": f"scan-{number}", "status": "completed", "content": content}
 
 
 def _subject(origin: Sequence[Dataset]) -> Json:

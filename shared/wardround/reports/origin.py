@@ -1,8 +1,12 @@
-"""Whose images a case was read from: the patient, the examination and the DICOM instances."""
+"""Whose images a case was read from: the patient, the examination and the DICOM instances, or else its files."""
 
+import hashlib
 from collections.abc import Mapping
 from contextlib import suppress
+from dataclasses import dataclass
+from io import BufferedIOBase
 from pathlib import Path
+from typing import cast
 
 from pydicom import Dataset, config
 from pydicom.valuerep import DA, TM, validate_value
@@ -20,7 +24,31 @@ UIDS = ("StudyInstanceUID", "SeriesInstanceUID", "SOPInstanceUID", "SOPClassUID"
 _REQUIRED = ("PatientID", "PatientName", "AccessionNumber", "StudyID", "ReferringPhysicianName")
 OPTIONAL = ("IssuerOfPatientID", "StudyDescription")
 _MOMENTS: dict[str, type[DA] | type[TM]] = {"PatientBirthDate": DA, "StudyDate": DA, "StudyTime": TM}
-_KEYWORDS = (*UIDS, *_REQUIRED, *OPTIONAL, *_MOMENTS, "PatientSex")
+PATIENT_AND_EXAMINATION = (*_REQUIRED, *OPTIONAL, *_MOMENTS, "PatientSex")
+_KEYWORDS = (*UIDS, *PATIENT_AND_EXAMINATION)
+
+
+@dataclass(frozen=True)
+class ScanFile:
+    """A scan that has no UID, and so is known by its content. FHIR prescribes SHA-1."""
+
+    name: str
+    size: int
+    sha1: bytes
+
+
+def read_files(study: Study, sources: Mapping[str, Path]) -> list[ScanFile]:
+    """One for each input that is not DICOM."""
+    files = []
+    for path in (sources[name] for name in study.inputs):
+        with open_entries(path) as entries:
+            format_, images = find_images(source_name(path), entries)
+            if format_ == "dicom":
+                continue
+            with images[0].open() as file:
+                sha1 = hashlib.file_digest(cast(BufferedIOBase, file), "sha1").digest()
+            files.append(ScanFile(images[0].name, images[0].size, sha1))
+    return files
 
 
 def read_origin(

@@ -30,6 +30,7 @@ from wardround.protocol.views import (
     DomainView,
     InvitationView,
     IssuedToken,
+    OpenInvitation,
     Pruned,
     Revocation,
     RoundView,
@@ -106,6 +107,11 @@ class Client:
         new = [label if isinstance(label, str) else label.model_dump(include=fields) for label in labels]
         return self._ask(list[Label], "POST", route("studies", study, "labels"), json={"labels": new})
 
+    def correct_label(self, study: str, label_id: int, label: NewLabel) -> list[Label]:
+        """Replaces the label's name, aliases and code. After a new name, every site must approve again."""
+        body = label.model_dump(include=set(NewLabel.model_fields))
+        return self._ask(list[Label], "PUT", route("studies", study, "labels", label_id), json=body)
+
     # Sites and their domains
 
     def sites(self) -> list[SiteView]:
@@ -113,6 +119,12 @@ class Client:
 
     def invite(self, site: str, days: float = 7) -> InvitationView:
         return self._ask(InvitationView, "POST", route("invitations"), json={"site": site, "expires_in_days": days})
+
+    def invitations(self) -> list[OpenInvitation]:
+        return self._ask(list[OpenInvitation], "GET", route("invitations"))
+
+    def cancel_invitation(self, site: str) -> OpenInvitation:
+        return self._ask(OpenInvitation, "DELETE", route("invitations", site))
 
     def revoke_site(self, site: str) -> Revocation:
         return self._ask(Revocation, "DELETE", route("sites", site))
