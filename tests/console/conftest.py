@@ -2,10 +2,12 @@ import os
 import shutil
 from contextlib import ExitStack
 
+import numpy as np
 import pytest
 from playwright.sync_api import expect, sync_playwright
 
-from tests.console.harness import LABELS, button, listening, type_in, write_site
+from tests.console.harness import LABELS, ball, listening, sign_in, write_site
+from tests.imaging.writers import write_nifti
 from tests.server.harness import InProcessLink, coordinator, study_settings
 
 CHROMIUM_OPTIONS = [
@@ -32,6 +34,24 @@ def hub(tmp_path_factory, tiny_backbone):
             assert client.ended(client.start_round(f"{site}/main"))["state"] == "succeeded"
         with listening(client.app, client.service.state) as client.url:
             yield client
+
+
+@pytest.fixture(scope="package")
+def lesions(hub, tmp_path_factory, tiny_backbone):
+    """The folder from which east has taught the study `lesions` small and large balls, in t1 and t2 with a mask."""
+    site = tmp_path_factory.mktemp("east")
+    rows = ["t1,t2,mask,label,patient,split"]
+    write_nifti(site / "mask.nii", (ball(5, 0) > 200).astype(np.uint8), np.eye(4))
+    for index in range(16):
+        write_nifti(site / f"{index}.nii", ball(2 + 3 * (index % 2), index), np.eye(4))
+        rows.append(f"{index}.nii,{index}.nii,mask.nii,{('small', 'large')[index % 2]},p{index},train")
+    (site / "labels.csv").write_text("\n".join(rows))
+    settings = {"name": "lesions", "kind": "volume", "inputs": ["t1", "t2"], "mask": True, "slices_per_plane": 2}
+    settings |= {"labels": ["small", "large"], "recipe": {"epochs": 0}}
+    hub.ok("POST", "/v1/studies", study_settings(tiny_backbone, **settings))
+    hub.offer("east", hub.enrol("east"), site, "lesions")
+    assert hub.ended(hub.start_round("east/main", study="lesions"), "lesions")["error"] is None
+    return site
 
 
 @pytest.fixture(scope="module")
@@ -68,17 +88,14 @@ def visit(browser):
     def visit(url, token):
         context = stack.enter_context(browser.new_context(ignore_https_errors=True))
         context.set_default_timeout(PATIENCE_MS)
+        context.on("dialog", on_dialog)
+        context.on("weberror", lambda trouble: troubles.append(trouble.error))
+        context.on("console", on_message)
+        context.on("request", on_request)
         page = context.new_page()
-        page.on("dialog", on_dialog)
-        page.on("pageerror", troubles.append)
-        page.on("console", on_message)
-        page.on("request", on_request)
         page.goto(url)
         if token:
-            type_in(page, "Token", token)
-            page.keyboard.press("Enter")
-            expect(button(page, "Sign out")).to_be_visible()
-            page.wait_for_load_state()
+            sign_in(page, token)
         return page
 
     with ExitStack() as stack:

@@ -1,11 +1,14 @@
 """The real app on a TLS port of loopback, and what a person does to a page."""
 
+import re
 import socket
 import threading
 from contextlib import contextmanager
 
+import numpy as np
 import uvicorn
 from fastapi.testclient import TestClient
+from playwright.sync_api import expect
 
 from tests.server.harness import bearer, wait_for, write_picture
 from wardround_server.api.cookies import CONSOLE_HEADER
@@ -15,6 +18,10 @@ MARKUP = '<img src=x onerror="alert(1)"> & <b>blue</b>'
 LABELS = {"red": "red", "green": "green", "blue": MARKUP}
 OWN_PAGE = {CONSOLE_HEADER: "1"}
 PAGES = "/console/studies/colours"
+_NOT_FOR_A_PAGE = re.compile(
+    r'`|wardround (study|model|round|token|invite|predict)\b|--override|--pick|/docs|\{"|\^\[|Field required'
+    r"|\((all parts|part \d+)\)|2\.25\.9999|[a-z]Error\b"
+)
 _WAY_TO = """target => {
     if (!target.isConnected) return "redrawn";
     if (target === document.activeElement) return "here";
@@ -34,6 +41,11 @@ def write_site(folder, colours, seed):
             rows.append(f'{len(rows)}.png,"{label}",p{len(rows)},{split}')
     (folder / "labels.csv").write_text("\n".join(rows))
     return folder
+
+
+def ball(radius, seed):
+    inside = radius > np.linalg.norm(np.indices((16, 16, 12)).T - (8, 8, 6), axis=-1).T
+    return (400 * inside + np.random.default_rng(seed).uniform(0, 100, inside.shape)).astype(np.int16)
 
 
 @contextmanager
@@ -90,8 +102,25 @@ def follow(page, target):
         press(page, target)
 
 
+def sign_in(page, token):
+    type_in(page, "Token", token)
+    page.keyboard.press("Enter")
+    expect(button(page, "Sign out")).to_be_visible()
+    page.wait_for_load_state()
+
+
+def come_back_to(page):
+    """As on switching to its tab. It then looks for changes at once, and not within five seconds."""
+    page.evaluate("document.dispatchEvent(new Event('visibilitychange'))")
+
+
+def check_words(text):
+    assert not _NOT_FOR_A_PAGE.search(text), text
+
+
 def check_page(page):
-    """It fits a phone, every control and picture has a name, and no label has become markup."""
+    """It fits a phone, every control and picture has a name, no label has become markup, and its words are its own."""
+    check_words(page.locator("body").inner_text())
     wide = page.viewport_size
     page.set_viewport_size({"width": 360, "height": 740})
     assert page.evaluate("document.documentElement.scrollWidth") <= 360, page.url

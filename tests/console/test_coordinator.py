@@ -1,7 +1,10 @@
 """The coordinator's journey in Chromium, by keyboard."""
 
 import re
+import threading
+from http.server import BaseHTTPRequestHandler, HTTPServer
 
+import huggingface_hub.constants
 from fastapi.responses import HTMLResponse
 from playwright.sync_api import expect
 
@@ -11,6 +14,8 @@ from tests.console.harness import (
     PAGES,
     button,
     check_page,
+    check_words,
+    come_back_to,
     follow,
     link,
     listening,
@@ -40,6 +45,7 @@ def create_study(page, hub, backbone):
         type_in(page, label, text)
     press(page, button(page, "Create study"))
     expect(page.get_by_role("alert")).to_contain_text("Name: Use 1 to 64")
+    expect(page.get_by_role("alert")).to_contain_text("Epochs: Give a whole number")
     assert page.locator("[aria-invalid]").evaluate_all("all => all.map(each => each.value)") == ["my trial", "one"]
     check_page(page)
     type_in(page, "Name", "trial")
@@ -156,13 +162,17 @@ def test_from_a_new_study_to_a_rollback(hub, visit, tiny_backbone, tmp_path, mon
     assert entries[-2]["detail"]["override_reason"] == "Agreed with <both> sites"
 
     hub.ok("POST", f"{TRIAL}/models/3/purge")
-    page.reload()
+    come_back_to(page)
     expect(page.get_by_role("article", name="Version 3")).to_contain_text("Purged")
+    expect(page.get_by_role("button", name=re.compile("version 3|Compare"))).to_have_count(0)
     expect(page.get_by_role("columnheader")).to_have_text(["Site/domain", "Version 2", "Version 3"])
 
     hub.ended(hub.start_round("st-marys/main", study="trial"), "trial")
     hub.offer("st-marys", st_marys, write_site(tmp_path / "c", LABELS, 5), "trial")
     follow(page, link(page, "Rounds"))
+    third = page.get_by_role("article", name="Round 3")
+    expect(third).to_contain_text(re.compile("published version 3 all the same.*Version 3 is purged", re.DOTALL))
+    assert not third.get_by_role("link").count() and "not publish" not in third.inner_text()
     expect(start_round(page, "st-marys/main", 5)).to_contain_text("Rejected")
     hub.ok("POST", f"{TRIAL}/models/5/publish", {"override_reason": "Its new cases are better"})
     expect(button(page, "Purge versions 2, 4")).to_be_visible()
@@ -172,8 +182,80 @@ def test_from_a_new_study_to_a_rollback(hub, visit, tiny_backbone, tmp_path, mon
     expect(page.get_by_text("You purged versions 2, 4.")).to_be_visible()
     assert ["purged_at" in each for each in hub.ok("GET", f"{TRIAL}/models")] == [True, True, True, False]
 
+    follow(page, link(page, "Labels"))
+    press(page, page.get_by_text("Correct red"))
+    press(page, page.get_by_label("Corrected name").first, "Control+a")
+    page.keyboard.insert_text("crimson")
+    page.keyboard.press("Enter")
+    expect(page.locator("#lapsed")).to_contain_text("must approve the study again: bay/main, st-marys/main")
+    expect(page.get_by_role("row", name="crimson").get_by_role("cell").first).to_have_text("red")
+    check_page(page)
+    follow(page, link(page, "Sites"))
+    press(page, button(page, "Revoke bay"))
+    expect(page.get_by_role("row", name="bay")).to_contain_text("Revoked")
+    page.goto(f"{hub.url}/console/studies/trial/rounds")
+    expect(offered.get_by_role("row", name="bay/main")).to_contain_text("Its site is revoked")
+    expect(offered.get_by_role("row", name="st-marys/main")).to_contain_text("Needs a new approval")
+    expect(offered).not_to_contain_text("Ready for a round")
+    press(page, page.get_by_text("Withdraw a domain, or rebuild"))
+    check_page(page)
+    press(page, button(page, "Withdraw bay/main"))
+    expect(offered.get_by_role("row", name="bay/main")).to_contain_text("Withdrawn")
 
-def test_a_form_on_another_origin_changes_nothing_and_a_revoked_token_loses_no_typing(hub, visit):
+
+def test_the_admin_hands_out_access_and_reads_the_audit_log(hub, visit):
+    hub.enrolment("tardy")
+    page = visit(f"{hub.url}/console/sites", hub.token("admin"))
+    press(page, button(page, "Cancel the invitation for tardy"))
+    expect(page.get_by_role("row", name="tardy")).to_have_count(0)
+    follow(page, link(page, "Tokens"))
+    type_in(page, "Whose it is", MARKUP)
+    press(page, page.get_by_label("Study", exact=True), "c")
+    press(page, button(page, "Make token"))
+    shown = page.get_by_label(f"Token for {MARKUP}")
+    expect(shown).to_be_focused()
+    token, issued = shown.input_value(), hub.ok("GET", "/v1/tokens")[-1]
+    assert (issued["role"], issued["study"]) == ("clinician", "colours") and hub.ok("GET", STUDY, token=token)
+    check_page(page)
+    press(page, button(page, f"Revoke token {issued['id']}"))
+    expect(page.get_by_role("row", name=f"Token {issued['id']} ")).to_contain_text("Revoked")
+    follow(page, link(page, "Audit log"))
+    expect(page.get_by_role("row").nth(1)).to_contain_text(f"token: revoke {MARKUP}", use_inner_text=True)
+    follow(page, link(page, "Check that it is unbroken"))
+    expect(page.locator(".success")).to_contain_text(hub.ok("GET", "/v1/audit?limit=1000")[-1]["hash"])
+    check_page(page)
+
+
+def test_a_study_that_cannot_be_made_says_why_in_the_words_of_its_form(hub, visit, tiny_backbone, monkeypatch):
+    def refusal(**fields):
+        for label, text in fields.items():
+            type_in(page, label, text)
+        with page.expect_response("**/v1/studies"):
+            page.keyboard.press("Enter")
+        check_words(page.get_by_role("alert").inner_text())
+        return page.get_by_role("alert").inner_text()
+
+    page = visit(f"{hub.url}/console/new-study", hub.token("coordinator"))
+    page.evaluate("document.querySelectorAll('details').forEach(each => each.open = true)")
+    assert "DX for an X-ray" in refusal(Name="doomed", Modality="x-ray")
+    window = "Window in Hounsfield units"
+    assert f"{window}: A value is missing" in refusal(Modality="", **{window: "40"})
+    assert "“Size in pixels” is 36" in refusal(Backbone=str(tiny_backbone), **{window: "", "Size in pixels": "36"})
+    with HTTPServer(("127.0.0.1", 0), BaseHTTPRequestHandler) as broken_hub:
+        threading.Thread(target=broken_hub.serve_forever, args=[0.01]).start()
+        address = f"http://127.0.0.1:{broken_hub.server_port}/{{repo_id}}/resolve/{{revision}}/{{filename}}"
+        monkeypatch.setattr(huggingface_hub.constants, "HUGGINGFACE_CO_URL_TEMPLATE", address)
+        monkeypatch.setattr(huggingface_hub.constants, "HF_HUB_OFFLINE", False)
+        monkeypatch.setenv("NO_PROXY", "127.0.0.1")
+        try:
+            said = refusal(Backbone="nobody/nothing")
+        finally:
+            broken_hub.shutdown()
+    assert "cannot be downloaded. Check the backbone's name" in said and "WARDROUND" not in said
+    expect(page.get_by_label("Name", exact=True)).to_have_value("doomed")
+
+
+def test_a_form_on_another_origin_changes_nothing_and_a_revoked_token_is_signed_out(hub, visit):
     issued = hub.ok("POST", "/v1/tokens", {"name": "leaver", "role": "coordinator"})
     page = visit(f"{hub.url}{PAGES}/labels", issued["token"])
     # Another port is the same site, so the browser does send the cookie.
@@ -181,12 +263,12 @@ def test_a_form_on_another_origin_changes_nothing_and_a_revoked_token_loses_no_t
     with listening(HTMLResponse(form), hub.service.state) as elsewhere, page.context.new_page() as other:
         other.goto(elsewhere)
         follow(other, button(other, "Go"))
-        expect(other.locator("body")).to_contain_text("cross_site_request")
+        expect(other.locator("body")).to_contain_text("does not come from one of its pages")
     assert hub.published() == 2
 
     hub.ok("DELETE", f"/v1/tokens/{issued['id']}")
     type_in(page, "Name", "violet")
     page.keyboard.press("Enter")
-    expect(page.get_by_role("alert")).to_contain_text("revoked the token")
-    expect(link(page, "Sign in on a new tab")).to_be_visible()
-    expect(page.get_by_label("Name")).to_have_value("violet")
+    expect(page.get_by_text("revoked the token")).to_be_visible()
+    expect(page.get_by_role("heading")).to_have_text("Sign in")
+    check_page(page)

@@ -1,23 +1,29 @@
 """A cookie can do what its token can, from the console's own pages, and nothing else."""
 
+import ast
 import re
 from datetime import timedelta
+from pathlib import Path
 
 import pytest
 from fastapi.testclient import TestClient
 from sqlalchemy import update
 
-from tests.console.harness import OWN_PAGE, PAGES, with_cookie
+import wardround_server
+from tests.console.harness import OWN_PAGE, PAGES, check_words, with_cookie
 from tests.server.harness import STUDY, bearer, every_row, problem
 from tests.server.test_access import MANAGERS, READERS, ROLES, filled
 from wardround_server.api import limits
 from wardround_server.api.app import create_app
+from wardround_server.console.wording import remedy_in_console, with_commands
 from wardround_server.store.tables import SignInRow, now
 
 PAGE_ROLES = {
     "/": READERS,
     "/console/new-study": MANAGERS,
     "/console/sites": MANAGERS,
+    "/console/tokens": {"admin"},
+    "/console/audit?check=true": {"admin"},
     f"{PAGES}/classify": {"admin", "clinician"},
     f"{PAGES}/rounds": MANAGERS,
     f"{PAGES}/labels": MANAGERS,
@@ -128,4 +134,16 @@ def test_cookies_share_their_tokens_rate_and_failures_are_limited(hub, monkeypat
 def test_a_wrong_address_gets_a_page_that_says_why(hub):
     assert "no model version 9" in hub.get(f"{PAGES}/versions/9").text
     page = hub.get(f"{PAGES}/compare?first=<b>")
-    assert page.status_code == 422 and "query.first" in page.text and "<b>" not in page.text
+    assert page.status_code == 422 and "no page at this address" in page.text and "<b>" not in page.text
+    browser = {"Accept": "text/html,*/*"}
+    assert "no page at this address" in hub.get("/nowhere", headers=browser).text
+    assert "<h1>Sign in</h1>" in TestClient(hub.app).get(f"{STUDY}/models/1/card", headers=browser).text
+    assert problem(hub.get("/nowhere"), 404)["code"] == "route_not_found"
+
+
+def test_no_remedy_of_the_coordinator_sends_a_page_to_a_terminal():
+    """Every text in its source, as the remedy of a code that the console has no words for."""
+    for source in Path(wardround_server.__file__).parent.glob("*/*.py"):
+        for node in ast.walk(ast.parse(source.read_text())):
+            if isinstance(node, ast.Constant) and re.search(r"`wardround [^`]*`.*\.$", str(node.value)):
+                check_words(with_commands(remedy_in_console("new", node.value)))

@@ -1,22 +1,23 @@
 """Every failure as application/problem+json, with a stable code, the cause and the remedy."""
 
 import json
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from http import HTTPStatus
 
 from fastapi import FastAPI, Request, Response
 from fastapi.exceptions import RequestValidationError
-from pydantic import BaseModel
+from pydantic import BaseModel, Field
 from sqlalchemy.exc import OperationalError
 from starlette.exceptions import HTTPException
 from starlette.requests import ClientDisconnect
+from starlette.types import Receive, Scope, Send
 
-from wardround.errors import InputError, MismatchError, WardroundError
+from wardround.errors import ChoiceNeeded, InputError, MismatchError, WardroundError
 from wardround.protocol.base import describe
 from wardround_server import refusals
 
 MEDIA_TYPE = "application/problem+json"
-EXPECTED = WardroundError, RequestValidationError, HTTPException, ClientDisconnect
+_EXPECTED = WardroundError, RequestValidationError, HTTPException, ClientDisconnect
 _STATUS = {
     refusals.Unauthenticated: 401,
     refusals.Forbidden: 403,
@@ -38,7 +39,7 @@ _HTTP_CAUSES = {
 
 
 class Problem(BaseModel):
-    """RFC 9457, with three fields more. `detail` is the cause and the remedy in one."""
+    """RFC 9457, with some fields more. `detail` is the cause and the remedy in one."""
 
     title: str
     status: int
@@ -46,11 +47,29 @@ class Problem(BaseModel):
     code: str
     cause: str
     remedy: str
+    choices: Mapping[str, Sequence[str]] | None = Field(
+        default=None, description="For a scan with several volumes or segments: what each `pick` could be"
+    )
+
+
+class ProblemResponse(Response):
+    """The console answers a person's failure in its own way, wherever that came from."""
+
+    def __init__(self, problem: Problem, headers: Mapping[str, str] | None = None) -> None:
+        # Plain `json` escapes what is not valid Unicode, as a refused field's name may be.
+        content = json.dumps(problem.model_dump(exclude_none=True))
+        super().__init__(content, problem.status, headers or _HEADERS.get(problem.status), MEDIA_TYPE)
+        self.problem = problem
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        request = Request(scope)
+        response = request.app.state.failure_in_console(request, self.problem) or self
+        await Response.__call__(response, scope, receive, send)
 
 
 def answer_failures_as_problems(app: FastAPI) -> None:
     # Starlette logs what reaches the handler for `Exception`, so the expected kinds are named too.
-    for kind in (*EXPECTED, Exception):
+    for kind in (*_EXPECTED, Exception):
         app.add_exception_handler(kind, answer_failure)
 
 
@@ -90,6 +109,6 @@ def problem_response(status: int, error: WardroundError, headers: Mapping[str, s
         code=error.code,
         cause=error.cause,
         remedy=error.remedy,
+        choices=error.choices if isinstance(error, ChoiceNeeded) else None,
     )
-    # Plain `json` escapes what is not valid Unicode, as a refused field's name may be.
-    return Response(json.dumps(dict(problem)), status, headers or _HEADERS.get(status), MEDIA_TYPE)
+    return ProblemResponse(problem, headers)

@@ -30,7 +30,11 @@ def home(viewer: Viewer, service: TheService, caller: Caller) -> Response:
 @router.get("/console/studies/{study}/classify")
 @allow_like(predictions.predict)
 def classify(study: NameInPath, viewer: Viewer, service: TheService) -> Response:
-    return viewer.page("classify.html", study=studies.show_study(study, service))
+    # The reader takes a while to import, and the service must listen at once.
+    from wardround_server.console.case_rules import case_rules
+
+    view = studies.show_study(study, service)
+    return viewer.page("classify.html", study=view, rules=case_rules(view.settings.kind))
 
 
 @router.get("/console/studies/{study}/unfamiliar")

@@ -1,8 +1,8 @@
 """The pages on which a study is run."""
 
-from typing import Annotated, get_args
+from typing import get_args
 
-from fastapi import Query, Response
+from fastapi import Response
 
 from wardround.protocol.recipe import DrdnRecipe, Recipe
 from wardround.protocol.study import Study
@@ -10,8 +10,10 @@ from wardround.protocol.views import VersionView
 from wardround_server.api import models, rounds, sites, studies
 from wardround_server.api.access import MAX_INTEGER, NameInPath, TheCoordinator, allow_like
 from wardround_server.api.domains import list_domains
+from wardround_server.console.comparison import Comparison
 from wardround_server.console.figures import PurgedResults, Results, change_rows, in_order
-from wardround_server.console.pages import Viewer, page_router
+from wardround_server.console.pages import Number, Viewer, page_router
+from wardround_server.store import publication
 from wardround_server.store import rounds as stored_rounds
 from wardround_server.store import studies as stored_studies
 from wardround_server.store import versions as stored_versions
@@ -19,8 +21,6 @@ from wardround_server.store import versions as stored_versions
 ON_A_PAGE = 20
 
 router = page_router()
-
-Number = Annotated[int, Query(ge=0, le=MAX_INTEGER)]
 
 
 @router.get("/console/new-study")
@@ -34,13 +34,16 @@ def new_study(viewer: Viewer) -> Response:
 @router.get("/console/sites")
 @allow_like(sites.list_sites)
 def show_sites(viewer: Viewer, coordinator: TheCoordinator) -> Response:
-    return viewer.page("sites.html", sites=sites.list_sites(coordinator))
+    invitations = sites.list_invitations(coordinator) if viewer.invites() else []
+    return viewer.page("sites.html", sites=sites.list_sites(coordinator), invitations=invitations)
 
 
 @router.get("/console/studies/{study}/labels")
 @allow_like(studies.add_labels)
 def show_labels(study: NameInPath, viewer: Viewer, coordinator: TheCoordinator) -> Response:
-    return viewer.page("labels.html", study=studies.show_study(study, coordinator))
+    return viewer.page(
+        "labels.html", study=studies.show_study(study, coordinator), domains=list_domains(study, coordinator)
+    )
 
 
 @router.get("/console/studies/{study}/rounds")
@@ -52,8 +55,12 @@ def show_rounds(
         row = stored_studies.get(session, study)
         found = stored_rounds.latest(session, row, before, ON_A_PAGE + 1)
         superseded = stored_versions.superseded(session, row)
+        kept = [version.version for version in stored_versions.kept(session, row)]
+        publishers = publication.publishers(session, row)
     return viewer.page(
         "rounds.html",
+        kept=kept,
+        publishers=publishers,
         study=studies.show_study(study, coordinator),
         domains=list_domains(study, coordinator),
         sites={site.name: site for site in sites.list_sites(coordinator)},
@@ -95,11 +102,9 @@ def show_versions(
 @router.get("/console/studies/{study}/compare")
 @allow_like(models.show_version)
 def compare(study: NameInPath, first: Number, second: Number, viewer: Viewer, coordinator: TheCoordinator) -> Response:
-    pair = [Results(models.show_version(study, version, coordinator)) for version in (first, second)]
+    comparison = Comparison(*(models.show_version(study, version, coordinator) for version in (first, second)))
     return viewer.page(
         "compare.html",
         study=studies.show_study(study, coordinator),
-        pair=pair,
-        domains=in_order(each.domains for each in pair),
-        labels=in_order(each.recalls for each in pair),
+        comparison=comparison,
     )

@@ -6,13 +6,14 @@ from fastapi import FastAPI, Response
 from fastapi.staticfiles import StaticFiles
 from starlette.types import Scope
 
-from wardround_server.console import card, clinician, coordinator, sign_in, sign_on
-from wardround_server.console.pages import STATIC
+from wardround_server.console import admin, card, clinician, coordinator, pulse, sign_in, sign_on
+from wardround_server.console.pages import STATIC, failure_in_console
 from wardround_server.service import Coordinator, Service
 
 
 def add_console(app: FastAPI, service: Service) -> None:
-    for router in sign_in.router, clinician.router, card.pages, card.downloads:
+    app.state.failure_in_console = failure_in_console
+    for router in sign_in.router, pulse.router, clinician.router, admin.router, card.pages, card.downloads:
         app.include_router(router)
     if isinstance(service, Coordinator):
         app.include_router(coordinator.router)

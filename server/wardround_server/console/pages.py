@@ -1,22 +1,23 @@
 """What every page shares: the templates, the headers that confine them, and failures as pages."""
 
-from collections.abc import Callable, Coroutine
+from collections.abc import Callable
 from dataclasses import dataclass
 from http import HTTPStatus
 from pathlib import Path
 from typing import Annotated, Any
 
-from fastapi import APIRouter, Depends, Request, Response
+from fastapi import APIRouter, Depends, Query, Request, Response
 from fastapi.responses import HTMLResponse
 from jinja2 import Environment, FileSystemLoader, StrictUndefined
-from sqlalchemy.exc import OperationalError
 
 from wardround.protocol.methods import method_of
-from wardround_server.api import predictions, rounds, sites, studies
-from wardround_server.api.access import GuardedRoute, may_call
-from wardround_server.api.cookies import clear_cookie
-from wardround_server.api.problems import EXPECTED, Problem, answer_failure
+from wardround_server.api import admin, predictions, rounds, sites, studies
+from wardround_server.api.access import MAX_INTEGER, GuardedRoute, may_call
+from wardround_server.api.cookies import CONSOLE_HEADER, clear_cookie
+from wardround_server.api.problems import Problem, ProblemResponse
 from wardround_server.console.figures import MIN_CASES
+from wardround_server.console.pulse import sign_in_of
+from wardround_server.console.wording import cause_in_console, remedy_in_console, with_commands
 from wardround_server.service import Coordinator
 from wardround_server.store.callers import Identity
 
@@ -41,9 +42,11 @@ templates = Environment(
     lstrip_blocks=True,
 )
 templates.globals |= {"MIN_CASES": MIN_CASES, "method_of": method_of}
+templates.globals |= {"cause_in_console": cause_in_console, "remedy_in_console": remedy_in_console}
 templates.filters |= {
     "percent": lambda share: f"{100 * share:.1f}%",
     "points": lambda change: f"{100 * change:+.1f}".replace("-", "\N{MINUS SIGN}") if round(change, 3) else "0.0",
+    "with_commands": with_commands,
     "moment": lambda at: f"{at:%Y-%m-%d %H:%M} UTC",
     "counted": lambda count, noun: f"{count:,} {noun}{'' if count == 1 else 's'}",
 }
@@ -82,33 +85,37 @@ class _Viewer:
     def invites(self) -> bool:
         return self.is_at_coordinator and self._may(sites.invite_site)
 
+    def administers(self) -> bool:
+        return self._may(admin.create_token)
+
     def _may(self, route: Callable[..., Any], study: str | None = None) -> bool:
         return self.token is not None and may_call(self.token, route, study)
 
     def page(self, template: str, status: int = HTTPStatus.OK, **context: object) -> HTMLResponse:
-        text = templates.get_template(template).render(viewer=self, path=self.request.url.path, **context)
+        frame = {"viewer": self, "path": self.request.url.path, "sign_in": sign_in_of(self.request)}
+        text = templates.get_template(template).render(**frame, **context)
         return HTMLResponse(text, status, HEADERS)
 
 
 Viewer = Annotated[_Viewer, Depends()]
+Number = Annotated[int, Query(ge=0, le=MAX_INTEGER)]
 
 
 def page_router() -> APIRouter:
-    return APIRouter(route_class=_PageRoute, include_in_schema=False)
+    return APIRouter(route_class=GuardedRoute, include_in_schema=False)
 
 
-class _PageRoute(GuardedRoute):
-    def get_route_handler(self) -> Callable[[Request], Coroutine[Any, Any, Response]]:
-        handle = super().get_route_handler()
-
-        async def shown(request: Request) -> Response:
-            try:
-                return await handle(request)
-            except (*EXPECTED, OperationalError) as error:
-                answer = await answer_failure(request, error)
-                return _failure_page(request, Problem.model_validate_json(bytes(answer.body)))
-
-        return shown
+def failure_in_console(request: Request, problem: Problem) -> Response | None:
+    """A page for whoever followed an address, and the console's words for its scripts. None for a program."""
+    path = request.scope["path"]
+    is_page = request.method == "GET" and (path == "/" or path.startswith("/console/"))
+    is_page = is_page or "text/html" in request.headers.get("accept", "")
+    if not is_page and CONSOLE_HEADER not in request.headers:
+        return None
+    cause = cause_in_console(problem.code, problem.cause)
+    remedy = remedy_in_console(problem.code, problem.remedy, bool(problem.choices))
+    reworded = problem.model_copy(update={"cause": cause, "remedy": remedy, "detail": f"{cause} {remedy}"})
+    return _failure_page(request, reworded) if is_page else ProblemResponse(reworded)
 
 
 def _failure_page(request: Request, problem: Problem) -> Response:

@@ -5,6 +5,7 @@
 
 from collections.abc import Collection
 
+from sqlalchemy import select
 from sqlalchemy.orm import Session
 
 from wardround.errors import RoundError, WardroundError
@@ -13,7 +14,9 @@ from wardround.protocol.views import RoundState
 from wardround_server.refusals import Conflict
 from wardround_server.store import audit, domains, rounds, scores, studies, versions
 from wardround_server.store.plans import Plan
-from wardround_server.store.tables import RoundRow, StudyRow, VersionRow, now
+from wardround_server.store.tables import AuditRow, RoundRow, StudyRow, VersionRow, now
+
+_PUBLICATIONS = ("model.publish", "model.rollback")
 
 
 def end_with_version(session: Session, round_: RoundRow, plan: Plan, manifest: Manifest) -> None:
@@ -101,6 +104,12 @@ def publish(session: Session, actor: str, study: StudyRow, version: int, overrid
     detail = {"version": version, "previous": previous, "override_reason": override_reason}
     audit.record(session, actor, "model.rollback" if is_rollback else "model.publish", study.name, **detail)
     _move_on(session, study, version)
+
+
+def publishers(session: Session, study: StudyRow) -> dict[int, str]:
+    """Who first published each version that ever was. The audit log knows, also after a purge."""
+    query = select(AuditRow).filter_by(subject=study.name).where(AuditRow.action.in_(_PUBLICATIONS))
+    return {entry.detail["version"]: entry.actor for entry in session.scalars(query.order_by(AuditRow.id.desc()))}
 
 
 def require_not_leaving(study: StudyRow, version: int) -> None:

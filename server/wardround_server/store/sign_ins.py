@@ -2,7 +2,7 @@
 
 import secrets
 from dataclasses import asdict
-from datetime import timedelta
+from datetime import datetime, timedelta
 
 from sqlalchemy import delete, select
 from sqlalchemy.orm import Session
@@ -26,6 +26,14 @@ def mark_of_cookie(cookie: str) -> str:
     return cookie[:_MARK_LENGTH]
 
 
+def ends_at(session: Session, cookie: str) -> datetime | None:
+    """With its token, if that expires first. None for a cookie that is not known."""
+    row = _find(session, cookie)
+    if not isinstance(row, SignInRow):
+        return row.expires_at if row else None
+    return min(row.expires_at, session.get_one(TokenRow, row.token_id).expires_at or row.expires_at)
+
+
 def begin(session: Session, token: TokenRow) -> str:
     """Returns the cookie, of which only the hash is stored."""
     _make_room(session, SignInRow, token_id=token.id)
@@ -44,8 +52,7 @@ def begin_for_person(session: Session, person: Person, lasts: timedelta) -> str:
 
 def authenticate(session: Session, cookie: str) -> Identity | Person:
     """What a person may do is for the settings of the moment to say."""
-    key = tokens.hash_secret(cookie)
-    row = session.get(SignInRow, key) or session.get(SignOnRow, key)
+    row = _find(session, cookie)
     if row is None or row.expires_at <= now():
         raise signed_out()
     if isinstance(row, SignOnRow):
@@ -60,6 +67,11 @@ def signed_out() -> Unauthenticated:
 def end(session: Session, cookie: str) -> None:
     for table in SignInRow, SignOnRow:
         session.execute(delete(table).filter_by(secret_sha256=tokens.hash_secret(cookie)))
+
+
+def _find(session: Session, cookie: str) -> SignInRow | SignOnRow | None:
+    key = tokens.hash_secret(cookie)
+    return session.get(SignInRow, key) or session.get(SignOnRow, key)
 
 
 def _make_room(session: Session, table: type[SignInRow | SignOnRow], **owner: object) -> None:

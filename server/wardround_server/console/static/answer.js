@@ -1,11 +1,10 @@
 // Draws a prediction.
 
-import { element, fill, fromTemplate } from "./text.js";
+import { counted, element, fill, fromTemplate } from "./text.js";
 
 // What is at the top and at the left of each plane, as radiologists hang it.
 const SIDES = { axial: ["A", "R"], coronal: ["S", "R"], sagittal: ["S", "A"] };
 
-const counted = (count, noun) => `${count.toLocaleString("en")} ${noun}${count === 1 ? "" : "s"}`;
 const peak = (view) => Math.max(...view.heat.flat());
 
 // No model is certain, so rounding must not say that it is.
@@ -13,8 +12,9 @@ function percent(probability) {
   return probability > 0.99 ? ">99%" : probability < 0.01 ? "<1%" : `${Math.round(100 * probability)}%`;
 }
 
-export function drawAnswer(prediction, inputs) {
-  const { unfamiliar, classes, notes } = prediction;
+export function drawAnswer(prediction, sent) {
+  const { unfamiliar, classes } = prediction;
+  const notes = prediction.notes.map((note) => sent.withNames(note));
   // The page says that in its own place.
   const warnings = prediction.warnings.filter((text) => !text.startsWith("unfamiliar image"));
   const answer = fill(fromTemplate("answer-template"), {
@@ -24,6 +24,7 @@ export function drawAnswer(prediction, inputs) {
     version: prediction.model_version,
     warnings: warnings.length,
     notes: notes.length,
+    dicom: sent.isDicom,
   });
   const part = (id) => answer.querySelector(`#${id}`);
   answer.querySelector("summary[hidden]").remove();
@@ -34,7 +35,8 @@ export function drawAnswer(prediction, inputs) {
   part("classes").append(...classes.map(drawClass));
   part("probabilities").open = part("heat").checked = !unfamiliar;
   part("card").href = `versions/${prediction.model_version}`;
-  part("views").append(...drawViews(prediction.heat_map, inputs));
+  part("whose").append(...sent.facts().map((facts) => fill(fromTemplate("facts-template"), facts)));
+  part("views").append(...drawViews(prediction.heat_map, sent.inputs.map(({ zone }) => zone.input)));
   return answer;
 }
 

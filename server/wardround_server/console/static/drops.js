@@ -1,62 +1,46 @@
-// The places where a case's files are dropped or chosen.
+// Takes the files that are chosen, or dropped anywhere on the page.
 
-const DICOM_PREAMBLE_BYTES = 132;
+import { Problem } from "./api.js";
 
-// Returns each field's files, kept up to date. `onChange` is called before they change, `onError` if that fails.
-export function watchDrops(zones, onChange, onError) {
-  const chosen = new Map(zones.map((zone) => [zone, []]));
+// `take` gets a zone and the promise of its files. `zoneFor` says which zone a drop at an element goes to.
+export function watchDrops(zones, zoneFor, take) {
+  const highlight = (over) => zones.forEach((zone) => zone.box.classList.toggle("over", zone === over));
   for (const zone of zones) {
-    const caption = zone.querySelector("[data-chosen]");
-    const prompt = caption.textContent;
-    const take = (offered) => {
-      const files = withoutScraps(offered);
-      onChange();
-      chosen.set(zone, files);
-      zone.classList.toggle("filled", files.length > 0);
-      caption.textContent = files.length ? describe(files, offered.length - files.length) : prompt;
-    };
-    zone.addEventListener("change", ({ target }) => {
-      take([...target.files]);
-      // Or choosing the same file again would go unnoticed.
-      target.value = "";
-    });
-    zone.addEventListener("dragover", () => zone.classList.add("over"));
-    zone.addEventListener("dragleave", () => zone.classList.remove("over"));
-    zone.addEventListener("drop", ({ dataTransfer }) => {
-      zone.classList.remove("over");
-      const items = [...dataTransfer.items].filter((item) => item.kind === "file");
-      const found = items.map((item) => filesIn(item.webkitGetAsEntry()) ?? item.getAsFile());
-      take([]);
-      Promise.all(found).then((files) => take(files.flat(Infinity)), onError);
-    });
+    for (const input of zone.box.querySelectorAll("[type=file]")) {
+      input.addEventListener("change", () => {
+        take(zone, [...input.files].map((file) => ({ name: file.webkitRelativePath || file.name, file })));
+        // Or choosing the same file again would go unnoticed.
+        input.value = "";
+      });
+    }
   }
-  // A file that misses its place would otherwise be opened instead of this page.
-  for (const name of ["dragover", "drop"]) window.addEventListener(name, (event) => event.preventDefault());
-  return chosen;
+  window.addEventListener("dragover", (event) => {
+    event.preventDefault();
+    highlight(zoneFor(event.target));
+  });
+  window.addEventListener("dragleave", () => highlight(null));
+  window.addEventListener("drop", (event) => {
+    event.preventDefault();
+    highlight(null);
+    const items = [...event.dataTransfer.items].filter((item) => item.kind === "file");
+    if (items.length) take(zoneFor(event.target), Promise.all(items.map(filesOf)).then((found) => found.flat(Infinity), unreadable));
+  });
 }
 
-function filesIn(entry) {
-  return entry && (entry.isDirectory ? filesInFolder(entry) : new Promise((...ends) => entry.file(...ends)));
+function filesOf(item) {
+  const entry = item.webkitGetAsEntry();
+  return entry ? filesIn(entry) : { name: item.getAsFile().name, file: item.getAsFile() };
 }
 
-async function filesInFolder(folder) {
-  const [reader, entries] = [folder.createReader(), []];
+async function filesIn(entry) {
+  if (entry.isFile) return { name: entry.fullPath.slice(1), file: await new Promise((...ends) => entry.file(...ends)) };
+  const reader = entry.createReader();
+  const entries = [];
   // A folder comes in batches, and an empty one ends it.
   for (let batch; (batch = await new Promise((...ends) => reader.readEntries(...ends))).length; ) entries.push(...batch);
   return Promise.all(entries.map(filesIn));
 }
 
-// The reader takes a file that is too short for DICOM, and named like the slices, for a slice whose copy failed.
-// It gets no names from here, so it would take an export's lock file for one too.
-function withoutScraps(files) {
-  const pattern = (file) => file.name.replace(/\d+/g, "0");
-  const patterns = new Set(files.filter((file) => file.size >= DICOM_PREAMBLE_BYTES).map(pattern));
-  return patterns.size ? files.filter((file) => patterns.has(pattern(file))) : files;
-}
-
-function describe(files, scraps) {
-  const kilobytes = files.reduce((sum, file) => sum + file.size, 0) / 1000;
-  const size = kilobytes < 1000 ? `${Math.ceil(kilobytes)} kB` : `${(kilobytes / 1000).toFixed(1)} MB`;
-  const leftOut = scraps ? ` · ${scraps} left out, too small for an image` : "";
-  return `${files.length === 1 ? files[0].name : `${files.length} files`} · ${size}${leftOut}`;
+function unreadable() {
+  throw new Problem({ cause: "The browser cannot read what was dropped.", remedy: "Choose it with the button." });
 }

@@ -2,6 +2,7 @@
 
 import { Problem, json, post } from "./api.js";
 import { refresh } from "./live.js";
+import { signOut, signedIn } from "./session.js";
 import { clearOutcome, fill, showOutcome, showProblem } from "./text.js";
 
 const split = (text, at) => text.split(at).map((part) => part.trim()).filter(Boolean);
@@ -15,10 +16,11 @@ const READ = {
 };
 
 const THEN = {
-  "sign-in": () => location.reload(),
-  "sign-out": () => location.assign("/"),
+  // After a download, the browser would still show the page to sign in.
+  "sign-in": () => (location.pathname.startsWith("/v1/") ? location.assign("/") : location.reload()),
   "open-study": async (answer) => location.assign(`/console/studies/${(await json(answer)).name}/rounds`),
   "show-invitation": showInvitation,
+  "show-token": showToken,
 };
 
 // The same request after a lost answer carries the same key, and so starts no second round.
@@ -29,9 +31,10 @@ document.addEventListener("submit", async (event) => {
   // A field named "method" hides the form's own property.
   if (form.getAttribute("method") !== "post" || "own" in form.dataset) return;
   event.preventDefault();
-  if (form.ariaBusy || (form.dataset.confirm && !confirm(form.dataset.confirm))) return;
-  // A live part is redrawn, and the masthead has no room.
-  const anchor = form.closest("[data-live]") ?? (form.closest("main") ? null : document.getElementById("stale"));
+  if (form.dataset.then === "sign-out") return signOut();
+  if (form.ariaBusy || !questionsOf(form).every((question) => confirm(question))) return;
+  // A live part is redrawn.
+  const anchor = form.closest("[data-live]");
   const place = (outcome) => (anchor ? anchor.before(outcome) : form.after(outcome));
   clearOutcome();
   for (const input of form.elements) input.ariaInvalid = null;
@@ -41,14 +44,23 @@ document.addEventListener("submit", async (event) => {
     form.reset();
     if (form.dataset.then) return await THEN[form.dataset.then](answer);
     await refresh();
-    showOutcome(place, "success", form.dataset.done);
+    const note = "withNote" in form.dataset ? ` ${(await json(answer)).note}` : "";
+    showOutcome(place, "success", form.dataset.done + note);
   } catch (problem) {
-    if (form.dataset.then === "sign-out" && /^(signed_out|token_)/.test(problem.code)) return location.assign("/");
-    showProblem(place, problem.code === "request_invalid" ? byLabel(form, problem) : problem);
+    if (signedIn.aborted) return;
+    showProblem(place, problem instanceof Problem ? byLabel(form, problem) : problem);
+    // The page may have offered what is no longer possible.
+    if (anchor) refresh();
   } finally {
     form.ariaBusy = null;
   }
 });
+
+// A field's own question is asked only if it was changed.
+function questionsOf(form) {
+  const changed = [...form.elements].filter((input) => input.value !== input.defaultValue);
+  return [form, ...changed].map((part) => part.dataset.confirm).filter(Boolean);
+}
 
 async function submit(form) {
   const body = JSON.stringify(contents(form));
@@ -60,7 +72,7 @@ async function submit(form) {
     if (!keys.has(body)) keys.set(body, crypto.randomUUID());
     headers["Idempotency-Key"] = keys.get(body);
   }
-  const answer = await post(form.action, { body, headers });
+  const answer = await post(form.action, { method: form.dataset.verb, body, headers });
   keys.delete(body);
   for (const url of split(form.dataset.also ?? "", " ")) await post(url, { body, headers });
   return answer;
@@ -85,23 +97,40 @@ function contents(form) {
 // The API names a field by its path in the body. Here it is named by its label, marked, and brought into view.
 function byLabel(form, problem) {
   const start = form.dataset.itemOf ? `${form.dataset.itemOf}.0.` : "";
-  const cause = problem.message.replace(/\bbody(?:\.([\w.]+))?: /g, (whole, path) => {
-    const names = (input) => input.name && `${path}.`.startsWith(`${start}${input.name}.`);
+  const labelOf = (input) => input.labels[0].textContent.trim();
+  const located = problem.message.replace(/\bbody(?:\.([\w.]+))?: /g, (whole, path) => {
+    const names = (input) => input.name && input.labels && `${path}.`.startsWith(`${start}${input.name}.`);
     const input = [...form.elements].find(names);
     if (!input) return path ? whole : "";
     input.ariaInvalid = "true";
     input.closest("details")?.toggleAttribute("open", true);
-    return `${input.labels[0].textContent.trim()}: `;
+    return `${labelOf(input)}: `;
   });
-  return new Problem({ cause: cause.replace("The request is not valid: ", ""), remedy: "Correct it and try again." });
+  const withLabels = (text) =>
+    text.replace(/\b[a-z]+(?:\.[a-z]+)?_[a-z_]+\b/g, (name) => {
+      const input = [...form.elements].find((each) => each.labels && `.${each.name}`.endsWith(`.${name}`));
+      return input ? `“${labelOf(input)}”` : name;
+    });
+  return new Problem({ cause: withLabels(located), remedy: withLabels(problem.remedy) });
 }
 
 async function showInvitation(answer) {
   const { invitation, site, url, expires_at, replaces_key } = await json(answer);
   const loopback = /^(localhost|127\.[\d.]+|\[::1\])$/.test(new URL(url).hostname);
   const values = { site, url, loopback, until: expires_at.slice(0, 10), replaces: replaces_key };
-  fill(document.getElementById("invitation"), values).hidden = false;
-  const text = Object.assign(document.getElementById("invitation-text"), { value: invitation });
+  await showSecret(invitation, values);
+}
+
+async function showToken(answer) {
+  const { token, name, expires_at } = await json(answer);
+  await showSecret(token, { name, until: expires_at.slice(0, 10) });
+}
+
+async function showSecret(secret, values) {
+  await refresh();
+  const notice = fill(document.getElementById("secret"), values);
+  notice.hidden = false;
+  const text = Object.assign(notice.querySelector("textarea"), { value: secret });
   text.focus();
   text.select();
 }

@@ -1,5 +1,7 @@
 // Puts words into the page. They only ever become text, never markup.
 
+export const counted = (count, noun) => `${count.toLocaleString("en")} ${noun}${count === 1 ? "" : "s"}`;
+
 export function element(tag, properties, ...children) {
   const made = Object.assign(document.createElement(tag), properties);
   made.append(...children);
@@ -12,8 +14,11 @@ export function fill(root, values) {
   return root;
 }
 
+// Found at once, since a detour sets them aside.
+const TEMPLATES = new Map([...document.querySelectorAll("template")].map((template) => [template.id, template]));
+
 export function fromTemplate(id) {
-  return document.importNode(document.getElementById(id).content.firstElementChild, true);
+  return document.importNode(TEMPLATES.get(id).content.firstElementChild, true);
 }
 
 export function clearOutcome() {
@@ -29,12 +34,13 @@ export function showOutcome(place, tone, ...children) {
   outcome.focus();
 }
 
-export function showProblem(place, { code, message, remedy = "Reload the page, and try again." }) {
-  // The API quotes a command in backticks.
-  const advice = remedy.split("`").map((part, index) => (index % 2 ? element("code", {}, part) : part));
-  if (/^(signed_out|token_)/.test(code) && !document.getElementById("token")) {
-    const link = element("a", { href: "/", target: "_blank" }, "Sign in on a new tab");
-    advice.splice(0, advice.length, link, ", then try again here. What you entered stays.");
-  }
-  showOutcome(place, "error", element("strong", {}, message), " ", ...advice);
+// An error with no remedy is the browser's own, whose words would not help.
+export function showProblem(place, { message, remedy }) {
+  const cause = remedy ? withCode(message) : ["This page hit an unexpected error."];
+  showOutcome(place, "error", element("strong", {}, ...cause), " ", ...withCode(remedy ?? "Reload it, and try again."));
+}
+
+// The API quotes a command in backticks.
+function withCode(text) {
+  return text.split(/`(wardround [^`]*)`/).map((part, index) => (index % 2 ? element("code", {}, part) : part));
 }

@@ -14,9 +14,10 @@ from wardround.errors import ImageError
 from wardround.imaging.dicom.instances import Instance, numbers, values
 
 SAME_POSITION_MM = 0.02
+B_VALUE_IN_NAME = re.compile(r"_b(\d+)")
 
 # Where an enhanced file keeps what a classic one has in its header.
-_MACROS = {
+MACROS = {
     "ImagePositionPatient": "PlanePositionSequence",
     "ImageOrientationPatient": "PlaneOrientationSequence",
     "PixelSpacing": "PixelMeasuresSequence",
@@ -44,7 +45,7 @@ class Frame:
     index: int
 
     def numbers(self, keyword: str) -> list[float]:
-        return numbers(self.instance.frame_attributes(self.index, _MACROS.get(keyword)), keyword)
+        return numbers(self.instance.frame_attributes(self.index, MACROS.get(keyword)), keyword)
 
     def number(self, *keywords: str) -> float | None:
         """The first of these attributes that the frame has. One that an anonymiser has garbled counts as absent."""
@@ -55,7 +56,7 @@ class Frame:
         return None
 
     def words(self, keyword: str) -> list[str]:
-        attributes = self.instance.frame_attributes(self.index, _MACROS.get(keyword))
+        attributes = self.instance.frame_attributes(self.index, MACROS.get(keyword))
         return [str(word).strip().upper() for word in values(attributes, keyword)]
 
     @cached_property
@@ -90,7 +91,7 @@ class Frame:
             return standard
         if private is not None:
             return private % _GE_B_VALUE_OFFSET
-        named = re.search(r"_b(\d+)", self.instance.text("SequenceName"))
+        named = B_VALUE_IN_NAME.search(self.instance.text("SequenceName"))
         return float(named[1]) if named else None
 
     @cached_property

@@ -23,8 +23,8 @@ from wardround.errors import ImageError
 from wardround.imaging.entries import Entry, damaged, printable, reading
 from wardround.imaging.limits import MAX_HEADER_BYTES, MAX_PIXELS, MAX_VOXELS, require_size
 
-_PIXEL_TAGS = {keyword_dict[name] for name in ("PixelData", "FloatPixelData", "DoubleFloatPixelData")}
-_FIRST_PIXEL_TAG = min(_PIXEL_TAGS)
+PIXEL_TAGS = {keyword_dict[name] for name in ("PixelData", "FloatPixelData", "DoubleFloatPixelData")}
+_FIRST_PIXEL_TAG = min(PIXEL_TAGS)
 _KEYWORDS = """
     ImageType SOPClassUID Modality SeriesDescription PatientID ProtocolName SeriesInstanceUID SeriesNumber
     ImagePositionPatient ImageOrientationPatient FrameOfReferenceUID SliceThickness SpacingBetweenSlices
@@ -35,14 +35,14 @@ _KEYWORDS = """
     DetectorInformationSequence SliceVector TimeSlotVector
 """
 # What vendors keep to themselves: each attribute's tag, and the creator that must own its block.
-_PRIVATE = {
+PRIVATE = {
     "b-value": {0x0019100C: "SIEMENS MR HEADER", 0x00431039: "GEMS_PARM_01", 0x20011003: "PHILIPS IMAGING DD 001"},
     "tiles": {0x0019100A: "SIEMENS MR HEADER", 0x00651050: "IMAGE PRIVATE HEADER"},
     "slices": {0x20011018: "PHILIPS IMAGING DD 001"},
 }
-_CREATORS = {tag: tag & 0xFFFF0000 | 0x10 for tags in _PRIVATE.values() for tag in tags}
+_CREATORS = {tag: tag & 0xFFFF0000 | 0x10 for tags in PRIVATE.values() for tag in tags}
 # With group 0028, which describes the pixels. Skipping the rest keeps a long series quick and small.
-_WANTED_TAGS = [
+WANTED_TAGS = [
     *(keyword_dict[name] for name in _KEYWORDS.split()),
     *(tag for tag in DicomDictionary if tag >> 16 == 0x28),
     *_CREATORS,
@@ -148,7 +148,7 @@ class Instance:
         return bool(self.image_type & _MOSAIC_WORDS) or (is_original and (self.private_number("tiles") or 0) > 1)
 
     def private_number(self, what: str) -> float | None:
-        for tag, creator in _PRIVATE[what].items():
+        for tag, creator in PRIVATE[what].items():
             if self.header.keys() >= {tag, _CREATORS[tag]}:
                 # An anonymiser may have blanked it, or left it as bytes.
                 with suppress(ValueError, TypeError, IndexError, BytesLengthException):
@@ -229,13 +229,13 @@ def read_whole(entry: Entry) -> Dataset:
 
 def read_instance(entry: Entry, more_keywords: Sequence[str] = ()) -> Instance:
     """Its header has what the reader needs, and `more_keywords`."""
-    wanted = _WANTED_TAGS + [keyword_dict[name] for name in more_keywords]
+    wanted = WANTED_TAGS + [keyword_dict[name] for name in more_keywords]
     has_pixels = False
 
     def ends_header(tag: int, _vr: str | None, _length: int) -> bool:
         nonlocal has_pixels
         tag = int(tag)  # pydicom's own tags compare slowly.
-        has_pixels = tag in _PIXEL_TAGS
+        has_pixels = tag in PIXEL_TAGS
         if tag == _FRAMES_TAG:
             bounded.max_reads = _MAX_READS_WITH_FRAMES
         return tag >= _FIRST_PIXEL_TAG or tag in _BODY_TAGS
@@ -272,7 +272,7 @@ def read_pixel_data(instance: Instance) -> Dataset:
 
 
 def _is_past_pixels(tag: int, _vr: str | None, _length: int) -> bool:
-    return int(tag) not in _PIXEL_TAGS
+    return int(tag) not in PIXEL_TAGS
 
 
 def _is_deflated(header: FileDataset) -> bool:

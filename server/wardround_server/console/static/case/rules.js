@@ -1,0 +1,3 @@
+// The reader's own rules, as case_rules.py gives them.
+
+export const rules = JSON.parse(document.getElementById("case").dataset.rules);
