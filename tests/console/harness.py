@@ -126,6 +126,6 @@ def check_page(page):
     assert page.evaluate("document.documentElement.scrollWidth") <= 360, page.url
     page.set_viewport_size(wide)
     nameless = "all => all.filter(each => !each.labels.length && !each.ariaLabel).map(each => each.outerHTML)"
-    assert page.locator("input, select, textarea").evaluate_all(nameless) == []
+    assert page.locator("input:not([type=hidden]), select, textarea").evaluate_all(nameless) == []
     assert page.locator("img:not([alt]), svg:not([aria-hidden], [aria-label]), img[src=x], b").count() == 0
     assert page.locator("h1").count() == 1

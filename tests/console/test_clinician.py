@@ -334,7 +334,7 @@ def test_one_model_alone_has_the_clinicians_pages_and_counts_an_unfamiliar_image
     with service.running(), Running(service) as client, listening(client.app, state) as url:
         page = visit(url, client.token("admin"))
         expect(page.get_by_role("navigation").get_by_role("link")).to_have_text(
-            ["Studies", "Classify", "Model card", "Unfamiliar inputs"]
+            ["Studies", "Tokens", "Audit log", "Classify", "Model card", "Unfamiliar inputs"]
         )
         assert client.get(f"{PAGES}/rounds").status_code == client.get(f"{STUDY}/models/1/card").status_code == 404
         drop(page, page.locator(".drop"), tmp_path / "stripes.png")
@@ -345,9 +345,10 @@ def test_one_model_alone_has_the_clinicians_pages_and_counts_an_unfamiliar_image
         check_page(page)
 
         follow(page, link(page, "Unfamiliar inputs"))
-        expect(page.get_by_role("heading", level=2)).to_have_text("1 of 1 input unfamiliar in 30 days")
+        expect(page.get_by_role("heading", level=2)).to_have_text(["1 of 1 input unfamiliar in 30 days"])
         check_page(page)
         follow(page, link(page, "Model card"))
+        expect(page.get_by_role("heading", level=1)).to_contain_text("Model card")
         check_page(page)
         card = tmp_path / "card.html"
         card.write_bytes(download(page, link(page, "Download model card")).read_bytes())

@@ -75,7 +75,7 @@ def invite(page, hub, monkeypatch):
     check_page(page)
     type_in(page, "Site name", "st-marys")
     page.keyboard.press("Enter")
-    expect(shown := page.get_by_label("Invitation for st-marys")).to_be_focused()
+    expect(shown := page.get_by_label("Invitation for st-marys", exact=True)).to_be_focused()
     secret = Invitation.from_text(shown.input_value()).secret
     enrolment = {"secret": secret, "public_key_pem": NodeKey().public_pem, "versions": Versions().model_dump()}
     monkeypatch.setattr(hub.link, "online_nodes", hub.service.enrolled_nodes)

@@ -170,7 +170,7 @@ def test_pictures_and_what_cannot_be_stripped(hub, visit, tmp_path):
     for source in write_pictures(tmp_path):
         assert names_anyone(source)
         check(page, IMAGES, source)
-        source.write_bytes(source.read_bytes()[: 500 if source.suffix == ".dcm" else 420])
+        source.write_bytes(source.read_bytes()[: source.stat().st_size // 3])
         if source.suffix != ".bmp":
             assert "Nothing was sent" in stripped(page, source), source.name
     Image.fromarray(picture()).save(tmp_path / "big.tif", big_tiff=True)

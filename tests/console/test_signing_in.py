@@ -145,5 +145,5 @@ def test_no_remedy_of_the_coordinator_sends_a_page_to_a_terminal():
     """Every text in its source, as the remedy of a code that the console has no words for."""
     for source in Path(wardround_server.__file__).parent.glob("*/*.py"):
         for node in ast.walk(ast.parse(source.read_text())):
-            if isinstance(node, ast.Constant) and re.search(r"`wardround [^`]*`.*\.$", str(node.value)):
+            if isinstance(node, ast.Constant) and re.fullmatch(r"[A-Z].*`wardround [^`]*`.*\.", str(node.value)):
                 check_words(with_commands(remedy_in_console("new", node.value)))

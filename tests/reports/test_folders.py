@@ -60,8 +60,9 @@ def test_an_export_of_one_series_stays_one_case():
 def test_volumes_zips_and_series_in_subfolders_are_a_case_each():
     write_series(FOLDER / "p10" / "t2", series(1, PatientID="10"))
     write_series(FOLDER / "p2", series(2, PatientID="2"))
-    write_nifti(FOLDER / "p2" / "other.nii.gz", *phantom(seed=3))
     write_zip(FOLDER / "p3.zip", FOLDER / "p2")
+    write_nifti(FOLDER / "p2" / "other.nii.gz", *phantom(seed=3))
+    write_zip(FOLDER / "p4.zip", FOLDER / "p2")
     write_picture(FOLDER / "photo.png", "red", 0)
     (FOLDER / "loop").symlink_to(".")
     for name in "README.txt", ".DS_Store", "torn.nii.gz":
@@ -70,6 +71,7 @@ def test_volumes_zips_and_series_in_subfolders_are_a_case_each():
         ("in/p2", 2),
         ("in/p2/other.nii.gz", 3),
         ("in/p3.zip", 2),
+        ("in/p4.zip", "several_images"),
         ("in/p10/t2", 1),
         ("in/photo.png", "wrong_kind"),
         ("in/torn.nii.gz", "not_an_image"),

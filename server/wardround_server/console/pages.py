@@ -110,12 +110,16 @@ def failure_in_console(request: Request, problem: Problem) -> Response | None:
     path = request.scope["path"]
     is_page = request.method == "GET" and (path == "/" or path.startswith("/console/"))
     is_page = is_page or "text/html" in request.headers.get("accept", "")
-    if not is_page and CONSOLE_HEADER not in request.headers:
+    is_script = CONSOLE_HEADER in request.headers
+    if not is_page and not is_script:
         return None
     cause = cause_in_console(problem.code, problem.cause)
     remedy = remedy_in_console(problem.code, problem.remedy, bool(problem.choices))
     reworded = problem.model_copy(update={"cause": cause, "remedy": remedy, "detail": f"{cause} {remedy}"})
-    return _failure_page(request, reworded) if is_page else ProblemResponse(reworded)
+    # The page to sign in takes the cookie away, and would then not know why once it is really shown.
+    if not is_page or (is_script and problem.status == HTTPStatus.UNAUTHORIZED):
+        return ProblemResponse(reworded)
+    return _failure_page(request, reworded)
 
 
 def _failure_page(request: Request, problem: Problem) -> Response:
