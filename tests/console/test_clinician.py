@@ -5,6 +5,7 @@ import hashlib
 import json
 import re
 
+import nrrd
 import numpy as np
 import pydicom
 import pytest
@@ -281,9 +282,13 @@ def test_a_picked_series_is_sent_with_no_identity_and_its_report_joins_its_exami
         series = {"SeriesNumber": number, "SeriesInstanceUID": f"1.2.826.0.1.3680043.8.498.4.{number}"}
         examination(tmp_path / "exam" / str(number), "P-4711", radius, SeriesDescription="t1 vibe", **identity | series)
     write_nifti(tmp_path / "phases.nii.gz", np.stack([ball(2, 1), ball(5, 1)], axis=-1), np.eye(4))
+    mask, drawn = tmp_path / "drawn.seg.nrrd", (ball(5, 0) > 200).astype(np.uint8)
+    drawn[0, 0, 0] = 2
+    segments = {"Segment0_Name": "Tumour", "Segment1_Name": "Marker", "Segment1_Layer": 0, "Segment1_LabelValue": 2}
+    nrrd.write(str(mask), drawn, {"space": "right-anterior-superior", "space directions": np.eye(3)} | segments)
     page = visit(hub.url, hub.token("clinician", study="lesions"))
     zone = zones_of(page)
-    for name, path in {"t1": tmp_path / "exam", "t2": tmp_path / "phases.nii.gz", "Mask": lesions / "mask.nii"}.items():
+    for name, path in {"t1": tmp_path / "exam", "t2": tmp_path / "phases.nii.gz", "Mask": mask}.items():
         drop(page, zone[name], path)
     press(page, button(page, "Classify"))
     expect(page.get_by_role("alert")).to_contain_text("t1: there are 2 scans. Pick one under Series.")
@@ -292,8 +297,12 @@ def test_a_picked_series_is_sent_with_no_identity_and_its_report_joins_its_exami
     expect(page.get_by_role("alert")).to_contain_text("phases.nii.gz is 4D")
     check_page(page)
     press(page, zone["t2"].get_by_label("Volume or phase"), "End")
+    press(page, button(page, "Classify"))
+    expect(page.get_by_role("alert")).to_contain_text("drawn.seg.nrrd has 2 segments. Pick one above")
+    press(page, page.get_by_label("Segment"), "ArrowDown")
     classify(page)
-    expect(page.locator("#notes")).to_have_text("phases.nii.gz: Took volume 2 of 2.")
+    notes = ["phases.nii.gz: Took volume 2 of 2.", 'drawn.seg.nrrd: Took the segment(s) 1 "Tumour".']
+    expect(page.locator("#notes li")).to_have_text(notes)
 
     press(page, link(page, "Model card"))
     expect(page.get_by_role("heading", level=1)).to_contain_text("Model card: version 1")
@@ -308,7 +317,7 @@ def test_a_picked_series_is_sent_with_no_identity_and_its_report_joins_its_exami
     saved = download(page, button(page, "DICOM report"))
     assert re.fullmatch(r"P-4711-2024-01-31-\w{8}-lesions-v1.sr.dcm", saved.name)
     assert b"DICM" in received
-    for secret in b"ller^J", b"P-4711", b"19610203", b"ACC-77", b"St Mary", b"3680043", b"20240131", b"vibe", b"phases":
+    for secret in b"ller^J", b"P-4711", b"19610203", b"ACC-77", b"St Mary", b"3680043", b"20240131", b"vibe", b"Tumour":
         assert secret not in received
 
     assert complaints(saved) == []

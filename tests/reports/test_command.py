@@ -1,6 +1,7 @@
 """`wardround predict` on many cases: its CSV, its files, and what it does when it is stopped."""
 
 import csv
+import hashlib
 import itertools
 import json
 import os
@@ -113,6 +114,8 @@ def test_reports_are_made_here_from_headers_that_are_not_uploaded(network, pictu
     plain, heated = np.split(np.asarray(Image.open(scan["files"][0]), float)[22:-44], 2)
     assert heated[..., 2].max() > plain[..., 2].max() + 50
     assert (photo["label"], photo["error"]["code"], len(photo["files"])) == ("green", "not_dicom", 2)
+    named = DiagnosticReport.model_validate_json(Path(photo["files"][1]).read_bytes()).contained[-1].content
+    assert (named.title, named.hash) == ("1.png", hashlib.sha1(Path(pictures[1]).read_bytes()).digest())
     assert json.loads(wardround("predict", "case.dcm", *saving).out)[0]["files"][2] == "out/case.dcm-2.sr.dcm"
 
 

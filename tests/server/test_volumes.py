@@ -69,6 +69,18 @@ def test_parts_of_one_field_make_a_series(lesions):
     assert lesions.client.post(PREDICTIONS, files=files).json() == lesions.expected
 
 
+def test_one_volume_of_a_4d_scan_is_picked_and_a_second_scan_is_refused(lesions, tmp_path):
+    phases = write_nifti(tmp_path / "phases.nii", np.stack([voxels(5, 7), voxels(3, 51)], axis=-1))
+    files = [("t1", path.read_bytes()) for path in lesions.t1.iterdir()]
+    files += [("mask", lesions.mask.read_bytes()), ("t2", phases.read_bytes())]
+    assert problem(lesions.client.post(PREDICTIONS, files=files), 422)["choices"] == {"phase": ["1", "2"]}
+    picked = lesions.client.post(f"{PREDICTIONS}?pick=t2.phase=2", files=files).json()
+    assert picked["classes"] == lesions.expected["classes"]
+    assert problem(lesions.client.post(f"{PREDICTIONS}?pick=phase", files=files), 422)["code"] == "rule_invalid"
+    both = [*files, ("t1", lesions.t2.read_bytes())]
+    assert problem(lesions.client.post(PREDICTIONS, files=both), 422)["code"] == "several_images"
+
+
 def test_a_missing_input_is_named(lesions):
     refusal = problem(lesions.client.post(PREDICTIONS, files={"t2": lesions.t2.read_bytes()}), 422)
     assert "needs t1, mask" in refusal["cause"] and "-F t1=@FILE -F t2=@FILE -F mask=@FILE" in refusal["remedy"]

@@ -4,6 +4,7 @@
 here into a new file. Whatever is not listed stays behind.
 """
 
+from collections.abc import Mapping
 from typing import Any
 
 from nibabel.nifti1 import Nifti1Header
@@ -78,7 +79,7 @@ def _dicom() -> dict[str, Any]:
 
 def _nifti(header: type[Nifti1Header]) -> list[tuple[int, int]]:
     """The start and the end of each field that is a number, and of the signature."""
-    fields = header.template_dtype.fields or {}
+    fields: Mapping[str, Any] = header.template_dtype.fields or {}
     return [
         (start, start + dtype.itemsize)
         for name, (dtype, start, *_) in fields.items()
