@@ -15,7 +15,7 @@ from wardround.prediction.batch import Batch
 from wardround.prediction.result import Result
 from wardround.prediction.table import ResultTable
 from wardround.protocol.results import Prediction
-from wardround.reports.wording import UNFAMILIAR, percent
+from wardround.reports.wording import UNFAMILIAR, flag_in_words, percent
 from wardround_cli.terminal import note, print_json, say
 
 GRACE_S = 5.0
@@ -73,6 +73,8 @@ def _print_answer(result: Result) -> None:
         likeliest = ", ".join(f"{score.label} {percent(score.probability)}" for score in shown)
         say(f"{result.path}: {prediction.label} ({likeliest}; {model})")
         say(f"  Label set: {_label_set(prediction)}")
+    for flag in prediction.flags:
+        say(f"  {flag_in_words(flag)}")
     stored = [result.stored_uid] if result.stored_uid else []
     details = {"Warning": prediction.warnings, "Note": prediction.notes, "Saved": result.files, "Stored": stored}
     for heading, lines in details.items():

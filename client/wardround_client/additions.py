@@ -49,6 +49,9 @@ def _parent(site: SiteState, study: str, name: str, folder: Path) -> Offered:
         cause = f"This site has no approved domain {name} in {study}."
         remedy = "`wardround site status` lists them. Until a domain is approved, put the cases into its own folder."
         raise InputError("domain_not_offered", cause, remedy)
+    if parent.terms.policy.validates:
+        cause = f"{parent.name} only validates, and an addition teaches."
+        raise InputError("policy_refused", cause, "Offer the folder as a domain of its own, with --validate-only.")
     if folder == parent.folder:
         cause = f"{folder} is the folder of {parent.name} itself, whose approved cases must stay as they are."
         raise InputError("folder_unusable", cause, "Put the further cases into a folder of their own, and add that.")

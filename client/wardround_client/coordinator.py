@@ -109,12 +109,13 @@ def offer(
     _tell_withdrawals(site, report)
     earlier = site.offered(study, name)
     terms = earlier.terms if earlier and earlier.terms and earlier.terms.cases_sha256 == domain.digest else None
+    policy = site.policy_for(earlier).changed(validates=domain.validates)
     offered = Offered(
         study=study,
         name=name,
         folder=folder.resolve(),
         pixels=domain.cache.directory.name,
-        policy=earlier.policy if earlier else None,
+        policy=policy if (earlier and earlier.policy) or domain.validates else None,
         terms=terms,
         addition=addition or (earlier.addition if earlier else None),
     )

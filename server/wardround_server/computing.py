@@ -6,8 +6,21 @@ at the same moment wait for one import instead of entering it from different end
 
 from wardround.model.predictor import Predictor
 from wardround.model.vit.backbone import files_in, pin_backbone, pinned_folder
+from wardround_server.rounds.evaluation import evaluate
 from wardround_server.rounds.rebuild import rebuild
 from wardround_server.rounds.run import run_round
 from wardround_server.rounds.stored import read_contributions
+from wardround_server.rounds.thresholds import fit_again, with_thresholds
 
-__all__ = ["Predictor", "files_in", "pin_backbone", "pinned_folder", "read_contributions", "rebuild", "run_round"]
+__all__ = [
+    "Predictor",
+    "evaluate",
+    "files_in",
+    "fit_again",
+    "pin_backbone",
+    "pinned_folder",
+    "read_contributions",
+    "rebuild",
+    "run_round",
+    "with_thresholds",
+]

@@ -360,7 +360,7 @@ def test_one_model_alone_has_the_clinicians_pages_and_counts_an_unfamiliar_image
         expect(page.get_by_role("heading", level=1)).to_contain_text("Model card")
         check_page(page)
         card = tmp_path / "card.html"
-        card.write_bytes(download(page, link(page, "Download model card")).read_bytes())
+        card.write_bytes(download(page, link(page, "Download the report")).read_bytes())
 
     page.goto(card.as_uri())
     sections = ["Limits", "Results", "Labels", "Sites", "Privacy", "Preprocessing", "Model"]

@@ -1,4 +1,4 @@
-"""The figures of a version, what is withheld of them, and the model card."""
+"""The figures of a version, the rule for thin counts, and the model card."""
 
 import subprocess
 import sys
@@ -6,15 +6,14 @@ import sys
 import numpy as np
 import pytest
 from bs4 import BeautifulSoup
-from hypothesis import given
-from hypothesis import strategies as st
 from scipy.stats import binomtest
 
 from tests.console.harness import MARKUP, PAGES
 from tests.server.harness import STUDY, bearer
 from wardround.protocol.results import Manifest
 from wardround.protocol.study import Study
-from wardround_server.console.figures import MIN_CASES, Results, Share, withheld_cells, withheld_classes
+from wardround_server.console.card import contents_of
+from wardround_server.console.figures import Results, Share
 from wardround_server.console.pages import templates
 from wardround_server.rounds.stored import CONTRIBUTIONS_FILE, read_contributions, write_contributions
 
@@ -28,14 +27,14 @@ def with_results(hub, *changes):
     """Version 2, as if its domains had reported this."""
     manifest = {name: value for name, value in hub.version(2).items() if name in Manifest.model_fields}
     domains = [
-        domain | {"unfamiliar": [0, 0, 0]} | change for domain, change in zip(manifest["domains"], changes, strict=True)
+        domain | {"unfamiliar": [0, 0, 0], "test_patients": None} | change
+        for domain, change in zip(manifest["domains"], changes, strict=True)
     ]
     return Manifest.model_validate(manifest | {"domains": domains})
 
 
 def card(manifest):
-    contents = {"model": manifest, "results": Results(manifest), "traces": [], "min_patients": 3}
-    return templates.get_template("card_sections.html").render(contents)
+    return templates.get_template("card_sections.html").render(contents_of(manifest))
 
 
 @pytest.mark.parametrize(("right", "cases"), [(0, 5), (7, 9), (40, 40), (650, 927)])
@@ -43,23 +42,9 @@ def test_the_interval_is_wilsons(right, cases):
     assert Share(right, cases).interval == pytest.approx(binomtest(right, cases).proportion_ci(method="wilson"))
 
 
-@given(st.lists(st.integers(0, 12), min_size=2, max_size=8).map(np.array))
-def test_the_total_never_gives_a_thin_class_away(cases):
-    withheld = withheld_classes(cases)
-    is_thin = (cases > 0) & (cases < MIN_CASES)
-    assert withheld[is_thin].all() and withheld.any() == is_thin.any()
-    if withheld.any() and cases[~withheld].any():
-        assert withheld.sum() >= 2 and cases[withheld].sum() >= MIN_CASES
-
-
-def test_a_lone_thin_mistake_takes_another_with_it():
-    confusion = np.array([[20, 1, 9, 6], [0, 20, 0, 7], [2, 3, 20, 0], [0, 4, 0, 20]])
-    assert np.argwhere(withheld_cells(confusion)).tolist() == [[0, 1], [0, 3], [2, 0], [2, 1], [3, 0], [3, 1]]
-
-
-def test_the_card_pools_the_sites_and_sets_each_against_itself_alone(hub):
-    north = {"confusion": [[8, 2, 0], [3, 7, 0], [0, 0, 0]], "right_alone": 17}
-    south = {"confusion": [[7, 3, 0], [0, 10, 0], [5, 0, 15]], "right_alone": 20}
+def test_the_card_pools_the_sites(hub):
+    north = {"confusion": [[8, 2, 0], [3, 7, 0], [0, 0, 0]]}
+    south = {"confusion": [[7, 3, 0], [0, 10, 0], [5, 0, 15]]}
     html = card(with_results(hub, north, south))
     assert table(html, "Recall per class")[1:] == [
         ["red", "75.0% 15 of 20", "53.1% to 88.8%"],
@@ -67,30 +52,24 @@ def test_the_card_pools_the_sites_and_sets_each_against_itself_alone(hub):
         [MARKUP, "75.0% 15 of 20", "53.1% to 88.8%"],
         ["All classes", "78.3% 47 of 60", "66.4% to 86.9%"],
     ]
-    hidden = "\N{MULTIPLICATION SIGN}withheld"
     assert [row[1:] for row in table(html, "Confusion matrix")[1:]] == [
         ["15", "5", "0", "0"],
-        [hidden, "17", hidden, "0"],
+        ["3", "17", "0", "0"],
         ["5", "0", "15", "0"],
     ]
-    assert table(html, "Gain over a site alone")[1:] == [
-        ["north/main", "85.0% 17 of 20", "75.0% 15 of 20", "\N{MINUS SIGN}10.0"],
-        ["south/main", "50.0% 20 of 40", "80.0% 32 of 40", "+30.0"],
-    ]
 
 
-def test_a_thin_site_is_in_no_figure_and_a_thin_class_hides_the_balanced_accuracy(hub):
-    north = {"confusion": [[3, 0, 0], [0, 0, 0], [0, 0, 0]], "right_alone": 3}
-    south = {"confusion": [[30, 0, 0], [0, 9, 0], [1, 0, 1]], "right_alone": 20}
+def test_a_thin_site_or_class_has_no_figure_of_its_own_and_counts_in_the_total(hub):
+    north = {"confusion": [[3, 0, 0], [0, 0, 0], [0, 0, 0]]}
+    south = {"confusion": [[30, 0, 0], [0, 9, 0], [1, 0, 1]]}
     results = Results(with_results(hub, north, south))
-    assert results.domains == {"north/main": "withheld", "south/main": Share(40, 41)}
-    assert results.accuracy == Share(40, 41) and list(results.gains) == ["south/main"]
-    assert results.recalls == {"red": Share(30, 30), "green": "withheld", MARKUP: "withheld"}
-    assert results.balanced_accuracy == "withheld" and results.confusion["green"] == [None] * 4
+    assert results.domains == {"north/main": "too few cases", "south/main": Share(40, 41)}
+    assert results.accuracy == Share(43, 44)
+    assert results.recalls == {"red": Share(33, 33), "green": Share(9, 9), MARKUP: "too few cases"}
 
 
 def test_a_card_with_no_results_says_why(hub):
-    silent = {"confusion": None, "right_alone": None}
+    silent = {"confusion": None}
     html = card(with_results(hub, silent | {"epsilon": 2.5}, silent | {"absent": "site_offline"}))
     assert [row[3:] for row in table(html, "Sites")[1:]] == [
         ["private", "private, epsilon 2.5"],
@@ -104,12 +83,11 @@ def words(html):
 
 
 def test_an_unfamiliar_case_counts_as_wrong_and_has_its_column(hub):
-    north = {"confusion": [[10, 0, 0], [0, 10, 0], [0, 0, 0]], "unfamiliar": [10, 0, 0], "right_alone": 24}
+    north = {"confusion": [[10, 0, 0], [0, 10, 0], [0, 0, 0]], "unfamiliar": [10, 0, 0]}
     manifest = with_results(hub, north, {"confusion": None, "unfamiliar": None})
     results, html = Results(manifest), card(manifest)
     assert results.accuracy == results.domains["north/main"] == Share(20, 30)
     assert (results.recalls["red"], results.balanced_accuracy) == (Share(10, 20), 0.75)
-    assert results.gains == {"north/main": (Share(24, 30), Share(20, 30))}
     assert [row[-1] for row in table(html, "Confusion matrix")] == ["Unfamiliar: no label", "10", "0"]
     older = with_results(hub, north | {"unfamiliar": None}, {"confusion": None, "unfamiliar": None})
     assert "Unfamiliar" not in card(older), "a version that did not count them claims none"
@@ -137,11 +115,11 @@ def test_the_card_says_what_protects_each_domain_and_what_became_of_the_training
     assert f"has not learnt {MARKUP}" in words(hub.get(f"{STUDY}/models/1/card").text)
 
 
-def test_a_card_of_the_second_method_has_its_recipe_and_no_gain(hub):
-    manifest = with_results(hub, {"right_alone": None}, {"right_alone": None})
+def test_a_card_of_the_second_method_has_its_recipe(hub):
+    manifest = with_results(hub, {}, {})
     settings = Study(name="colours", kind="image", method="drdn", drdn={"exemplars": 77})
     html = card(manifest.model_copy(update={"study": manifest.study.model_copy(update={"settings": settings})}))
-    assert "exemplars 77" in html and "whole network" in html and "Gain over" not in html
+    assert "exemplars 77" in html and "whole network" in html
 
 
 def test_long_histories_come_in_pages_the_newest_first(hub, monkeypatch):
@@ -154,7 +132,7 @@ def test_long_histories_come_in_pages_the_newest_first(hub, monkeypatch):
 
 def test_the_grid_has_every_site_at_every_version(hub):
     grid = table(hub.get(f"{PAGES}/versions").text, "Accuracy of every site at every version")
-    assert [row[0] for row in grid[1:]] == ["north/main", "south/main", "All sites shown"]
+    assert [row[0] for row in grid[1:]] == ["north/main", "south/main", "All sites"]
     assert "not in this version" in grid[2][1]
     for version in 1, 2:
         for row, domain in enumerate(hub.version(version)["domains"], 1):

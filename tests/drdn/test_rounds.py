@@ -84,7 +84,6 @@ def test_the_served_files_hold_no_decoder_and_predict_what_the_sites_scored(data
         prediction = predictor.predict({"path": data / "a" / f"a-{names[true]}-{50 + index}.png"})
         confusion[true, names.index(prediction.label)] += 1
     assert np.array_equal(confusion, predictor.manifest.domains[0].answers)
-    assert predictor.manifest.domains[0].right_alone is None
     assert predictor.predict({"path": data / "a" / "a-red-0.png"}).warnings == ()
     assert predictor.predict({"path": data / "b" / "b-blue-0.png"}).unfamiliar
 

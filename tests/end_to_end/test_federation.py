@@ -49,7 +49,7 @@ MAY_LEAVE_A_SITE = {
     "curve": {"patients", "sums", "deviation"},
     "factors": {"mask", "u_columns", "v_rows"},
     "comparison": {"patients", "better", "worse", "taken_for_new", "harmed", "gain", "squared_gain"},
-    "scores": {"answers", "blurred", "deviation", "right_alone", "answers_left"},
+    "scores": {"answers", "blurred", "deviation", "patients", "answers_left"},
 }
 
 

@@ -14,7 +14,7 @@ STUDY = 'name = "heart"\nkind = "volume"\nmodality = "MR"\n'
 
 @given(arrays(np.int64, array_shapes(min_dims=0, min_side=0)))
 def test_an_array_survives_the_wire_in_any_layout(array):
-    back = wire.decode(wire.encode(Scores(answers=array.T, right_alone=0)), REPLY).answers
+    back = wire.decode(wire.encode(Scores(answers=array.T)), REPLY).answers
     np.testing.assert_array_equal(back, array.T, strict=True)
 
 
@@ -26,7 +26,7 @@ def stored(text, **arrays):
     "content",
     [
         b"",
-        wire.encode(Scores(answers=np.ones(3), right_alone=0))[:-1],
+        wire.encode(Scores(answers=np.ones(3)))[:-1],
         stored('{"step": "scores", "answers": "x"}', x=np.array([np.nan])),
         stored('{"step": "scores", "answers": "x"}', x=np.ones(1), pixels=np.ones(9)),
         stored('{"step": "failure", "code": "site_error", "detail": "scan.png"}'),

@@ -45,6 +45,7 @@ def scores(client, version):
             "right": sum(row[label] for label, row in enumerate(result["confusion"])),
             "cases": sum(map(sum, result["confusion"])) + sum(result["unfamiliar"]),
             "deviation": 0,
+            "patients": result["test_patients"],
         }
         for result in client.version(version)["domains"]
     }

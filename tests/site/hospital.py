@@ -94,7 +94,7 @@ def scripted(task, on_progress, policy):
         "project": Projection(basis=means, means=means, deviations=np.ones(2), scatter=means, scatter_patients=1),
         "compare": Comparison(patients=20, better=0, worse=0, taken_for_new=0),
         "train": Factors(mask=means, u_columns=means, v_rows=means),
-        "score": Scores(answers=np.eye(2, 3), right_alone=1),
+        "score": Scores(answers=np.eye(2, 3), patients=2),
     }[task.request.step]
 
 

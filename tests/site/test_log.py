@@ -53,7 +53,7 @@ def test_an_answer_is_described_field_by_field(approved):
     assert "spots 3 site summary policy=standard patients[2] cases[2] means[2x4] deviations[2] axes[0x4]" in said
     assert "projection basis[2x4] means[2x4] deviations[2] scatter[2x4] scatter_patients=1" in said
     assert "comparison patients=20 better=0 worse=0 taken_for_new=0 harmed=False" in said
-    assert "scores answers[2x3] blurred=False deviation=0 right_alone=1 answers_left=996" in said
+    assert "scores answers[2x3] blurred=False deviation=0 patients=2 answers_left=996" in said
     assert approved.json("log", "--study", "other") == []
 
 

@@ -6,7 +6,9 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
+from wardround_cli.coordinator import evidence
 from wardround_cli.coordinator.connection import StudyName, connected
+from wardround_cli.coordinator.evidence import Version
 from wardround_cli.coordinator.round import Purge, Watch, follow, offer_purge
 from wardround_cli.terminal import AsJson, Columns, print_json, print_rows, print_table, say
 
@@ -15,8 +17,7 @@ if TYPE_CHECKING:
     from wardround.protocol.views import Score, Tombstone, VersionView
     from wardround.rest.client import Client
 
-app = typer.Typer(help="See, publish, download, rebuild and purge model versions.", no_args_is_help=True)
-Version = Annotated[int | None, typer.Argument(min=1, show_default="the published one")]
+app = typer.Typer(help="See, evaluate, publish, download, rebuild and purge model versions.", no_args_is_help=True)
 
 
 @app.command("list")
@@ -44,8 +45,9 @@ def show(
     from wardround.protocol.views import Score
 
     found = client.version(study, version)
+    evaluation = client.evaluation(study, found.version)
     if as_json:
-        print_json(found)
+        print_json(found.model_dump(mode="json") | {"evaluation": evaluation})
         return
     say(f"Version {found.version} of {study}: {_state(found)}. {found.verdict.reason}")
     say(f"Labels: {', '.join(label.name for label in found.study.labels)}")
@@ -60,8 +62,16 @@ def show(
         "Unfamiliar": _unfamiliar,
     }
     print_rows(found.domains, columns, False, "It holds no domain.")
+    if found.accuracy:
+        say(f"To cite: an accuracy of {evidence.in_words(found.accuracy)} on {found.accuracy.cases:,} test cases.")
+    evidence.print_thresholds(found)
+    evidence.print_evaluation(evaluation)
     if found.traces:
         say(f"{_traces(found)} `wardround model rebuild {study}` makes a version without them.")
+
+
+for command in evidence.flag, evidence.label_sets, evidence.evaluate, evidence.report:
+    app.command()(command)
 
 
 @app.command()

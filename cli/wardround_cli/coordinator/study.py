@@ -18,7 +18,7 @@ if TYPE_CHECKING:
     from wardround.rest.client import Client
 
 app = typer.Typer(help="Create studies, see their labels and domains, and take sites out.", no_args_is_help=True)
-_STATES = {"in_model": "in the model"}
+_STATES = {"in_model": "in the model", "validates": "only validates"}
 _OBSTACLES = {"domain_changed": "its folder has changed", "not_approved": "must be renewed"}
 
 

@@ -60,6 +60,14 @@ def add(
     folder: Annotated[Path, typer.Argument(metavar="DIR", help="A labelled folder.")],
     study: Annotated[str, typer.Option(help="The study's name.")],
     name: Annotated[str | None, typer.Option(show_default="the folder's", help="The domain's name.")] = None,
+    validate_only: Annotated[
+        bool | None,
+        typer.Option(
+            "--validate-only/--teach",
+            show_default="as last offered, and else teach",
+            help="Teach nothing: all cases test the study's versions, as external validation.",
+        ),
+    ] = None,
     to: Annotated[
         str | None,
         typer.Option(metavar="DOMAIN", help="Add its new patients, such as corrected cases, to this domain."),
@@ -73,15 +81,19 @@ def add(
     site = _join_first(state, invitation)
     pinned = coordinator.fetch_study(site, study)
     study = pinned.settings.name
+    if to is not None and validate_only:
+        raise typer.BadParameter("An addition teaches, so leave --to out.", param_hint="--validate-only")
     if to is not None:
         _add_to(site, pinned, to, folder, name)
         return
     name = coordinator.domain_name(site, study, folder, name)
     policy = site.policy_for(site.offered(study, name))
+    if validate_only is not None:
+        policy = policy.changed(validates=validate_only)
     domain = read_domain(site, name, folder, pinned.settings, pinned.labels, policy)
     _print_classes(domain, pinned)
     offered = coordinator.offer(site, study, name, folder, domain, say)
-    say(f"Offered {site.membership().site}/{name} to the study {study}.")
+    say(f"Offered {site.membership().site}/{name} to the study {study}{', only to validate' * policy.validates}.")
     if offered.terms:
         say("Its cases are unchanged, so its approval stands.")
     else:
@@ -230,7 +242,8 @@ def _domain_status(site: "SiteState", offered: "Offered") -> dict[str, Any]:
         "approved": terms is not None,
         "approved_by": approval and approval.by,
         "approved_at": approval and approval.at.isoformat(timespec="seconds"),
-        "training_cases": terms and sum(terms.classes.values()),
+        "training_cases": terms and (0 if terms.policy.validates else sum(terms.classes.values())),
+        "validates": site.policy_for(offered).validates,
         "policy": terms and terms.policy.level,
         "epsilon": terms and terms.policy.epsilon,
         "answers_given": spent,

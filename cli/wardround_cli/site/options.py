@@ -63,7 +63,9 @@ def read_domain(
     history = history_of(site, site.offered(study.name, name))
     with Bars("Data") as bars:
         report = partial(bars.advance_domain, name, "reading")
-        domain = open_domain(folder.resolve(), study, labels, site.cache, report, policy.exact_minimum, history)
+        domain = open_domain(
+            folder.resolve(), study, labels, site.cache, report, policy.exact_minimum, history, policy.validates
+        )
     say_what_is_used(name, domain)
     return domain
 

@@ -23,11 +23,13 @@ if TYPE_CHECKING:
     from wardround.learning.exposure import NoisySum
 
 R = TypeVar("R", bound=Frozen)
+# Takes its allowance, and its noise's key.
+Release = Callable[[float, bytes], "NoisySum"]
 
 NOISE_KEY_FILE = "noise.key"
 _KEY_BYTES = 32
-# No release takes more than this of what is left, so a domain never runs dry. Its answers only grow less certain.
-_SHARE_OF_WHAT_IS_LEFT = 0.25
+# A release takes only a share of what is left, so a domain never runs dry. Its answers only grow less certain.
+USUAL_SHARE = 0.25
 _LEAST_ALLOWANCE = 1e-12
 
 
@@ -75,19 +77,23 @@ class Account:
         with open_ledger(self._ledger, writing=True) as ledger:
             return wire.decode(ledger.keep_statistics(self._name, kind.__name__, made), TypeAdapter(kind))
 
+    def spent(self, patients: str) -> float:
+        with open_ledger(self._ledger) as ledger:
+            return ledger.exposure(self._name, patients)
+
     def spend(
-        self, patients: str, limit: float, statistic: bytes, release: Callable[[float, bytes], "NoisySum"]
+        self, patients: str, limit: float, statistic: bytes, release: Release, share: float = USUAL_SHARE
     ) -> "NoisySum":
         """Makes the `release` of a `statistic` about some `patients`, whose exposures may add up to `limit`.
 
-        `release` takes its allowance and its noise's key. The same statistic gets the same again, and costs nothing.
+        Its allowance is this `share` of what they have left. The same statistic gets the same again, and costs nothing.
         """
         noise_key = self.noise_key(hashlib.sha256(patients.encode() + statistic).hexdigest().encode())
         # After the site's key is lost the same statistic has other noise, and so is paid for again.
         question = hashlib.sha256(noise_key).hexdigest()
         with open_ledger(self._ledger, writing=True) as ledger:
             left = limit - ledger.exposure(self._name, patients)
-            allowance = ledger.allowance(self._name, question) or max(_SHARE_OF_WHAT_IS_LEFT * left, _LEAST_ALLOWANCE)
+            allowance = ledger.allowance(self._name, question) or max(share * left, _LEAST_ALLOWANCE)
             released = release(allowance, noise_key)
             ledger.expose(self._name, patients, question, allowance, released.exposure)
         return released

@@ -13,8 +13,10 @@ from wardround.protocol.format_1 import Means
 from wardround.protocol.replies import (
     Comparison,
     Curve,
+    Evaluation,
     Factors,
     Failure,
+    Histograms,
     Progress,
     Projection,
     Reply,
@@ -112,7 +114,7 @@ class Guard:
         free_answers = ledger.answered(overlapping) - ledger.spent(overlapping)
         is_free = isinstance(answer, Comparison) and answer.harmed and free_answers < terms.policy.budget
         ledger.charge(terms.digest, question, cost=0 if is_free else 1)
-        if not isinstance(answer, Scores):
+        if not isinstance(answer, Scores | Evaluation):
             return answer
         ledger.finish_round(*_address(task), task.round)
         left = terms.policy.budget - ledger.spent(overlapping)
@@ -185,6 +187,10 @@ def _lacks_noise(answer: Answer) -> bool:
             return bool(answer.patients and not answer.deviation)
         case Comparison():
             return bool(answer.gain or answer.squared_gain)
+        case Histograms():
+            return not all(each.is_smoothed for each in answer.classes.values())
+        case Evaluation():
+            return not all(each.is_smoothed for tally in answer.tallies for each in tally.histograms)
     return isinstance(answer, Factors)
 
 

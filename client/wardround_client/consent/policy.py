@@ -25,6 +25,11 @@ class Policy(Frozen):
     budget: int = Field(default=1000, ge=1, description="Questions that a domain may answer, in all its life")
     refreshes: bool = Field(default=True, description="Whether a domain answers in later rounds too")
     epsilon: float | None = Field(default=None, ge=0.1, le=50, description="Differential privacy for each patient")
+    validates: bool = Field(
+        default=False,
+        exclude_if=lambda validates: not validates,
+        description="The domain teaches nothing, and all of its cases are `test`",
+    )
 
     @model_validator(mode="before")
     @classmethod
@@ -40,11 +45,14 @@ class Policy(Frozen):
 
         Under differential privacy noisy counts choose instead, or one patient could decide on a whole class.
         """
-        return 0 if self.epsilon else self.patients_per_class
+        return 0 if self.epsilon or self.validates else self.patients_per_class
 
     def protects(self, study: Study) -> bool:
         """Whether the domain adds noise. Beside a whole network, noise on the statistics would hide nothing."""
-        return bool(self.epsilon) or (self.level != "trusting" and not method_of(study).sends_network)
+        return bool(self.epsilon) or (self.level != "trusting" and not self.sends_network(study))
+
+    def sends_network(self, study: Study) -> bool:
+        return method_of(study).sends_network and not self.validates
 
     def changed(self, **fields: object) -> Self:
         """With the `fields` that are given. A `level` comes with the least class size that every level has."""
@@ -57,7 +65,7 @@ class Policy(Frozen):
 
     def for_a_new_domain(self) -> Self:
         """Trust is given to one study at a time, and never handed on."""
-        return self.changed(level="standard") if self.level == "trusting" else self
+        return self.changed(level="standard" if self.level == "trusting" else self.level, validates=False)
 
 
 DEFAULT_POLICY = Policy()

@@ -32,11 +32,11 @@ class Accepted:
 
 @dataclass(frozen=True)
 class Proposal:
-    """`patients` counts those who train, by label name. `overlapping` releases share cases with this one.
+    """`patients` counts those who train, or validate, by label name.
 
-    `others` are the other releases of any of its patients that have left, or still may. It `is_new`
-    unless it only repeats one of those. The `exact` releases of its patients have no noise. It `is_forgotten` if the
-    site has lost a release, which may have been of these patients.
+    `overlapping` releases share cases with this one. `others` are the other releases of any of its patients that have
+    left, or still may. It `is_new` unless it only repeats one of those. The `exact` releases of its patients have no
+    noise. It `is_forgotten` if the site has lost a release, which may have been of these patients.
     """
 
     offered: Offered
@@ -110,8 +110,9 @@ def propose(site: SiteState, offered: Offered, study: StudyState, domain: Domain
         classes=figures.classes,
         left_out=figures.left_out,
     )
-    _require_policy(offered, terms, len({domain.cases[index].patient for index in splits["train"]}))
-    patients = patients_by_class(domain.cases, splits["train"], [label.name for label in study.labels])
+    used = splits.get("test", []) if policy.validates else splits["train"]
+    _require_policy(offered, terms, len({domain.cases[index].patient for index in used}))
+    patients = patients_by_class(domain.cases, used, [label.name for label in study.labels])
     has_ids = all(problem.kind != "no_patient" for problem in domain.problems)
     return _with_history(site, offered, terms, _release(site, offered, terms, domain, splits), patients, has_ids)
 
@@ -196,6 +197,7 @@ def _with_history(
         finished = ledger.finished_round(offered.study, offered.name)
         exact = [each for each in sent if not each.account or ledger.sent_exact_means(each.study, each.name)]
     others = [each for each in sent if not _repeats(release, each)]
+    _require_apart(site, release, terms, others)
     is_new = len(others) == len(sent)
     # Differential privacy hides a difference as well as it hides a patient.
     may_subtract = is_new and not release.epsilon
@@ -225,13 +227,30 @@ def _digest(site: SiteState, offered: Offered, domain: Domain, policy: Policy) -
 
 def _require_policy(offered: Offered, terms: Terms, patients: int) -> None:
     policy = terms.policy
+    if policy.epsilon and policy.validates:
+        cause = "Under differential privacy a domain sends no results, so it cannot validate."
+        raise InputError("policy_refused", cause, "Approve it with --epsilon off, or offer it with --teach.")
     if policy.epsilon and terms.sends_network:
         cause = f"The study {offered.study} uses DRDN, and no differential privacy covers the network that it sends."
         remedy = "Ask the coordinator for a study with the default method, or do without it: --epsilon off."
         raise InputError("policy_refused", cause, remedy)
     if patients < policy.patients_per_domain:
-        cause = f"{offered.folder} has {patients} training patients, and a domain needs {policy.patients_per_domain}."
+        kind = "usable" if policy.validates else "training"
+        cause = f"{offered.folder} has {patients} {kind} patients, and a domain needs {policy.patients_per_domain}."
         raise InputError("policy_refused", cause, "Add patients, or join it with another folder.")
+
+
+def _require_apart(site: SiteState, release: Release, terms: Terms, others: list[Release]) -> None:
+    """A study's external validation must not rest on patients who taught it, whichever was offered first."""
+    validating = {each.terms.digest for each in site.offers() if each.terms and each.terms.policy.validates}
+    for other in (each for each in others if each.study == release.study):
+        if terms.policy.validates and other.teaching().shares_patients_with(release):
+            cause = f"Some of these patients have taught the study, or are approved to, in {other.name}."
+            raise InputError("policy_refused", cause, "Offer only other patients to validate.")
+        is_replaced = other.name == release.name
+        if other.digest in validating and not is_replaced and release.teaching().shares_patients_with(other):
+            cause = f"Some of these patients validate the study, in {other.name}, and so cannot teach it."
+            raise InputError("policy_refused", cause, f"Leave them out, or withdraw {other.name} first.")
 
 
 def _release(site: SiteState, offered: Offered, terms: Terms, domain: Domain, splits: dict[str, list[int]]) -> Release:

@@ -2,7 +2,7 @@
 
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
 from wardround.cases.rows import Split
@@ -33,6 +33,10 @@ class Release:
     account: str | None = None
     # The side of each patient in its folder, used or not, until the ledger has them.
     splits: Mapping[str, Split] = field(default_factory=dict, compare=False)
+
+    def teaching(self) -> "Release":
+        """Without its `test` rows."""
+        return replace(self, members=[member for member in self.members if member.group != "test"])
 
     def shares_cases_with(self, other: "Release") -> bool:
         by_image = self.preprocessing == other.preprocessing

@@ -7,7 +7,7 @@ from wardround.protocol.base import Frozen, Name, Sha256, Text
 from wardround.protocol.domains import DomainOffer
 from wardround.protocol.labels import MAX_LABELS
 from wardround.protocol.methods import method_of
-from wardround.protocol.tasks import Project, Request, StudyState, Summarise, TrainAdapter, TrainNetwork
+from wardround.protocol.tasks import Evaluate, Project, Rank, Request, StudyState, Summarise, TrainAdapter, TrainNetwork
 from wardround_client.consent.policy import Policy
 
 
@@ -22,7 +22,8 @@ class Approval(Frozen):
 class Terms(Frozen):
     """`cases_sha256` stays at the site: with it, someone who has all cases but one could test for that one.
 
-    `digest` stands for it outside. `classes` counts training cases by label id.
+    `digest` stands for it outside. `classes` counts training cases by label id, or all cases of a domain that
+    only validates.
     """
 
     study: StudyState
@@ -35,7 +36,7 @@ class Terms(Frozen):
 
     @property
     def sends_network(self) -> bool:
-        return method_of(self.study.settings).sends_network
+        return self.policy.sends_network(self.study.settings)
 
     @property
     def is_protected(self) -> bool:
@@ -47,8 +48,11 @@ class Terms(Frozen):
 
     def offer(self, name: Name) -> DomainOffer:
         """The one place where an approved offer is made."""
-        offer = DomainOffer(name=name, approved=True, refreshes=self.policy.refreshes, digest=self.digest)
-        if self.policy.epsilon:
+        policy = self.policy
+        offer = DomainOffer(
+            name=name, approved=True, refreshes=policy.refreshes, validates=policy.validates, digest=self.digest
+        )
+        if policy.epsilon:
             return offer
         return offer.model_copy(update={"classes": self.classes, "left_out": self.left_out})
 
@@ -72,9 +76,13 @@ class Terms(Frozen):
             raise WardroundError("policy_refused", cause, "Nothing was sent. Ask the coordinator why.")
 
     def _objection(self, request: Request) -> str | None:
+        if self.policy.validates and not isinstance(request, Evaluate):
+            return f"The domain only validates, and the step {request.step} is asked."
         method = method_of(self.study.settings)
         is_training = isinstance(request, TrainAdapter | TrainNetwork)
-        has_other_weights = isinstance(request, Summarise) and not isinstance(request.weights, method.weights)
+        has_other_weights = isinstance(request, Summarise | Rank | Evaluate) and not isinstance(
+            request.weights, method.weights
+        )
         if has_other_weights or (is_training and not isinstance(request, method.training)):
             return f"The coordinator asked for a step of another method than {method.title}."
         if self.policy.epsilon and not isinstance(request, Summarise | Project):

@@ -37,11 +37,19 @@ _MEASURED = (
     "rounds together: an unusual patient may be easier to recognise. It assumes someone who knows the population, "
     "holds as many other patients of this hospital as are used here, and does not hold the other patients who are. "
     "It also assumes honest questions: a coordinator that shapes them to trap one patient can learn more, within the "
-    "budget. Differential privacy (--epsilon) gives a proof, and costs more accuracy."
+    "budget."
 )
+_OR_PROVEN = "Differential privacy (--epsilon) gives a proof, and costs more accuracy."
 _UNPROTECTED = (
     "None: trusting adds no noise. Anyone above who has a patient's image can tell almost surely whether that patient "
     "was in the data, in a class of any size. Choose it only with partners whom a contract binds."
+)
+_RESULTS_BY_WHOM = (
+    "The coordinator sees all that is sent. The study's clinicians, and readers of its report, see the results."
+)
+_EXACT_RESULTS = (
+    "None: trusting adds no noise. Someone who has a patient's image and the model may be able to tell from the sums "
+    "whether that patient was in the data. Choose it only with partners whom a contract binds."
 )
 _NO_RECALL = "Withdrawing cannot recall copies that others have made."
 
@@ -66,14 +74,16 @@ def in_words(proposal: Proposal, membership: Membership) -> Wording:
     offered = proposal.offered
     terms = offered.terms if offered.terms and proposal.is_in_force else proposal.terms
     settings = terms.study.settings
+    role = "It only validates, and teaches nothing. Test patients" if terms.policy.validates else "Training patients"
     sections = [
         Section("Purpose", settings.purpose or "The study states none. Ask its coordinator."),
         Section("Ethics", settings.ethics or "The study names no ethics approval. Ask its coordinator."),
-        Section("Data", f"{offered.folder}. Training patients: {_listed(proposal.patients)}."),
+        Section("Data", f"{offered.folder}. {role}: {_listed(proposal.patients)}."),
         Section("Method", _method(terms)),
         Section("Backbone", _backbone(terms)),
         Section("Labels", _labels(terms)),
         Section("Sent", f"{_sent(terms)} `wardround site log` lists every message."),
+        *_evaluation(terms),
         Section("Never sent", _NEVER_SENT),
         Section("Refreshes", _refreshes(terms)),
         Section("Policy", _policy(terms, proposal.spent)),
@@ -90,7 +100,9 @@ def _method(terms: Terms) -> str:
     settings = terms.study.settings
     work = "summarises each class, and trains nothing"
     recipe = method_of(settings).recipe(settings)
-    if terms.sends_network:
+    if terms.policy.validates:
+        work = "classifies these cases by the study's versions, and trains nothing"
+    elif terms.sends_network:
         work = f"trains {recipe.trains}, and summarises each class"
     elif recipe.epochs and not terms.is_protected:
         work = f"summarises each class, and may train {recipe.trains}"
@@ -101,7 +113,7 @@ def _method(terms: Terms) -> str:
 
 
 def _backbone(terms: Terms) -> str:
-    if terms.sends_network:
+    if not method_of(terms.study.settings).has_backbone:
         return "None: the network is learnt from scratch, and nothing is downloaded."
     return f"{terms.study.settings.backbone} (SHA-256 {terms.study.backbone_sha256[:12]})"
 
@@ -121,6 +133,8 @@ def _sent(terms: Terms) -> str:
             "features, and how the patients vary along a few directions."
         )
     counts = "A keyed hash of the cases, and their exact number by class."
+    if terms.policy.validates:
+        return f"{counts} Progress, and the sums below. Nothing of the cases' features."
     if terms.is_protected:
         return (
             f"{counts} Once, and with noise added: each class's mean features, and how the patients vary along a few "
@@ -137,12 +151,36 @@ def _sent(terms: Terms) -> str:
     )
 
 
+def _evaluation(terms: Terms) -> Iterable[Section]:
+    if terms.policy.epsilon:
+        return
+    texts = [
+        "When the coordinator has a version evaluated: how many patients there are, and sums over the test patients of "
+        "the probabilities that they get and of how often the answers are right."
+    ]
+    if not terms.policy.validates:
+        texts.append(
+            "That includes how often the version beats a model that this machine makes alone, and keeps. To fit a "
+            "threshold: such sums over the held-out patients of a class."
+        )
+    groupings = [f"{each.column} ({', '.join(each.names)})" for each in terms.study.settings.subgroups]
+    if groupings:
+        texts.append(f"Results are also sent apart, with their numbers of patients, by: {'; '.join(groupings)}.")
+    if terms.is_protected:
+        texts.append("The sums get noise, or are withheld, wherever exact ones would pass the limit.")
+    else:
+        texts.append("The sums are exact, however few patients they hold.")
+    yield Section("Results", " ".join(texts))
+
+
 def _refreshes(terms: Terms) -> str:
     settings = terms.study.settings
     if terms.policy.epsilon:
         return "None. Whenever the domain is asked again, it repeats the same noised answer."
     if not terms.policy.refreshes:
         return "Not included: the domain answers one round. It judges no later one, and a rebuild needs a new approval."
+    if terms.policy.validates:
+        return "Included: this machine scores any version of the study without asking, until you withdraw."
     if terms.sends_network:
         replayed = method_of(settings).recipe(settings).replayed_cases
         return (
@@ -156,6 +194,8 @@ def _refreshes(terms: Terms) -> str:
 def _policy(terms: Terms, spent: int) -> str:
     policy = terms.policy
     sizes = f"A class needs {policy.patients_per_class} patients, and the domain {policy.patients_per_domain}."
+    if policy.validates:
+        sizes = f"The domain needs {policy.patients_per_domain} patients."
     if policy.epsilon:
         return (
             f"Differential privacy at epsilon {policy.epsilon:g}, for each patient. {sizes} The noisy counts decide "
@@ -169,6 +209,8 @@ def _policy(terms: Terms, spent: int) -> str:
 
 def _trade(terms: Terms, patients: dict[str, int]) -> list[Section]:
     policy = terms.policy
+    if policy.validates:
+        return [Section("By whom", _RESULTS_BY_WHOM), Section("Protection", _protection_of_results(terms))]
     chosen = None if policy.epsilon else policy.level
     headings = ("Class", "Patients", *(f"{level} (chosen)" if level == chosen else level for level in _LEVELS))
     rows = [(label, f"{count:,}", *(_cell(count, level) for level in _LEVELS)) for label, count in patients.items()]
@@ -194,7 +236,17 @@ def _protection(terms: Terms) -> str:
             "against anyone: the smaller the epsilon, the less can be told. The model learns far less from such a "
             "domain."
         )
-    return _MEASURED if terms.is_protected else _UNPROTECTED
+    return f"{_MEASURED} {_OR_PROVEN}" if terms.is_protected else _UNPROTECTED
+
+
+def _protection_of_results(terms: Terms) -> str:
+    if not terms.is_protected:
+        return _EXACT_RESULTS
+    return (
+        "Someone who has a patient's image may try to tell from the sums whether that patient was in this hospital's "
+        "data. Shown one who was and one who was not, a guess is right 50 times in 100, and they at most "
+        f"{100 * MAX_AUC[terms.policy.level]:.0f}. {_MEASURED}"
+    )
 
 
 def _not_hidden(proposal: Proposal) -> str:

@@ -35,8 +35,10 @@ class Domain:
         on_row: Callable[[int], None],
         patients_per_class: int = MIN_PATIENTS_PER_CLASS,
         history: History = NO_HISTORY,
+        validates: bool = False,
     ) -> None:
-        found = survey(listing, loader, labels, on_row, patients_per_class, history)
+        found = survey(listing, loader, labels, on_row, patients_per_class, history, validates)
+        self.validates = validates
         self.patients_per_class = patients_per_class
         self.cases: Sequence[Case] = found.cases
         self.unused: Sequence[Case] = found.unused
@@ -71,10 +73,9 @@ class Domain:
 
     def offer(self, name: str) -> DomainOffer:
         """All that an approved offer could say. The site's terms decide how much of it leaves."""
-        classes = dict(sorted(Counter(case.label for case in self.cases if case.split == "train").items()))
-        return DomainOffer(
-            name=name, approved=True, refreshes=True, digest=self.digest, classes=classes, left_out=self.left_out
-        )
+        counted = [case.label for case in self.cases if case.split == "train" or self.validates]
+        figures = {"digest": self.digest, "classes": dict(sorted(Counter(counted).items())), "left_out": self.left_out}
+        return DomainOffer(name=name, approved=True, refreshes=True, validates=self.validates, **figures)
 
     def pixels(self, indices: Sequence[int]) -> np.ndarray:
         return self.pixels_of([self.cases[index] for index in indices])
@@ -95,6 +96,7 @@ def open_domain(
     on_progress: OnProgress | None = None,
     patients_per_class: int = MIN_PATIENTS_PER_CLASS,
     history: History = NO_HISTORY,
+    validates: bool = False,
 ) -> Domain:
     listing = open_listing(folder, study)
     listing.expect(labels)
@@ -104,7 +106,7 @@ def open_domain(
         raise error
     report = on_progress or (lambda done, total: None)
     loader = Loader(listing, study, cache)
-    domain = Domain(listing, loader, labels, lambda done: report(done, total), patients_per_class, history)
+    domain = Domain(listing, loader, labels, lambda done: report(done, total), patients_per_class, history, validates)
     report(total, total)
     error = domain.refusal
     if error:

@@ -40,6 +40,7 @@ class Survey:
     splits: dict[str, Split]
     problems: list[Problem]
     patients_per_class: int
+    validates: bool
 
     @property
     def left_out(self) -> int:
@@ -58,7 +59,7 @@ class Survey:
                 + " ".join(problem.located for problem in bad[:3]),
                 f"{bad[0].remedy} `wardround site check` lists them all.",
             )
-        if not any(case.split == "train" for case in self.cases):
+        if not self.validates and not any(case.split == "train" for case in self.cases):
             small = [problem.cause for problem in self.problems if problem.kind in ("not_new", "class_too_small")]
             return InputError(
                 "no_usable_class",
@@ -75,11 +76,17 @@ def survey(
     on_row: Callable[[int], None],
     patients_per_class: int,
     history: History,
+    validates: bool,
 ) -> Survey:
+    """Every case of a folder that only `validates` is a test case, whatever its sheet says."""
     problems = [_no_column(name) for name in listing.lacking]
     read, given = _load(listing, loader, labels, on_row, problems)
     is_used = _added_only(read, history, problems)
     cases, given = list(compress(read, is_used)), list(compress(given, is_used))
+    if validates:
+        given = [True] * len(cases)
+        for case in cases:
+            case.split = "test"
     clashes = settle_splits(cases, given)
     _deal(cases, given, listing.settings.test_share, patients_per_class, history)
     splits = {case.patient: case.split for case, clash in zip(cases, clashes, strict=True) if not clash}
@@ -87,7 +94,7 @@ def survey(
     cases = _without_leaks(cases, clashes, _conflicts(cases), names, problems)
     cases = _without_small_classes(_without_duplicates(cases, problems), patients_per_class, names, problems)
     problems.sort(key=lambda problem: (problem.row is None, problem.row))
-    return Survey(cases, [case for case in read if case.problem], splits, problems, patients_per_class)
+    return Survey(cases, [case for case in read if case.problem], splits, problems, patients_per_class, validates)
 
 
 def unknown_label(name: str, labels: Sequence[Label]) -> tuple[str, str]:

@@ -17,9 +17,11 @@ from wardround.learning.judging import Judged
 from wardround.learning.statistics import Sample, folds_of
 from wardround.model.prototypes import Head
 from wardround.protocol import wire
-from wardround.protocol.replies import FOLDS, Comparison, Curve
-from wardround.protocol.tasks import Classifier, Compare, Statistics
+from wardround.protocol.replies import FOLDS, Comparison, Curve, Histograms
+from wardround.protocol.tasks import Classifier, Compare, Rank, Statistics
+from wardround_client.work.allowances import of_judges, of_judging_class
 from wardround_client.work.releases import Releases
+from wardround_client.work.sums import histogram
 
 # Noise that is smaller than the sampling error, of about this variance for each patient, would be no more useful.
 _SAMPLING_VARIANCE = 0.15
@@ -39,6 +41,17 @@ class Judge:
         judged = self._judged(classifier, classifier.has_trained)
         return self._curve(judging.covered(judged.where(judged.known[judged.labels]), classifier.sharpness))
 
+    def histograms(self, request: Rank) -> Histograms:
+        classifier = request.classifier
+        self.releases.embeddings.keep(request.weights)
+        judged = self._judged(classifier, classifier.has_trained)
+        classes = {}
+        for label in set(request.label_ids).intersection(judged.labels.tolist()):
+            own = judged.where(judged.labels == label)
+            probabilities = own.logits(classifier.sharpness).softmax(dim=1)[:, label]
+            classes[label] = histogram(of_judging_class(self.releases, label), probabilities, own.patients)
+        return Histograms(classes={label: each for label, each in classes.items() if each})
+
     def comparison(self, request: Compare) -> Comparison:
         has_trained = request.previous.has_trained or request.classifier.has_trained
         before, after = (self._judged(each, has_trained) for each in (request.previous, request.classifier))
@@ -55,9 +68,7 @@ class Judge:
             least_deviation = math.sqrt(_SAMPLING_VARIANCE * patients)
             return noisy_sum(by_patient, allowance, SecretNoise(noise_key), least_deviation, _EXPOSED_SHARE)
 
-        summed = self.releases.account.spend(
-            "judges", self.releases.judging_limit, by_patient.numpy().tobytes(), release
-        )
+        summed = of_judges(self.releases).spend(by_patient.numpy().tobytes(), release)
         return Curve(patients=patients, sums=summed.total.float().numpy(), deviation=summed.deviation)
 
     def _guarded(self, exact: Comparison) -> Comparison:
@@ -72,7 +83,7 @@ class Judge:
             is_told = exposure <= allowance and not exact.harmed
             return NoisySum(torch.tensor(counts) * is_told, 0, exposure * is_told)
 
-        told = self.releases.account.spend("judges", self.releases.judging_limit, wire.encode(exact), release)
+        told = of_judges(self.releases).spend(wire.encode(exact), release)
         better, worse, taken_for_new = told.total.tolist()
         return Comparison(
             patients=exact.patients, better=better, worse=worse, taken_for_new=taken_for_new, harmed=exact.harmed

@@ -66,7 +66,6 @@ def own_model(embeddings: Embeddings, published: Path, domain: DomainRef) -> Mad
         mean_rank=None,
         confusion=answers["own"][:, :-1].tolist(),
         unfamiliar=answers["own"][:, -1].tolist(),
-        right_alone=int(answers["alone"].trace()),
     )
     changes = {
         "format": MODEL_FORMAT,

@@ -7,21 +7,16 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from wardround.files import write_atomically
 from wardround.learning.blurring import noisy_count, whole_table
 from wardround.learning.exposure import NoisySum, SecretNoise, noisy_sum
 from wardround.learning.familiarity import is_unfamiliar
-from wardround.learning.own_model import alone
 from wardround.learning.statistics import Sample
 from wardround.model.prototypes import Head
-from wardround.protocol.methods import method_of
 from wardround.protocol.replies import Scores
 from wardround.protocol.tasks import Familiar, Score
-from wardround_client.work.embeddings import Embeddings
+from wardround_client.work.allowances import of_test_class, of_test_patients
 from wardround_client.work.releases import Releases
 
-# Of the limit, for the number of right answers. The rest is for the table.
-_TOTAL_SHARE = 0.5
 # Under this much noise a count comes out as it is, and more precision would be paid for in vain.
 _LEAST_DEVIATION = 0.5
 
@@ -32,22 +27,17 @@ def scores(releases: Releases, request: Score) -> Scores:
     labels = len(embeddings.study.labels)
     answers = answer(head, request.familiar, tested, labels)
     table = count_answers(tested.labels, answers, labels)
-    has_alone = len(tested.labels) and method_of(embeddings.study.settings).has_backbone
-    right_alone = _right_alone(embeddings) if has_alone else None
     if math.isinf(releases.limit) or not len(tested.labels):
-        return Scores(answers=table.numpy(), right_alone=right_alone)
+        return Scores(answers=table.numpy(), patients=tested.patient_count)
     right = _count(releases, int(table.trace()), tested, table.numpy().tobytes())
     if right.deviation > math.sqrt(len(tested.labels)):
         return Scores(answers=None)
-    if right_alone is not None:
-        counted = _count(releases, right_alone, tested, f"alone {right_alone}".encode())
-        right_alone = None if counted.deviation > _LEAST_DEVIATION else int(counted.total)
     blurred, is_blurred = _blurred(releases, F.one_hot(answers, labels + 1), tested, int(right.total))
     return Scores(
         answers=blurred.numpy(),
         blurred=is_blurred or right.deviation > 0,
         deviation=right.deviation,
-        right_alone=right_alone,
+        patients=tested.patient_count,
     )
 
 
@@ -63,23 +53,13 @@ def count_answers(labels: Tensor, answers: Tensor, label_count: int) -> Tensor:
     return cells.bincount(minlength=label_count * (label_count + 1)).view(label_count, -1)
 
 
-def _right_alone(embeddings: Embeddings) -> int:
-    frozen, study = embeddings.frozen(), embeddings.study
-    path = embeddings.folder(frozen) / "right-alone"
-    if not path.exists():
-        head = alone(embeddings.sample(frozen, "train"), len(study.labels), study.settings.recipe.prior_weight)
-        tested = embeddings.sample(frozen, "test")
-        write_atomically(path, str(int((head.classify(tested.embeddings) == tested.labels).sum())).encode())
-    return int(path.read_bytes())
-
-
 def _count(releases: Releases, right: int, tested: Sample, statistic: bytes) -> NoisySum:
     def release(allowance: float, noise_key: bytes) -> NoisySum:
         cases_of_a_patient = len(tested.labels) / tested.patient_count
         counted = noisy_count(right, len(tested.labels), allowance / cases_of_a_patient, SecretNoise(noise_key))
         return NoisySum(counted.total, counted.deviation, counted.exposure * cases_of_a_patient)
 
-    return releases.account.spend("test", _TOTAL_SHARE * releases.limit, statistic, release)
+    return of_test_patients(releases).spend(statistic, release)
 
 
 def _blurred(releases: Releases, answers: Tensor, tested: Sample, right: int) -> tuple[Tensor, bool]:
@@ -91,8 +71,7 @@ def _blurred(releases: Releases, answers: Tensor, tested: Sample, right: int) ->
         patients, places = tested.patients[rows].unique(return_inverse=True)
         by_patient = torch.zeros(len(patients), labels + 1).index_add(0, places, answers[rows].float())
         statistic = by_patient.numpy().tobytes()
-        limit = (1 - _TOTAL_SHARE) * releases.limit
-        row = releases.account.spend(f"test {label}", limit, statistic, partial(_row, by_patient, label))
+        row = of_test_class(releases, label).spend(statistic, partial(_row, by_patient, label))
         noisy[label], deviations[label] = row.total, row.deviation
     return whole_table(noisy, deviations, tested.labels.bincount(minlength=labels), right), bool(deviations.any())
 

@@ -19,6 +19,7 @@ from wardround_client.history import history_of
 from wardround_client.state import SiteState
 from wardround_client.work.drdn import train_network
 from wardround_client.work.embeddings import Embeddings, OnProgress
+from wardround_client.work.evaluation import evaluate
 from wardround_client.work.judge import Judge
 from wardround_client.work.releases import Releases
 from wardround_client.work.scores import scores
@@ -83,6 +84,10 @@ class Worker:
                 return Judge(releases).coverage(request.classifier)
             case tasks.Score():
                 return scores(releases, request)
+            case tasks.Rank():
+                return Judge(releases).histograms(request)
+            case tasks.Evaluate():
+                return evaluate(releases, request)
             case tasks.TrainAdapter():
                 return train_adapter(request, embeddings)
             case tasks.TrainNetwork():
@@ -130,6 +135,7 @@ class Worker:
             lambda done, total: on_progress(Progress(activity="reading", done=done, total=total)),
             policy.exact_minimum,
             history_of(site, site.offered(study.settings.name, ref.name)),
+            validates=policy.validates,
         )
         if domain.digest != ref.digest:
             cause = f"The cases in {folder} have changed since they were offered."

@@ -49,6 +49,11 @@ _BODIES: dict[str, dict[str, Json]] = {
     },
     "POST /v1/sites/{name}/confirm": {"It has withdrawn nothing": {"withdrawals": []}},
     f"POST {_STUDY}/rounds": {"One domain": {"domains": ["north/dermoscopy"]}},
+    f"POST {_STUDY}/thresholds": {
+        "An operating point": {"sensitivities": {"melanoma": 0.95}},
+        "Label sets that hold for each class": {"sets_by_class": True},
+    },
+    f"POST {_STUDY}/models/{{version}}/evaluation": {"Everywhere": {}, "At one domain": {"domains": ["east/archive"]}},
     f"POST {_STUDY}/withdrawals": {
         "A whole site": {"site": "north"},
         "One domain": {"site": "north", "domain": "dermoscopy"},

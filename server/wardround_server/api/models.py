@@ -9,8 +9,10 @@ from fastapi.responses import StreamingResponse
 from pydantic import Field
 from sqlalchemy.orm import Session
 
+from wardround.evaluation.pooling import evaluation_of
 from wardround.protocol.base import Frozen, Text
-from wardround.protocol.views import Tombstone, VersionView
+from wardround.protocol.evaluations import DomainEvaluation, EvaluationView
+from wardround.protocol.views import Score, Tombstone, VersionView
 from wardround_server.api.access import (
     Actor,
     Caller,
@@ -22,7 +24,8 @@ from wardround_server.api.access import (
 )
 from wardround_server.api.paging import Page
 from wardround_server.refusals import Forbidden, Unavailable
-from wardround_server.store import leftovers, publication, studies, versions
+from wardround_server.service import Coordinator
+from wardround_server.store import evaluations, leftovers, publication, studies, versions
 from wardround_server.store.tables import StudyRow, VersionRow
 
 router = guarded_router("models")
@@ -53,6 +56,20 @@ def show_version(study: NameInPath, version: NumberInPath, coordinator: TheCoord
     with coordinator.database.snapshot() as session:
         row = studies.get(session, study)
         return _view(row, versions.get(session, row, version), versions.superseded(session, row))
+
+
+@router.get("/v1/studies/{study}/models/{version}/evaluation")
+@allow("admin", "coordinator", "clinician")
+def show_evaluation(study: NameInPath, version: NumberInPath, coordinator: TheCoordinator) -> EvaluationView:
+    """ROC curves, AUCs, operating points and subgroups. Empty until a round has evaluated the version."""
+    return evaluation_of(*evaluated(coordinator, study, version))
+
+
+def evaluated(coordinator: Coordinator, study: str, version: int) -> tuple[VersionView, list[DomainEvaluation]]:
+    with coordinator.database.snapshot() as session:
+        row = studies.get(session, study)
+        found = versions.get(session, row, version)
+        return _view(row, found, versions.superseded(session, row)), evaluations.of(found)
 
 
 @router.post("/v1/studies/{study}/models/{version}/publish")
@@ -133,7 +150,9 @@ def _view(study: StudyRow, row: VersionRow, superseded: Mapping[int, list[str]])
         "traces": row.traces,
         "superseded": superseded.get(row.version, []),
     }
-    return VersionView.model_validate((row.manifest or {}) | more)
+    view = VersionView.model_validate((row.manifest or {}) | more)
+    score = Score.pooled(map(Score.of, view.domains))
+    return view.model_copy(update={"accuracy": score.rate if score else None})
 
 
 def _tombstone(row: VersionRow) -> Tombstone:

@@ -6,10 +6,10 @@ from fastapi import Header, Response
 from pydantic import Field, field_validator
 
 from wardround.protocol.base import Frozen, Text
-from wardround.protocol.views import RoundView
+from wardround.protocol.views import NewAims, RoundView
 from wardround_server.api.access import Actor, NameInPath, NumberInPath, TheCoordinator, allow, guarded_router
 from wardround_server.api.paging import Page
-from wardround_server.store import plans, rounds, studies
+from wardround_server.store import evaluations, plans, rounds, studies, thresholds
 from wardround_server.store.tables import RoundRow
 
 router = guarded_router("rounds")
@@ -24,6 +24,10 @@ class NewRound(Frozen):
         if len(set(domains)) != len(domains):
             raise ValueError("name each domain once")
         return domains
+
+
+class NewEvaluation(NewRound):
+    domains: list[Text] = Field(default=[], max_length=64, description="By default, all that may be asked")
 
 
 @router.post("/v1/studies/{study}/rounds", status_code=202)
@@ -48,6 +52,37 @@ def start_rebuild(study: NameInPath, coordinator: TheCoordinator, actor: Actor, 
     """Queues a round that learns the model's domains again from nothing. All of their sites must be online."""
     with coordinator.database.writing() as session:
         round_ = plans.enqueue_rebuild(session, actor, studies.get(session, study))
+    return _queued(round_, coordinator, response)
+
+
+@router.post("/v1/studies/{study}/thresholds", status_code=202)
+@allow("admin", "coordinator")
+def start_thresholds(
+    study: NameInPath, body: NewAims, coordinator: TheCoordinator, actor: Actor, response: Response
+) -> RoundView:
+    """Queues a round that publishes the same classifier with thresholds fitted on held-out patients.
+
+    Later versions keep these aims, and fit their own thresholds.
+    """
+    with coordinator.database.writing() as session:
+        round_ = thresholds.enqueue(session, actor, studies.get(session, study), body)
+    return _queued(round_, coordinator, response)
+
+
+@router.post("/v1/studies/{study}/models/{version}/evaluation", status_code=202)
+@allow("admin", "coordinator")
+def start_evaluation(
+    study: NameInPath,
+    version: NumberInPath,
+    coordinator: TheCoordinator,
+    actor: Actor,
+    response: Response,
+    body: NewEvaluation | None = None,
+) -> RoundView:
+    """Queues a round that scores the version on `test` rows: by default at its domains, and at all that validate."""
+    with coordinator.database.writing() as session:
+        ids = body.domains if body else []
+        round_ = evaluations.enqueue(session, actor, studies.get(session, study), version, ids)
     return _queued(round_, coordinator, response)
 
 

@@ -1,9 +1,11 @@
-"""A version's model card, as a page and as one file that needs nothing else."""
+"""A version's model card: a page of the console, and the report, which is one file that needs nothing else."""
 
 import base64
 import hashlib
 import logging
+from collections.abc import Sequence
 from dataclasses import dataclass
+from importlib import metadata
 from typing import Any, cast
 
 from fastapi import Response
@@ -11,11 +13,15 @@ from fastapi.responses import HTMLResponse
 from markupsafe import Markup
 
 from wardround.errors import WardroundError
+from wardround.protocol.evaluations import DomainEvaluation
+from wardround.protocol.labels import Label
+from wardround.protocol.results import Manifest
 from wardround.protocol.study import MIN_PATIENTS_PER_CLASS
 from wardround_server.api import models, studies
 from wardround_server.api.access import NameInPath, NumberInPath, TheService, allow_like, guarded_router
 from wardround_server.console.figures import Results
 from wardround_server.console.pages import HEADERS, STATIC, Viewer, page_router, templates
+from wardround_server.console.report import Report
 from wardround_server.service import Coordinator, OneModel, Service
 from wardround_server.store import studies as stored_studies
 from wardround_server.store import versions
@@ -39,24 +45,38 @@ def show_card(study: NameInPath, version: NumberInPath, viewer: Viewer, service:
 @downloads.get("/v1/studies/{study}/models/{version}/card", response_class=HTMLResponse)
 @allow_like(models.show_version)
 def download_card(study: NameInPath, version: NumberInPath, service: TheService) -> HTMLResponse:
-    """The model card as one HTML file: labels, sites, preprocessing, results, privacy settings and limits."""
+    """The version's report, as one HTML file: patients, method, results, privacy, limits and reporting checklists."""
     style = (STATIC / "console.css").read_text(encoding="utf-8")
     digest = base64.b64encode(hashlib.sha256(style.encode()).digest()).decode()
     policy = f"default-src 'none'; style-src 'sha256-{digest}'"
     contents = _contents(service, study, version)
-    text = templates.get_template("card_file.html").render(style=Markup(style), policy=policy, **contents)
-    disposition = f'attachment; filename="{study}-version-{version}-model-card.html"'
+    text = templates.get_template("report.html").render(style=Markup(style), policy=policy, **contents)
+    disposition = f'attachment; filename="{study}-version-{version}-report.html"'
     return HTMLResponse(text, headers=HEADERS | {"Content-Security-Policy": policy, "Content-Disposition": disposition})
 
 
 def _contents(service: Service, study: str, version: int) -> dict[str, Any]:
     if isinstance(service, OneModel):
-        manifest, traces = service.manifest(study, version), []
-    else:
-        manifest = view = models.show_version(study, version, cast(Coordinator, service))
-        traces = view.traces
+        return contents_of(service.manifest(study, version))
+    view, evaluations = models.evaluated(cast(Coordinator, service), study, version)
+    return contents_of(view, view.traces, evaluations, studies.list_labels(study, service))
+
+
+def contents_of(
+    manifest: Manifest,
+    traces: Sequence[str] = (),
+    evaluations: Sequence[DomainEvaluation] = (),
+    labels: Sequence[Label] = (),
+) -> dict[str, Any]:
     min_patients = _MIN_PATIENTS_IN_FORMAT_1 if manifest.format == 1 else MIN_PATIENTS_PER_CLASS
-    return {"model": manifest, "results": Results(manifest), "traces": traces, "min_patients": min_patients}
+    return {
+        "model": manifest,
+        "results": Results(manifest),
+        "report": Report(manifest, evaluations, labels or manifest.study.labels),
+        "traces": traces,
+        "min_patients": min_patients,
+        "release": metadata.version("wardround"),
+    }
 
 
 @dataclass(frozen=True)

@@ -10,12 +10,12 @@ from fastapi import APIRouter, Depends, Query, Request, Response
 from fastapi.responses import HTMLResponse
 from jinja2 import Environment, FileSystemLoader, StrictUndefined
 
+from wardround.protocol.counts import MIN_CASES
 from wardround.protocol.methods import method_of
 from wardround_server.api import admin, predictions, rounds, sites, studies
 from wardround_server.api.access import MAX_INTEGER, GuardedRoute, may_call
 from wardround_server.api.cookies import CONSOLE_HEADER, clear_cookie
 from wardround_server.api.problems import Problem, ProblemResponse
-from wardround_server.console.figures import MIN_CASES
 from wardround_server.console.pulse import sign_in_of
 from wardround_server.console.wording import cause_in_console, remedy_in_console, with_commands
 from wardround_server.service import Coordinator

@@ -1,6 +1,7 @@
 """Whether a site's reply could have come from the method. One that could not is never used."""
 
 import math
+from collections.abc import Mapping
 
 import numpy as np
 import torch
@@ -11,11 +12,22 @@ from wardround.learning.releases import MAX_AXES
 from wardround.model.embedder import embedding_shape
 from wardround.model.vit.adapter import LAYER_OF, expand_factors, max_update_norms, update_norms
 from wardround.model.vit.backbone import load_backbone
-from wardround.protocol.replies import Comparison, Curve, Factors, Projection, Reply, Scores, Summary, TrainedNetwork
-from wardround.protocol.tasks import Calibrate, Request, StudyState, TrainNetwork, Weights
+from wardround.protocol.counts import MAX_CASES
+from wardround.protocol.replies import (
+    Comparison,
+    Curve,
+    Evaluation,
+    Factors,
+    Histograms,
+    Projection,
+    Reply,
+    Scores,
+    Summary,
+    TrainedNetwork,
+)
+from wardround.protocol.tasks import Calibrate, Rank, Request, StudyState, TrainNetwork, Weights
 from wardround_server.rounds.drdn_checks import could_be_taught, has_fitting_appearance
 
-MAX_CASES = 1_000_000
 _ROUNDING = 1.01
 _NOISE_DEVIATIONS = 7
 # No policy needs more noise than this, and no embedding varies less. Past them, the arithmetic could overflow.
@@ -55,10 +67,24 @@ class Checks:
             case Comparison():
                 return _comparison(reply)
             case Scores(answers=np.ndarray() as answers):
-                return (
-                    _are_counts(answers, self._labels, self._labels + 1) and (reply.right_alone or 0) <= answers.sum()
-                )
+                return _are_counts(answers, self._labels, self._labels + 1) and _has_patients(reply, answers)
+            case Histograms():
+                return isinstance(request, Rank) and reply.classes.keys() <= set(request.label_ids)
+            case Evaluation():
+                return self._evaluation(reply) and (reply.scores is None or self.passes(request, reply.scores))
         return True
+
+    def _evaluation(self, reply: Evaluation) -> bool:
+        by_label: list[Mapping[int, object]] = [reply.covered, reply.cohort.classes]
+        for tally in reply.tallies:
+            by_label += [tally.positives, tally.negatives, tally.flagged, tally.cleared]
+        named = {(each.column, name) for each in self._study.settings.subgroups for name in each.names}
+        sent = {(column, name) for column, groups in reply.subgroups.items() for name in groups}
+        counts = [*reply.covered.values(), *(count for tally in reply.tallies for count in tally.counts)]
+        counts += [reply.gain.better, reply.gain.worse] if reply.gain else []
+        if any(count.cases > reply.cohort.tested.cases for count in counts):
+            return False
+        return sent <= named and all(label < self._labels for each in by_label for label in each)
 
     def _has_shapes(self, reply: Summary) -> bool:
         return (
@@ -118,6 +144,10 @@ class Checks:
             return False
         a, b = expand_factors(*map(torch.tensor, (reply.mask, reply.u_columns, reply.v_rows)))
         return bool((update_norms(a.double(), b.double()) <= _ROUNDING * max_update_norms(encoder)).all())
+
+
+def _has_patients(reply: Scores, answers: np.ndarray) -> bool:
+    return reply.patients is None or bool(min(answers.sum(), 1) <= reply.patients <= answers.sum())
 
 
 def _curve(reply: Curve, points: int) -> bool:

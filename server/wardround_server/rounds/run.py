@@ -59,7 +59,7 @@ def run_round(
     if folder.exists():
         return read_manifest(folder)
     algorithm = _ALGORITHMS[study.settings.method]
-    start = _start(study, parent, {*leaving, *(domain.id for domain in arrivals)}) if parent else Start()
+    start = start_from(study, parent, {*leaving, *(domain.id for domain in arrivals)}) if parent else Start()
     roster = Roster(sites, study, number, arrivals, list(start.contributions))
     chosen, verdict = algorithm.choose(roster, start)
     # Every answer costs a site something, and an earlier one should not pay for another's mistake.
@@ -85,7 +85,7 @@ def run_round(
     return manifest
 
 
-def _start(study: StudyState, parent: Path, dropped_ids: Collection[str]) -> Start:
+def start_from(study: StudyState, parent: Path, dropped_ids: Collection[str]) -> Start:
     manifest = read_manifest(parent)
     weights, prototypes = read_weights(parent, manifest)
     contributions = {each.domain: each.with_labels(len(study.labels)) for each in read_contributions(parent)}
@@ -134,20 +134,15 @@ def _score(chosen: Candidate, domain: DomainRef, familiar: Familiar) -> Score:
 
 def _result(roster: Roster, contribution: Contribution, scores: Scores | None) -> DomainResult:
     summary, factors = contribution.summary, contribution.factors
-    withheld = scores is not None and scores.answers is None
-    scores = scores or Scores(answers=None)
-    return DomainResult(
+    return DomainResult.of(
+        scores,
         domain=contribution.domain,
         cases=contribution.cases,
         left_out=summary.left_out,
         mean_rank=float(factors.mask.sum(axis=-1).mean()) if factors else None,
-        confusion=None if scores.answers is None else scores.answers[:, :-1].tolist(),
-        unfamiliar=None if scores.answers is None else scores.answers[:, -1].tolist(),
-        withheld=withheld,
         absent=roster.absent.get(contribution.domain),
         policy=summary.policy,
         epsilon=summary.epsilon,
-        **scores.model_dump(include={"blurred", "deviation", "right_alone", "answers_left"}),
     )
 
 

@@ -15,6 +15,7 @@ from sqlalchemy.exc import OperationalError
 
 from wardround.errors import Cancelled, RoundError, WardroundError
 from wardround.protocol.domains import DomainRef
+from wardround.protocol.evaluations import Evaluated
 from wardround.protocol.replies import Failure, Progress, Reply
 from wardround.protocol.results import Manifest
 from wardround.protocol.tasks import Task
@@ -43,6 +44,8 @@ _ACTIVITIES = {
     "compare": "comparing with the published version",
     "cover": "sizing the label sets",
     "score": "scoring its test cases",
+    "rank": "fitting thresholds",
+    "evaluate": "evaluating its test cases",
 }
 _WAITS_FOR = {
     "offline": "to connect",
@@ -68,7 +71,7 @@ class CalledOff:
 
 
 # None when the attempt was interrupted, and so says nothing about the round.
-Outcome = Manifest | WardroundError | Setback | CalledOff | None
+Outcome = Manifest | Evaluated | WardroundError | Setback | CalledOff | None
 
 
 @dataclass(frozen=True)
@@ -119,26 +122,34 @@ class Attempt:
             cause = f"The coordinator hit an unexpected error ({type(error).__name__})."
             return RoundError("coordinator_error", cause, SEE_LOG)
 
-    def _run_or_call_off(self, tracker: "_Tracker", link: Link) -> Manifest | CalledOff:
+    def _run_or_call_off(self, tracker: "_Tracker", link: Link) -> Manifest | Evaluated | CalledOff:
         """Every site is told, since one may still be working for an attempt from before a restart."""
         try:
             return self._run(tracker, link)
         except Cancelled:
             return CalledOff(link.call_off(self.study, self.nodes))
 
-    def _run(self, tracker: "_Tracker", link: Link) -> Manifest:
+    def _run(self, tracker: "_Tracker", link: Link) -> Manifest | Evaluated:
         if tracker.is_unwanted():
             raise Cancelled
-        from wardround_server.computing import rebuild, run_round
-
         if self.kind != "withdrawal":
             tracker.require_confirmed()
         with link.attempt(self.study, self.nodes, tracker) as reached:
-            plan = self.plan
-            tracked = _TrackedSites(reached, tracker)
-            if self.kind == "rebuild" or plan.from_nothing:
-                return rebuild(plan.study, self.number, plan.history, tracked, self.folder)
-            return run_round(plan.study, self.number, plan.arrivals, tracked, self.parent, self.folder, plan.leaving)
+            return self._compute(_TrackedSites(reached, tracker))
+
+    def _compute(self, sites: "Sites") -> Manifest | Evaluated:
+        from wardround_server import computing
+
+        plan, number = self.plan, self.number
+        if self.parent and self.kind == "evaluation":
+            return computing.evaluate(plan.study, number, plan.evaluated, sites, self.parent)
+        if self.parent and self.kind == "thresholds":
+            return computing.with_thresholds(plan.study, number, plan.aims, sites, self.parent, self.folder)
+        if self.kind == "rebuild" or plan.from_nothing:
+            computing.rebuild(plan.study, number, plan.history, sites, self.folder)
+        else:
+            computing.run_round(plan.study, number, plan.arrivals, sites, self.parent, self.folder, plan.leaving)
+        return computing.fit_again(plan.study, number, plan.aims, sites, self.folder)
 
 
 class _Tracker:
@@ -211,12 +222,11 @@ class _Tracker:
 
     def require_confirmed(self) -> None:
         """A restored coordinator knows nothing of what a site has withdrawn since the backup, until the site says."""
-        held = [domain for arrivals in self._attempt.plan.history for domain in arrivals]
 
         def unconfirmed() -> list[DomainRef]:
             with self._database.reading() as session:
                 names = sites.unconfirmed(session)
-            return [domain for domain in held if domain.site in names]
+            return [domain for domain in self._attempt.plan.domains if domain.site in names]
 
         silent = self._wait_for_word(unconfirmed)
         if silent:

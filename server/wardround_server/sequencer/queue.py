@@ -21,11 +21,23 @@ from tenacity import (
 )
 
 from wardround.errors import RoundError, WardroundError
+from wardround.protocol.evaluations import Evaluated
 from wardround.protocol.results import Manifest
 from wardround_server.flower.link import Link
 from wardround_server.refusals import Unavailable
 from wardround_server.sequencer.attempt import SEE_LOG, Attempt, CalledOff, Outcome, Setback
-from wardround_server.store import audit, domains, leftovers, plans, publication, rounds, sites, studies, versions
+from wardround_server.store import (
+    audit,
+    domains,
+    evaluations,
+    leftovers,
+    plans,
+    publication,
+    rounds,
+    sites,
+    studies,
+    versions,
+)
 from wardround_server.store.database import Database
 from wardround_server.store.tables import RoundRow, now
 
@@ -154,7 +166,7 @@ class RoundQueue:
         plan = plans.Plan.model_validate(round_.plan)
         if round_.kind == "rebuild":
             round_.domains = plans.ids_in(plan.history)
-        if round_.kind != "withdrawal" and not round_.cancelled_by:
+        if round_.kind in ("arrival", "rebuild") and not round_.cancelled_by:
             for name in round_.domains:
                 domains.require_not_revoked(session, study.name, name.partition("/")[0])
         rounds.begin_attempt(session, round_)
@@ -175,10 +187,12 @@ class RoundQueue:
         log.info("%s %s. %s", attempt, ending, why, extra=attempt.log_fields)
 
     def _record(self, session: Session, round_: RoundRow, attempt: Attempt, outcome: Outcome) -> None:
-        if round_.cancelled_by and isinstance(outcome, Manifest | CalledOff):
+        if round_.cancelled_by and isinstance(outcome, Manifest | Evaluated | CalledOff):
             rounds.end_cancelled(session, round_, outcome.untold if isinstance(outcome, CalledOff) else [])
         elif isinstance(outcome, Manifest):
             publication.end_with_version(session, round_, attempt.plan, outcome)
+        elif isinstance(outcome, Evaluated):
+            evaluations.end(session, round_, outcome)
         elif self._stopping.is_set():
             # An orderly stop is no fault of the round, whatever error it caused on the way.
             round_.attempts -= 1

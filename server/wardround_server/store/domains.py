@@ -9,7 +9,6 @@ from sqlalchemy.orm import Session
 from wardround.errors import InputError
 from wardround.protocol.domains import DomainOffer, DomainRef
 from wardround.protocol.replies import FailureCode
-from wardround.protocol.results import DomainResult
 from wardround.protocol.views import DomainState, Obstacle
 from wardround_server.refusals import Conflict
 from wardround_server.store import audit
@@ -34,6 +33,8 @@ def state_of(domain: DomainRow, study: StudyRow, held: Mapping[str, str]) -> Dom
         return "withdrawn"
     if domain.id in held:
         return "in_model" if held[domain.id] == domain.offer["digest"] else "changed"
+    if domain.offer.get("validates"):
+        return "validates"
     return "approved" if domain.offer["approved"] else "offered"
 
 
@@ -94,13 +95,12 @@ def put(session: Session, actor: str, study: StudyRow, site: str, offer: DomainO
     return domain
 
 
-def record_budgets(session: Session, study: str, results: Iterable[DomainResult]) -> None:
+def record_budgets(session: Session, study: str, answers_left: Mapping[DomainRef, int | None]) -> None:
     """Keeps what each domain has said of its budget in a round, unless it offers other cases by now."""
     known = offered(session, study)
-    for result in results:
-        domain = known[result.domain.id]
-        left = 0 if result.absent == "budget_spent" else result.answers_left
-        if left is not None and domain.offer["digest"] == result.domain.digest:
+    for ref, left in answers_left.items():
+        domain = known[ref.id]
+        if left is not None and domain.offer["digest"] == ref.digest:
             domain.offer = domain.offer | {"answers_left": left}
 
 
@@ -149,6 +149,12 @@ def _ready(session: Session, domain: DomainRow) -> DomainRef:
             "not_approved",
             f"The site {domain.site} has offered the domain {domain.name}, and has not approved the study's terms.",
             "Ask it to run `wardround site approve`, then start the round again.",
+        )
+    if domain.offer.get("validates"):
+        raise Conflict(
+            "domain_only_validates",
+            f"The site {domain.site} has offered the domain {domain.name} only to validate, and it teaches nothing.",
+            f"To score a version there, run `wardround model evaluate {domain.study}`.",
         )
     return DomainRef(site=domain.site, name=domain.name, digest=domain.offer["digest"])
 

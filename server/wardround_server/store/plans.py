@@ -5,9 +5,10 @@ from sqlalchemy.orm import Session
 from wardround.protocol.base import Frozen
 from wardround.protocol.domains import ANSWERS_A_ROUND, DomainRef
 from wardround.protocol.methods import method_of
+from wardround.protocol.results import Aims
 from wardround.protocol.tasks import StudyState
 from wardround_server.refusals import Conflict
-from wardround_server.store import domains, rounds, studies, versions
+from wardround_server.store import domains, evaluations, rounds, studies, thresholds, versions
 from wardround_server.store.tables import RoundRow, StudyRow
 
 History = tuple[tuple[DomainRef, ...], ...]
@@ -18,6 +19,7 @@ class Plan(Frozen):
 
     `traces` names domains with a release that the version no longer holds, and that others trained against.
     A DRDN network cannot give a release back, so there the round repeats the `history`, `from_nothing`.
+    The new version's thresholds are fitted for `aims`. An evaluation only asks the `evaluated` about `parent`.
     """
 
     study: StudyState
@@ -27,18 +29,29 @@ class Plan(Frozen):
     leaving: tuple[str, ...] = ()
     traces: tuple[str, ...] = ()
     from_nothing: bool = False
+    aims: Aims = Aims()
+    evaluated: tuple[DomainRef, ...] = ()
+
+    @property
+    def domains(self) -> list[DomainRef]:
+        return [*(domain for arrivals in self.history for domain in arrivals), *self.evaluated]
 
     @property
     def sites(self) -> set[str]:
-        return {domain.site for arrivals in self.history for domain in arrivals}
+        return {domain.site for domain in self.domains}
 
 
 def make(session: Session, study: StudyRow, round_: RoundRow) -> Plan:
     """Refuses a round whose domains can no longer take part."""
     state = studies.state_of(study)
+    if round_.kind == "evaluation":
+        version = evaluations.version_of(round_)
+        evaluated = evaluations.to_ask(session, study, version, round_.domains)
+        return Plan(study=state, parent=version, history=(), evaluated=evaluated)
     parent = study.base_version
+    aims = thresholds.aims_for(session, study, round_)
     if round_.kind == "rebuild":
-        return Plan(study=state, parent=parent, history=_history_to_repeat(session, study))
+        return Plan(study=state, parent=parent, history=_history_to_repeat(session, study), aims=aims)
     arrivals = domains.ready(session, study.name, round_.domains) if round_.kind == "arrival" else ()
     held = versions.held(session, study)
     arriving = {domain.id: domain.digest for domain in arrivals}
@@ -56,6 +69,7 @@ def make(session: Session, study: StudyRow, round_: RoundRow) -> Plan:
         leaving=tuple(name for name in study.leaving if name not in arriving),
         traces=() if from_nothing else tuple(sorted(gone.union(traces))),
         from_nothing=from_nothing,
+        aims=aims,
     )
 
 

@@ -24,8 +24,10 @@ def end_with_version(session: Session, round_: RoundRow, plan: Plan, manifest: M
     versions.add(session, study, manifest, plan.traces)
     round_.version = manifest.version
     before = None if plan.parent is None else versions.manifest_of(versions.get(session, study, plan.parent))
-    round_.changes = [change.model_dump() for change in scores.changes(before, manifest, study.leaving)]
-    domains.record_budgets(session, study.name, manifest.domains)
+    if round_.kind != "thresholds":
+        round_.changes = [change.model_dump() for change in scores.changes(before, manifest, study.leaving)]
+    left = {each.domain: 0 if each.absent == "budget_spent" else each.answers_left for each in manifest.domains}
+    domains.record_budgets(session, study.name, left)
     objection = _objection(study, plan, manifest)
     if objection:
         _end_unsuccessfully(session, round_, "rejected", objection, _budget_note(manifest))
@@ -188,6 +190,7 @@ def purge(
     scored = scores.by_domain(versions.manifest_of(row))
     row.scores = {domain: score.model_dump() for domain, score in scored.items() if domain not in withdrawn}
     row.manifest = None
+    row.evaluations = {}
     row.purged_at = now()
     row.purged_because = because
     made_by = rounds.get(session, study, row.version)

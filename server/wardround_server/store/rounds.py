@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from itertools import pairwise
+from typing import Any
 
 from sqlalchemy import func, select
 from sqlalchemy.orm import Session
@@ -70,13 +71,18 @@ def enqueue_arrival(session: Session, actor: str, study: StudyRow, ids: list[str
 
 
 def enqueue(
-    session: Session, actor: str, study: StudyRow, kind: RoundKind, ids: list[str], key: str | None = None
+    session: Session,
+    actor: str,
+    study: StudyRow,
+    kind: RoundKind,
+    ids: list[str],
+    key: str | None = None,
+    request: dict[str, Any] | None = None,
 ) -> RoundRow:
-    round_ = RoundRow(
-        study=study.name, number=_next_number(session, study), kind=kind, domains=ids, idempotency_key=key
-    )
+    number = _next_number(session, study)
+    round_ = RoundRow(study=study.name, number=number, kind=kind, domains=ids, idempotency_key=key, request=request)
     session.add(round_)
-    audit.record(session, actor, "round.queue", study.name, number=round_.number, kind=kind, domains=ids)
+    audit.record(session, actor, "round.queue", study.name, number=number, kind=kind, domains=ids, **request or {})
     session.flush()
     _note_queue(session, study.name)
     return round_

@@ -5,6 +5,7 @@ from collections.abc import Collection
 from sqlalchemy import select
 from sqlalchemy.orm import Session, defer
 
+from wardround.protocol.counts import TOO_FEW
 from wardround.protocol.results import DomainResult, Manifest
 from wardround.protocol.views import Change, Score
 from wardround_server.store.tables import RoundRow, StudyRow, VersionRow
@@ -27,6 +28,7 @@ def changes(before: Manifest | None, after: Manifest, withdrawn: Collection[str]
 def forget(session: Session, study: StudyRow, ids: Collection[str]) -> None:
     for row in session.scalars(select(VersionRow).filter_by(study=study.name).options(defer(VersionRow.manifest))):
         row.scores = {domain: score for domain, score in row.scores.items() if domain not in ids}
+        row.evaluations = {domain: sent for domain, sent in row.evaluations.items() if domain not in ids}
     for round_ in session.scalars(select(RoundRow).filter_by(study=study.name)):
         round_.changes = [change for change in round_.changes if change["domain"] not in ids]
 
@@ -44,6 +46,8 @@ def _change(earlier: DomainResult | None, result: DomainResult) -> Change:
         note = "not scored before"
     elif earlier.domain != result.domain or before.cases != after.cases:
         note = "its cases have changed"
+    elif after.is_thin:
+        note = TOO_FEW
     else:
         points = 100 * (after.share - before.share)
     return Change(domain=result.domain.id, before=before, after=after, points=points, note=note)

@@ -109,7 +109,8 @@ class DomainRow(Row):
 
 
 class RoundRow(Row):
-    """`id` orders a study's queue. `plan` is what the round pinned when it first started.
+    """`id` orders a study's queue. `request` is what it asks beyond its domains, and `plan` what it pinned when it
+    first started.
 
     `furthest` is how far any attempt has come, and `stalls` counts the attempts since one came further.
     """
@@ -122,6 +123,7 @@ class RoundRow(Row):
     number: Mapped[int]
     kind: Mapped[str]
     domains: Mapped[list[Any]]
+    request: Mapped[dict[str, Any] | None]
     idempotency_key: Mapped[str | None]
     state: Mapped[str] = mapped_column(default="queued", index=True)
     plan: Mapped[dict[str, Any] | None] = mapped_column(deferred=True)
@@ -140,7 +142,10 @@ class RoundRow(Row):
 
 
 class VersionRow(Row):
-    """`releases` gives each domain's digest. A purged version has no `manifest`, and keeps only its `scores`."""
+    """`releases` gives each domain's digest. A purged version has no `manifest`, and keeps only its `scores`.
+
+    `evaluations` has what each domain last sent in an evaluation of the version.
+    """
 
     __tablename__ = "model_versions"
 
@@ -151,6 +156,7 @@ class VersionRow(Row):
     releases: Mapped[dict[str, Any]]
     traces: Mapped[list[Any]]
     scores: Mapped[dict[str, Any]] = mapped_column(default=dict)
+    evaluations: Mapped[dict[str, Any]] = mapped_column(default=dict, deferred=True)
     created_at: Mapped[datetime] = mapped_column(default=now)
     purged_at: Mapped[datetime | None]
     purged_because: Mapped[str | None]

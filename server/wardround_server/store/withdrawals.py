@@ -22,7 +22,7 @@ def withdraw(
     for domain in leaving:
         domains.withdraw(session, actor, domain)
     ids = [domain.id for domain in leaving]
-    for round_ in rounds.open_in(session, study, "arrival"):
+    for round_ in (*rounds.open_in(session, study, "arrival"), *rounds.open_in(session, study, "evaluation")):
         named = sorted(set(round_.domains).intersection(ids))
         if named:
             rounds.cancel(session, f"The withdrawal of {', '.join(named)}", round_)

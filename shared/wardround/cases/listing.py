@@ -34,7 +34,7 @@ class Listing:
         self._classes = [] if sheet else class_folders(folder)
         self._examinations: Examinations | None = None
         self.expect(study.labels)
-        self.carry(())
+        self.carry([each.column for each in study.subgroups])
 
     def expect(self, labels: Sequence[NewLabel]) -> None:
         """The study's labels tell whether "1.0" is "1", and whether "NA" is a class or an empty cell."""

@@ -20,10 +20,14 @@ def noisy_count(count: int, patients: int, allowance: float, noise: SecretNoise)
     The noise and the cost are those of an even split. Both can be read from what is sent, so they must not tell the
     count.
     """
-    spread = 0.25 if 0 < count < patients else 0
-    variance = max(spread / allowance - COVER * patients * spread, 0)
-    total = (count + math.sqrt(variance) * noise.normal(1)).round().clamp(0, patients)
-    return NoisySum(total, math.sqrt(variance), min(allowance, 1 / (COVER * patients)) if spread else 0)
+    deviation, exposure = count_noise(patients, allowance) if 0 < count < patients else (0, 0)
+    return NoisySum((count + deviation * noise.normal(1)).round().clamp(0, patients), deviation, exposure)
+
+
+def count_noise(patients: float, allowance: float) -> tuple[float, float]:
+    """The deviation that keeps a count of evenly split `patients` within `allowance`, and what it then costs them."""
+    variance = max(1 / allowance - COVER * patients, 0) / 4
+    return math.sqrt(variance), min(allowance, 1 / (COVER * patients))
 
 
 def whole_table(noisy: Tensor, deviations: Tensor, cases: Tensor, right: int) -> Tensor:

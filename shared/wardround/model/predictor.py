@@ -20,7 +20,7 @@ from wardround.model.prototypes import Head
 from wardround.model.version import read_manifest, read_model
 from wardround.model.vit.backbone import require_backbone, use_copy
 from wardround.protocol.methods import method_of
-from wardround.protocol.results import ClassScore, HeatView, Prediction
+from wardround.protocol.results import ClassScore, Flag, HeatView, OperatingPoint, Prediction
 from wardround.protocol.study import BACKBONE_FOLDER
 from wardround.protocol.tasks import Familiar
 from wardround.protocol.versions import Versions
@@ -78,7 +78,8 @@ class Predictor:
         classes = self._scores(judgement)
         unfamiliar = judgement.unfamiliar
         not_learnt = self.manifest.not_learnt
-        possible = [classes[0], *(each for each in classes[1:] if each.probability >= trust.min_probability)]
+        least = {study.labels[label].name: probability for label, probability in trust.min_probabilities.items()}
+        possible = [classes[0], *(each for each in classes[1:] if each.probability >= least[each.label])]
         warnings = {
             _UNFAMILIAR: unfamiliar,
             _CANNOT_TELL: not trust.max_distance,
@@ -93,6 +94,7 @@ class Predictor:
             classes=classes,
             study=study.settings.name,
             model_version=self.manifest.version,
+            flags=tuple(self._flag(point, classes, unfamiliar) for point in trust.operating_points),
             not_learnt=not_learnt,
             warnings=tuple(text for text, holds in warnings.items() if holds),
             notes=case.notes,
@@ -113,6 +115,13 @@ class Predictor:
             )
         )
         return tuple(sorted(scores, key=lambda score: -score.probability))
+
+    def _flag(self, point: OperatingPoint, classes: tuple[ClassScore, ...], unfamiliar: bool) -> Flag:
+        label, threshold = self.manifest.study.labels[point.label_id].name, point.threshold
+        flagged = None
+        if threshold is not None and not unfamiliar:
+            flagged = any(each.label == label and each.probability >= threshold for each in classes)
+        return Flag(label=label, flagged=flagged, threshold=threshold, sensitivity=point.sensitivity)
 
     def _heat_map(self, case: PreparedCase, judgement: _Judgement) -> tuple[HeatView, ...]:
         column = int(np.argmax(judgement.probabilities))

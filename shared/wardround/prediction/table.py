@@ -16,7 +16,7 @@ from wardround.protocol.labels import Label
 
 COLUMNS = (
     *("path", "mask", "status", "label", "probability", "label_set", "study", "model_version"),
-    *("warnings", "notes", "files", "stored_uid", "error_code", "error"),
+    *("warnings", "notes", "files", "stored_uid", "error_code", "error", "flagged"),
 )
 # Without it Excel reads UTF-8 in the machine's old code page.
 _BYTE_ORDER_MARK = "\ufeff"
@@ -79,7 +79,8 @@ class ResultTable:
             columns, rows = list(reader.fieldnames or ()), list(reader)
         except (UnicodeError, csv.Error):
             columns, rows = [], []
-        is_ours = len(columns) > len(COLUMNS) and columns == self._columns[: len(columns)]
+        expected = [name for name in self._columns if name != "flagged" or name in columns]
+        is_ours = len(columns) > len(COLUMNS) and columns == expected[: len(columns)]
         if not is_ours or any(row["study"] != as_text(self._study) for row in rows):
             cause = f"{self.path} is not as `wardround predict` writes it for the study {self._study}."
             remedy = "Resume with the same options, before a spreadsheet has saved the file. Or name another file."
@@ -96,6 +97,7 @@ class ResultTable:
         if answer:
             texts |= {"label": answer.label or "", "label_set": " | ".join(answer.label_set)}
             texts |= {"warnings": " | ".join(answer.warnings), "notes": " | ".join(answer.notes)}
+            texts["flagged"] = " | ".join(answer.flagged)
             texts["model_version"] = str(answer.model_version)
         if answer and not answer.unfamiliar:
             numbers = {_column(score.label): score.probability for score in answer.classes}

@@ -29,11 +29,12 @@ class DomainOffer(Frozen):
     name: Name
     approved: bool = False
     refreshes: bool = Field(default=False, description="The approval covers later rounds too")
+    validates: bool = Field(default=False, description="It teaches nothing, and all of its cases test a version")
     digest: Sha256 | None = Field(default=None, description="A hash of the cases, under a key that the site keeps")
     classes: dict[NonNegativeInt, NonNegativeInt] = Field(
         default={},
         max_length=MAX_LABELS,
-        description="Training cases by label id, for classes with enough patients. Empty under differential privacy.",
+        description="Training cases by label id, or all cases of a domain that validates. Empty under --epsilon.",
     )
     left_out: NonNegativeInt = Field(default=0, description="Cases that are unusable, or in a class that is too small")
     answers_left: NonNegativeInt | None = Field(
@@ -45,7 +46,7 @@ class DomainOffer(Frozen):
     def _figures_follow_approval(self) -> Self:
         if self.approved and not self.digest:
             raise ValueError("an approved domain needs a digest")
-        if not self.approved and (self.digest or self.classes or self.left_out or self.refreshes):
+        if not self.approved and (self.digest or self.classes or self.left_out or self.refreshes or self.validates):
             raise ValueError("a domain that is not approved has only a name")
         return self
 

@@ -6,6 +6,8 @@ import numpy as np
 from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveFloat, TypeAdapter
 
 from wardround.protocol.base import Frozen
+from wardround.protocol.counts import Count
+from wardround.protocol.tallies import Cohort, Gain, Histogram, Subgroups, Tally
 from wardround.protocol.whole_network import WholeNetwork
 from wardround.protocol.wire import Array
 
@@ -173,20 +175,49 @@ class Scores(Frozen):
     """`answers` [labels, labels + 1] counts the `test` cases by true label and by answer. The last answer is
     "unfamiliar". It is None when it would expose its patients.
 
-    If it is `blurred`, its cells hold noise, and the number of right answers has this `deviation`. `right_alone`
-    counts those that the domain's own prototypes get right on the frozen backbone. `answers_left` is of its budget.
+    If it is `blurred`, its cells hold noise, and the number of right answers has this `deviation`. The cases are
+    those of so many `patients`. `answers_left` is of the domain's budget.
     """
 
     step: Literal["scores"] = "scores"
     answers: Array | None
     blurred: bool = False
     deviation: NonNegativeFloat = 0
-    right_alone: NonNegativeInt | None = None
+    patients: NonNegativeInt | None = None
     answers_left: NonNegativeInt | None = None
 
 
+class Histograms(Frozen):
+    """By label id, the probabilities that held-out patients give their true class. A thin class may be missing."""
+
+    step: Literal["histograms"] = "histograms"
+    classes: dict[NonNegativeInt, Histogram]
+
+
+class Evaluation(Frozen):
+    """A version's tallies on the domain's `test` rows, `overall` and in the study's subgroups.
+
+    `covered` counts, by true class, the label sets that hold it. A domain that only validates adds its `scores`, which
+    any other gave in the version's own round. That other one adds its `gain`.
+    """
+
+    step: Literal["evaluation"] = "evaluation"
+    policy: PolicyName
+    cohort: Cohort
+    overall: Tally
+    subgroups: Subgroups = Field(default={})
+    covered: dict[NonNegativeInt, Count] = Field(default={})
+    gain: Gain | None = None
+    scores: Scores | None = None
+    answers_left: NonNegativeInt | None = None
+
+    @property
+    def tallies(self) -> list[Tally]:
+        return [self.overall, *(tally for groups in self.subgroups.values() for tally in groups.values())]
+
+
 Reply = Annotated[
-    Summary | Projection | Curve | Factors | TrainedNetwork | Comparison | Scores | Failure,
+    Summary | Projection | Curve | Factors | TrainedNetwork | Comparison | Scores | Histograms | Evaluation | Failure,
     Field(discriminator="step"),
 ]
 REPLY: TypeAdapter[Reply] = TypeAdapter(Reply)

@@ -1,31 +1,31 @@
 """What a round and a prediction report to users."""
 
-from typing import Literal, Self, get_args
+from typing import Annotated, Any, Literal, Self, get_args
 
 import numpy as np
-from pydantic import Field
+from pydantic import Field, model_validator
 
 from wardround.learning.accuracy import accuracy, balanced_accuracy
 from wardround.protocol.base import Frozen
 from wardround.protocol.domains import DomainRef
-from wardround.protocol.replies import Comparison, FailureCode, PolicyName
+from wardround.protocol.replies import Comparison, FailureCode, PolicyName, Scores
 from wardround.protocol.tasks import StudyState
 from wardround.protocol.versions import Versions
 
-MODEL_FORMAT = 2
+MODEL_FORMAT = 3
 
 Plane = Literal["axial", "coronal", "sagittal"]
 PLANES: tuple[Plane, ...] = get_args(Plane)
 CandidateKind = Literal["merged", "statistics", "heads", "prototypes"]
+Sensitivity = Annotated[float, Field(ge=0.5, le=0.999)]
 
 
 class DomainResult(Frozen):
     """`confusion[true][predicted]` counts `test` cases by label id, and `unfamiliar[true]` those that got no label.
 
     They are None if `absent` says why, if the site `withheld` them to protect its patients, or if it was not asked.
-    Where they are `blurred`, each cell holds noise, and the number of right answers has this `deviation`. `right_alone`
-    counts the cases that the domain's own prototypes get right on the frozen backbone. `answers_left` is what remains
-    of its budget.
+    Where they are `blurred`, each cell holds noise, and the number of right answers has this `deviation`. The cases
+    are those of `test_patients`. `answers_left` is what remains of the domain's budget.
     """
 
     domain: DomainRef
@@ -37,11 +37,33 @@ class DomainResult(Frozen):
     withheld: bool = False
     blurred: bool = False
     deviation: float = 0
-    right_alone: int | None = None
+    test_patients: int | None = None
     absent: FailureCode | None = None
     policy: PolicyName | None = None
     epsilon: float | None = None
     answers_left: int | None = None
+
+    @model_validator(mode="before")
+    @classmethod
+    def _without_the_unpaired_gain_of_format_2(cls, fields: Any) -> Any:
+        if isinstance(fields, dict):
+            return {name: value for name, value in fields.items() if name != "right_alone"}
+        return fields
+
+    @classmethod
+    def of(cls, scores: Scores | None, **facts: Any) -> Self:
+        """With the `scores` that the domain sent, if it was asked and answered."""
+        if scores is None:
+            return cls(confusion=None, **facts)
+        if scores.answers is None:
+            return cls(confusion=None, withheld=True, answers_left=scores.answers_left, **facts)
+        return cls(
+            confusion=scores.answers[:, :-1].tolist(),
+            unfamiliar=scores.answers[:, -1].tolist(),
+            test_patients=scores.patients,
+            **scores.model_dump(include={"blurred", "deviation", "answers_left"}),
+            **facts,
+        )
 
     @property
     def answers(self) -> np.ndarray | None:
@@ -88,12 +110,33 @@ class Support(Frozen):
     sites: int
 
 
+class Aims(Frozen):
+    """What a version's thresholds are fitted for: `sensitivities` by label id, and label sets that hold by class."""
+
+    sensitivities: dict[int, Sensitivity] = Field(default={})
+    sets_by_class: bool = False
+
+
+class OperatingPoint(Frozen):
+    """A case is flagged for a class that has at least the probability `threshold`.
+
+    That aims at a `sensitivity`, going by so many held-out `patients` of the class. It is None if they were too few.
+    """
+
+    label_id: int
+    sensitivity: Sensitivity
+    threshold: float | None
+    patients: int
+
+
 class Trust(Frozen):
     """A label set holds the classes with at least `min_probability`, which `held_out_cases` decided.
 
     `max_distance` is the radius of the widest region in which a case is familiar, as a share of an embedding's length
     or, for appearances, of a usual distance. It is None if the model cannot tell. `sharpness` is the factor that
     calibration gave the logits. `support` has the model's classes.
+
+    Where label sets hold for each class, `class_thresholds` replace `min_probability`, by label id.
     """
 
     min_probability: float
@@ -101,6 +144,18 @@ class Trust(Frozen):
     sharpness: float | None = None
     max_distance: float | None
     support: tuple[Support, ...]
+    operating_points: tuple[OperatingPoint, ...] = ()
+    class_thresholds: dict[int, float] | None = None
+
+    @property
+    def aims(self) -> Aims:
+        sensitivities = {point.label_id: point.sensitivity for point in self.operating_points}
+        return Aims(sensitivities=sensitivities, sets_by_class=self.class_thresholds is not None)
+
+    @property
+    def min_probabilities(self) -> dict[int, float]:
+        """By label id, what admits each of the model's classes to a label set."""
+        return self.class_thresholds or {each.label_id: self.min_probability for each in self.support}
 
 
 class Contender(Frozen):
@@ -167,6 +222,15 @@ class ClassScore(Frozen):
     sites: int = Field(description="At how many sites")
 
 
+class Flag(Frozen):
+    """What one of the study's operating points says of a case."""
+
+    label: str
+    flagged: bool | None = Field(description="Null for an unfamiliar image, and where there is no threshold")
+    threshold: float | None = Field(description="The least probability of the class that is flagged")
+    sensitivity: float = Field(description="The share of the class's cases that the threshold aims to flag")
+
+
 class HeatView(Frozen):
     """One picture as the model saw it, and what in it spoke for the likeliest class."""
 
@@ -188,7 +252,13 @@ class Prediction(Frozen):
     classes: tuple[ClassScore, ...] = Field(description="The likeliest first")
     study: str
     model_version: int
+    flags: tuple[Flag, ...] = Field(default=(), description="One for each operating point that the coordinator has set")
     not_learnt: tuple[str, ...] = Field(default=(), description="The study's labels that this version cannot give")
     warnings: tuple[str, ...] = Field(default=(), description="Reasons to trust the answer less")
     notes: tuple[str, ...] = Field(default=(), description="What the reader left out or changed")
     heat_map: tuple[HeatView, ...] | None = Field(default=None, description="On request. The hottest view is first.")
+
+    @property
+    def flagged(self) -> list[str]:
+        """The labels for which the case is flagged."""
+        return [flag.label for flag in self.flags if flag.flagged]

@@ -8,8 +8,9 @@ from pydantic import Field, StringConstraints, ValidationError, field_validator,
 
 from wardround.errors import InputError
 from wardround.protocol.base import INPUT_NAME, MODALITY, Frozen, Name, Paragraph, describe
-from wardround.protocol.labels import MAX_LABELS, NewLabel, require_code, require_one_name
+from wardround.protocol.labels import MAX_LABELS, NewLabel, label_key, require_code, require_one_name
 from wardround.protocol.recipe import DrdnRecipe, Recipe
+from wardround.protocol.subgroups import MAX_COLUMNS, Grouping
 
 DEFAULT_BACKBONE = "timm/vit_base_patch16_224.augreg_in21k"
 NO_BACKBONE = "none"
@@ -92,6 +93,12 @@ class Study(Frozen):
     recipe: Recipe = Recipe()
     drdn: DrdnRecipe | None = Field(default=None, description="Set exactly when the method is drdn")
     labels: tuple[NewLabel, ...] = Field(default=(), max_length=MAX_LABELS, description="The first labels")
+    subgroups: tuple[Grouping, ...] = Field(
+        default=(),
+        max_length=MAX_COLUMNS,
+        exclude_if=lambda subgroups: not subgroups,
+        description="The columns of the sites' sheets by which results are also reported",
+    )
 
     @model_validator(mode="before")
     @classmethod
@@ -154,6 +161,8 @@ class Study(Frozen):
         keys = [key for label in self.labels for key in label.keys]
         if len(set(keys)) != len(keys):
             raise ValueError("two labels share a name or an alias")
+        if len({label_key(each.column) for each in self.subgroups}) < len(self.subgroups):
+            raise ValueError("subgroups name one column twice")
         return self
 
     @model_validator(mode="after")

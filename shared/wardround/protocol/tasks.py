@@ -147,8 +147,31 @@ class Score(Frozen):
     familiar: Familiar
 
 
+class Rank(Frozen):
+    """Asks what probability the held-out patients of each of these classes give their own class."""
+
+    step: Literal["rank"] = "rank"
+    weights: Weights
+    classifier: Classifier
+    label_ids: tuple[int, ...]
+
+
+class Evaluate(Frozen):
+    """Asks for the tallies of a finished version on the `test` rows.
+
+    By label id, `thresholds` are its operating points, and `min_probabilities` admit a class to a label set.
+    """
+
+    step: Literal["evaluate"] = "evaluate"
+    weights: Weights
+    classifier: Classifier
+    familiar: Familiar
+    thresholds: dict[int, float]
+    min_probabilities: dict[int, float]
+
+
 Request = Annotated[
-    Summarise | Project | Calibrate | TrainAdapter | TrainNetwork | Compare | Cover | Score,
+    Summarise | Project | Calibrate | TrainAdapter | TrainNetwork | Compare | Cover | Score | Rank | Evaluate,
     Field(discriminator="step"),
 ]
 

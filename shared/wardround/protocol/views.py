@@ -5,17 +5,19 @@ from collections.abc import Iterable
 from datetime import date, datetime
 from typing import Any, Literal, Self
 
-from pydantic import Field
+from pydantic import Field, model_validator
 
-from wardround.protocol.base import Frozen
+from wardround.protocol.base import Frozen, Text
+from wardround.protocol.counts import TOO_FEW, Count, Rate
 from wardround.protocol.domains import ANSWERS_A_ROUND, DomainOffer
-from wardround.protocol.results import DomainResult, Manifest
+from wardround.protocol.labels import MAX_LABELS
+from wardround.protocol.results import DomainResult, Manifest, Sensitivity
 from wardround.protocol.tasks import StudyState
 from wardround.protocol.versions import Versions
 
-DomainState = Literal["offered", "approved", "in_model", "changed", "leaving", "withdrawn"]
+DomainState = Literal["offered", "approved", "validates", "in_model", "changed", "leaving", "withdrawn"]
 Obstacle = Literal["site_revoked", "domain_changed", "not_approved", "budget_spent"]
-RoundKind = Literal["arrival", "withdrawal", "rebuild"]
+RoundKind = Literal["arrival", "withdrawal", "rebuild", "thresholds", "evaluation"]
 RoundState = Literal["queued", "running", "succeeded", "rejected", "failed", "cancelled"]
 WaitReason = Literal["offline", "no_progress", "unconfirmed"]
 BackboneFile = Literal["config.json", "model.safetensors", "preprocessor_config.json"]
@@ -99,12 +101,8 @@ class DomainProgress(Frozen):
         return f"{self.domain}: {self.activity}" + (f", {self.done} of {self.total}" if self.total else "")
 
 
-class Score(Frozen):
-    """How many of a domain's `test` cases a version got right. An unfamiliar one counts as wrong."""
-
-    right: int
-    cases: int
-    deviation: float = Field(default=0, description="Of the noise that protects the patients counted in `right`")
+class Score(Count):
+    """How many of a domain's `test` cases a version got right."""
 
     @classmethod
     def of(cls, result: DomainResult) -> Self | None:
@@ -112,24 +110,8 @@ class Score(Frozen):
         answers = result.answers
         if answers is None or not answers.any():
             return None
-        return cls(right=int(answers.trace()), cases=int(answers.sum()), deviation=result.deviation)
-
-    @classmethod
-    def pooled(cls, scores: Iterable[Self]) -> Self | None:
-        scores = list(scores)
-        right = sum(score.right for score in scores)
-        cases = sum(score.cases for score in scores)
-        deviation = math.hypot(*(score.deviation for score in scores))
-        return cls(right=right, cases=cases, deviation=deviation) if scores else None
-
-    @property
-    def share(self) -> float:
-        return self.right / self.cases
-
-    def __str__(self) -> str:
-        if self.deviation:
-            return f"about {self.share:.0%} of {self.cases} (noise: {100 * self.deviation / self.cases:.1f} points)"
-        return f"{self.share:.1%} of {self.cases}"
+        right, cases = int(answers.trace()), int(answers.sum())
+        return cls(right=right, cases=cases, deviation=result.deviation, patients=result.test_patients)
 
 
 class Change(Frozen):
@@ -150,10 +132,10 @@ class Change(Frozen):
     @classmethod
     def pooled(cls, changes: Iterable[Self]) -> Self | None:
         """Over the domains whose same cases both versions scored, if there are several."""
-        compared = [change for change in changes if change.points is not None]
+        compared = [change for change in changes if change.points is not None or change.note == TOO_FEW]
         before = Score.pooled(change.before for change in compared if change.before)
         after = Score.pooled(change.after for change in compared if change.after)
-        if len(compared) < 2 or not before or not after:
+        if len(compared) < 2 or not before or not after or after.is_thin:
             return None
         points = 100 * (after.share - before.share)
         return cls(domain="All that both scored", before=before, after=after, points=points, note=None)
@@ -169,7 +151,7 @@ class RoundView(Frozen):
     study: str
     number: int
     kind: RoundKind
-    domains: list[str] = Field(description="Those that arrive, that are withdrawn, or that are learnt again")
+    domains: list[str] = Field(description="Those that arrive, are withdrawn, are learnt again, or are asked")
     state: RoundState
     progress: list[DomainProgress] = Field(description="Empty while the coordinator itself computes")
     note: str | None = Field(description="Why the round waits, why it needed no version, or whose budget ran out")
@@ -191,6 +173,24 @@ class RoundView(Frozen):
         return Change.pooled(self.changes)
 
 
+class NewAims(Frozen):
+    """What is to change of the published version's thresholds. The rest stays."""
+
+    sensitivities: dict[Text, Sensitivity | None] = Field(
+        default={},
+        max_length=MAX_LABELS,
+        description="By label, as a share. Null removes the class's operating point.",
+        examples=[{"melanoma": 0.95}],
+    )
+    sets_by_class: bool | None = Field(default=None, description="Whether label sets hold for each class")
+
+    @model_validator(mode="after")
+    def _changes_something(self) -> Self:
+        if not self.sensitivities and self.sets_by_class is None:
+            raise ValueError("give sensitivities or sets_by_class")
+        return self
+
+
 class Withdrawal(Frozen):
     domains: list[str]
     round: RoundView | None = Field(description="The round that makes a version without them, if one is needed")
@@ -203,6 +203,7 @@ class Confirmed(Frozen):
 
 class VersionView(Manifest):
     published: bool
+    accuracy: Rate | None = Field(default=None, description="The figure to cite: on all of its domains' test cases")
     traces: list[str] = Field(description="Domains with a release that is gone, but that other sites trained against")
     superseded: list[str] = Field(
         default=[], description="Domains that were sent again since. The version is locked, and should be purged."

@@ -65,6 +65,11 @@ def _observations(prediction: Prediction, answer: Json, classes: Mapping[str, Co
     first: Json = {"id": "answer", "code": _codeable(concepts.CLASSIFICATION), "valueCodeableConcept": answer}
     if prediction.warnings:
         first["note"] = [{"text": warning} for warning in prediction.warnings]
+    if prediction.flagged:
+        code = _codeable(concepts.FLAGGED)
+        first["component"] = [
+            {"code": code, "valueCodeableConcept": _codeable(classes[name])} for name in prediction.flagged
+        ]
     # An unfamiliar image's probabilities mean nothing, so it has none.
     scores = () if prediction.unfamiliar else prediction.classes
     return [

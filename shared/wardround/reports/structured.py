@@ -113,6 +113,8 @@ def _statements(prediction: Prediction, classes: Mapping[str, Concept]) -> Itera
         yield sr.TextContentItem(_code(concepts.WARNING), warning, _CONTAINS)
     for name in prediction.label_set:
         yield sr.CodeContentItem(_code(concepts.LABEL_SET), _code(classes[name]), _CONTAINS)
+    for name in prediction.flagged:
+        yield sr.CodeContentItem(_code(concepts.FLAGGED), _code(classes[name]), _CONTAINS)
     # An unfamiliar image's probabilities mean nothing, so it has none.
     for score in () if prediction.unfamiliar else prediction.classes:
         yield from _figures(score, classes[score.label])

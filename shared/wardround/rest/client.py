@@ -3,7 +3,7 @@
 import hashlib
 import re
 import time
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from functools import cache
 from pathlib import Path
@@ -13,11 +13,12 @@ from pydantic import TypeAdapter, ValidationError
 from tenacity import retry, retry_if_exception_type, stop_after_attempt, stop_after_delay, wait_exponential, wait_fixed
 
 from wardround.errors import InputError, MismatchError, Unreachable
-from wardround.files import StrPath, atomic_folder
+from wardround.files import StrPath, atomic_folder, write_atomically
 from wardround.interface import Inputs, Picks, rules_of, sources_of
 from wardround.protocol.base import describe
 from wardround.protocol.domains import Confirmation, DomainOffer
 from wardround.protocol.enrolment import Enrolled, Enrolment
+from wardround.protocol.evaluations import EvaluationView
 from wardround.protocol.labels import Label, NewLabel
 from wardround.protocol.results import Prediction
 from wardround.protocol.study import BACKBONE_FOLDER, NO_BACKBONE, Study
@@ -179,6 +180,18 @@ class Client:
     def start_rebuild(self, study: str) -> RoundView:
         return self._ask(RoundView, "POST", route("studies", study, "rebuilds"))
 
+    def start_thresholds(
+        self, study: str, sensitivities: Mapping[str, float | None] | None = None, sets_by_class: bool | None = None
+    ) -> RoundView:
+        """Queues a round that fits operating points, such as {"melanoma": 0.95}. None removes one."""
+        body = {"sensitivities": dict(sensitivities or {}), "sets_by_class": sets_by_class}
+        return self._ask(RoundView, "POST", route("studies", study, "thresholds"), json=body)
+
+    def start_evaluation(self, study: str, number: int, domains: Sequence[str] = ()) -> RoundView:
+        """Queues a round that scores a version at these `domains`, or else at its own and at all that validate."""
+        body = {"domains": list(domains)}
+        return self._ask(RoundView, "POST", route("studies", study, "models", number, "evaluation"), json=body)
+
     def cancel_round(self, study: str, number: int) -> RoundView:
         return self._ask(RoundView, "POST", route("studies", study, "rounds", number, "cancel"))
 
@@ -208,6 +221,18 @@ class Client:
             cause = f"The study {study} has no published version."
             raise InputError("no_published_model", cause, f"Name one from `wardround model list {study}`.")
         return self._ask(VersionView, "GET", route("studies", study, "models", number))
+
+    def evaluation(self, study: str, number: int) -> EvaluationView:
+        return self._ask(EvaluationView, "GET", route("studies", study, "models", number, "evaluation"))
+
+    def download_report(self, study: str, number: int, file: StrPath) -> None:
+        """Saves a version's card as one web page that needs nothing else. A file of that name is replaced."""
+        page = self._connection.read(route("studies", study, "models", number, "card"))
+        try:
+            write_atomically(Path(file).expanduser(), page)
+        except OSError as error:
+            cause = f"Cannot write the report to {file}: {error.strerror}."
+            raise InputError("file_unwritable", cause, "Name another file with --to.") from None
 
     def publish(self, study: str, number: int, override_reason: str | None = None) -> VersionView:
         """A rejected version needs an `override_reason`, which goes into the audit log."""

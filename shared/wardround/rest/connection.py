@@ -60,6 +60,10 @@ class Connection:
             except ValueError:
                 raise self._stranger(response) from None
 
+    def read(self, path: str) -> bytes:
+        with self._open("GET", path) as response:
+            return response.read()
+
     def download(self, path: str, target: Path, on_bytes: OnBytes | None = None) -> None:
         with self._open("GET", path) as response, target.open("wb") as file:
             total = int(response.headers.get("content-length", 0))

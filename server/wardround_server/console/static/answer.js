@@ -17,6 +17,7 @@ export function drawAnswer(prediction, sent) {
   const notes = prediction.notes.map((note) => sent.withNames(note));
   // The page says that in its own place.
   const warnings = prediction.warnings.filter((text) => !text.startsWith("unfamiliar image"));
+  const flags = prediction.flags.map(flagInWords);
   const answer = fill(fromTemplate("answer-template"), {
     unfamiliar,
     familiar: !unfamiliar,
@@ -25,19 +26,27 @@ export function drawAnswer(prediction, sent) {
     warnings: warnings.length,
     notes: notes.length,
     dicom: sent.isDicom,
+    flags: flags.length,
   });
   const part = (id) => answer.querySelector(`#${id}`);
   answer.querySelector("summary[hidden]").remove();
   answer.classList.toggle("unfamiliar", unfamiliar);
-  for (const [id, texts] of Object.entries({ warnings, notes, "label-set": prediction.label_set })) {
+  for (const [id, texts] of Object.entries({ warnings, notes, flags, "label-set": prediction.label_set })) {
     part(id).append(...texts.map((text) => element("li", {}, text)));
   }
+  part("flags").classList.toggle("warning", prediction.flags.some((flag) => flag.flagged !== false));
   part("classes").append(...classes.map(drawClass));
   part("probabilities").open = part("heat").checked = !unfamiliar;
   part("card").href = `versions/${prediction.model_version}`;
   part("whose").append(...sent.facts().map((facts) => fill(fromTemplate("facts-template"), facts)));
   part("views").append(...drawViews(prediction.heat_map, sent.inputs.map(({ zone }) => zone.input)));
   return answer;
+}
+
+function flagInWords({ label, flagged, sensitivity }) {
+  if (flagged === null) return `Not assessed for ${label}, so it is not ruled out.`;
+  const aim = `${+(100 * sensitivity).toFixed(1)}% sensitivity`;
+  return `${flagged ? "Flagged" : "Not flagged"} for ${label}, at a threshold that aims at ${aim}.`;
 }
 
 function drawClass({ label, probability, patients, sites }) {
