@@ -10,7 +10,7 @@ import torch
 
 from tests.method.patients import LIMIT, draw, share_right, statistics_of, summary_of
 from wardround.learning.estimate import MAX_BASIS_WIDTH, Estimate
-from wardround.model.measurements import measure_finding, measure_whole
+from wardround.model.measurements import clearest_spot, measure_finding, measure_whole
 from wardround.protocol.study import Study
 
 SIDE = torch.arange(112) - 55.5
@@ -27,6 +27,15 @@ def test_a_wider_structure_moves_the_spectrum_to_a_wider_sieve_of_its_own_polari
 
     assert [strongest(0.4 + 0.4 * disc(radius)) for radius in (1, 2.5, 5, 9, 15)] == [0, 1, 2, 3, 4]
     assert [strongest(0.8 - 0.4 * disc(radius)) for radius in (1, 15)] == [5, 9]
+
+
+def test_a_solid_spot_counts_for_more_than_a_dot_or_an_edge_that_stands_out_as_much():
+    def clearness(close_up):
+        return float(clearest_spot(close_up[:, :1], torch.tensor([[0.3]])))
+
+    edge = (SIDE > -15).float().expand(1, 1, 112, -1)
+    assert min(clearness(disc(18)), clearness(0.6 - 0.4 * disc(18))) > 0.8
+    assert [clearness(disc(4)), clearness(edge)] == pytest.approx([0.3, 0.3])
 
 
 def test_a_scanners_contrast_changes_nothing():

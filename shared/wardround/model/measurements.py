@@ -21,6 +21,14 @@ _BRIGHT_GREY = 0.9
 _GREY_SOFTNESS = 0.03
 _BODY_WEIGHT = 0.6
 _SPOT_WEIGHT = 0.1
+# Circles inside and around a spot, as shares of its close-up's side. Its rim may fail in so many of the directions.
+_CORE_AND_RIM = (0.09, 0.25)
+_DIRECTIONS = 16
+_FAILING_DIRECTIONS = 3
+# The contrast of a clear bright spot, and of a dark one. Vessels make the first common.
+_CLEAR_CONTRASTS = (0.6, 0.12)
+# Being solid multiplies the odds that a spot counts by this much.
+_SOLID_ODDS = 5.0
 _SURROUNDINGS_SHARE = 0.25
 _FINDING_WEIGHTS = (0.15, 0.4, 0.25, 0.6, 0.25, 0.4)
 _TINY = 1e-6
@@ -39,6 +47,23 @@ def measure_whole(slabs: Tensor, spot: Tensor) -> Tensor:
     body = torch.sigmoid((slabs - _BODY_GREY) / _GREY_SOFTNESS).mean(dim=(1, 2, 3))
     others = torch.stack([_BODY_WEIGHT * body.sqrt(), _SPOT_WEIGHT * spot], dim=1)
     return F.normalize(torch.cat([F.normalize((spectrum + _TINY).sqrt()), others], dim=1))
+
+
+def clearest_spot(close_ups: Tensor, weights: Tensor) -> Tensor:
+    """[volumes], from 0 to 1, for grey `close_ups` [volumes, spots, size, size] and their `weights` [volumes, spots].
+
+    A solid spot has one edge where a ring has two, and so stands out less. Its contrast all around makes up for that.
+    """
+    angles = torch.arange(_DIRECTIONS) * 2 * torch.pi / _DIRECTIONS
+    circles = 2 * torch.tensor(_CORE_AND_RIM).view(2, 1, 1) * torch.stack([angles.cos(), angles.sin()], dim=1)
+    points = circles.to(close_ups.device).expand(close_ups.shape[0], -1, -1, -1)
+    core, rim = F.grid_sample(close_ups, points, align_corners=False).unbind(dim=2)
+    contrasts = (core - rim).sort().values
+    bright = contrasts[..., _FAILING_DIRECTIONS].relu() / _CLEAR_CONTRASTS[0]
+    dark = (-contrasts[..., -1 - _FAILING_DIRECTIONS]).relu() / _CLEAR_CONTRASTS[1]
+    if_solid = _SOLID_ODDS * weights / (_SOLID_ODDS * weights + 1 - weights)
+    solid = (if_solid**2 * (bright**2 + dark**2)).tanh()
+    return torch.maximum(weights, solid).amax(dim=1)
 
 
 def measure_finding(grey: Tensor, inside: Tensor) -> Tensor:

@@ -11,6 +11,7 @@ from wardround.model.measurements import (
     MAX_MEASURED_INPUTS,
     OF_A_FINDING,
     OF_A_WHOLE_VOLUME,
+    clearest_spot,
     measure_finding,
     measure_whole,
 )
@@ -126,9 +127,9 @@ class SlabsAndSpots:
         joined = F.normalize(torch.stack(parts, dim=2), dim=-1).flatten(1)
         if not self.measured_inputs:
             return joined
-        middle_slabs = _measured_views(pixels, self.measured_inputs)[:, : -self.close_ups, 1]
-        spots = weights[:, : self.measured_inputs].amax(dim=2).flatten()
-        return _ended_with(joined, measure_whole(middle_slabs, spots))
+        greys = _measured_views(pixels, self.measured_inputs)[:, :, 1]
+        spots = clearest_spot(greys[:, -self.close_ups :], weights[:, : self.measured_inputs].flatten(0, 1))
+        return _ended_with(joined, measure_whole(greys[:, : -self.close_ups], spots))
 
 
 Pooling = AveragedViews | SlabsAndSpots
