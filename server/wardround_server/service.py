@@ -274,4 +274,4 @@ def no_published_model(study: str) -> Conflict:
 
 
 def view_of(study: StudyRow) -> StudyView:
-    return StudyView.of(studies.state_of(study), study.published_version)
+    return StudyView.of(studies.state_of(study), study.published_version, study.archived)

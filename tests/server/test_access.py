@@ -20,6 +20,7 @@ ROLES = {
     "GET /v1/studies/{study}/backbone": READERS | {"site"},
     "GET /v1/studies/{study}/backbone/{file}": READERS | {"site"},
     "GET /v1/studies/{study}/labels": READERS | {"site"},
+    "PUT /v1/studies/{study}/archive": MANAGERS,
     "POST /v1/studies/{study}/labels": MANAGERS,
     "PUT /v1/studies/{study}/labels/{label_id}": MANAGERS,
     "GET /v1/studies/{study}/domains": MANAGERS,

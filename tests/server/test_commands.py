@@ -43,7 +43,7 @@ def test_a_study_is_created_from_its_file_and_shown_as_text(hub, wardround, tmp_
     assert "add-labels v1.2" in wardround("study", "create", tmp_path / "study.toml").out
     wardround("study", "add-labels", "v1.2", "[red]x[/oops] :smile:", "--alias", "y\x9b2J", "--code", "X:7")
     shown = wardround("study", "show", "v1.2").out
-    assert "[red]x[/oops] :smile:" in shown and r"y\x9b2J" in shown and 'kind = "image"' in shown
+    assert "[red]x[/oops] :smile:" in shown and r"y\U0000009b2J" in shown and 'kind = "image"' in shown
     assert [line.split()[0] for line in wardround("study", "list").out.splitlines()] == ["Study", "colours", "v1.2"]
     assert "--study" in wardround("predict", "any.png", status=2).err
 

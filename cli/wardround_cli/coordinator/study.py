@@ -1,6 +1,5 @@
 """`wardround study`."""
 
-import json
 from collections.abc import Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
@@ -27,11 +26,12 @@ _OBSTACLES = {"domain_changed": "its folder has changed", "not_approved": "must 
 def create(
     client: "Client",
     file: Annotated[Path, typer.Argument(help="A study.toml.")],
+    name: Annotated[str | None, typer.Option(help="In place of the file's, as for a clone.")] = None,
 ) -> None:
     """Create a study. Only its labels can change afterwards."""
     from wardround.protocol.study import read_study
 
-    study = client.create_study(read_study(file))
+    study = client.create_study(read_study(file, name))
     say(f"Created the study {study.name}, with {len(study.labels)} labels.")
     if not study.labels:
         say(f"Before sites offer data, run: wardround study add-labels {study.name} LABEL...")
@@ -39,31 +39,47 @@ def create(
 
 @app.command("list")
 @connected
-def list_studies(client: "Client", as_json: AsJson = False) -> None:
+def list_studies(
+    client: "Client",
+    archived: Annotated[bool, typer.Option("--all", help="The archived ones too.")] = False,
+    as_json: AsJson = False,
+) -> None:
     """List the studies."""
     columns: Columns[StudyView] = {
-        "Study": lambda study: study.name,
+        "Study": lambda study: study.name + " (archived)" * study.archived,
         "Kind": lambda study: study.settings.kind,
         "Labels": lambda study: len(study.labels),
         "Published version": lambda study: study.published_version,
     }
-    print_rows(client.studies(), columns, as_json, "No study yet. Create one with `wardround study create`.")
+    print_rows(client.studies(archived), columns, as_json, "No study yet. Create one with `wardround study create`.")
 
 
 @app.command()
 @connected
 def show(client: "Client", study: StudyName, as_json: AsJson = False) -> None:
-    """Show a study's settings and labels."""
+    """Show a study's settings and labels, as a study file from which a clone can be created."""
+    from wardround.protocol.study_file import study_file
+
     found = client.study(study)
     if as_json:
         print_json(found)
         return
-    settings = found.settings.model_dump(mode="json") | {"published_version": found.published_version}
-    for name, value in settings.items():
-        if name != "labels" and value is not None:
-            say(f"{name} = {json.dumps(value, ensure_ascii=False)}")
-    say("")
-    _print_labels(found.labels)
+    say(f"# Published version: {found.published_version or 'none'}.{' The study is archived.' * found.archived}")
+    for line in study_file(found.as_declared()).splitlines():
+        say(line)
+
+
+@app.command()
+@connected
+def archive(
+    client: "Client", study: StudyName, undo: Annotated[bool, typer.Option("--undo", help="Bring it back.")] = False
+) -> None:
+    """Leave a study out of lists, and take no more domains for it. Nothing is deleted."""
+    client.archive_study(study, not undo)
+    if undo:
+        say(f"The study {study} is back in the lists, and takes domains again.")
+    else:
+        say(f"Archived {study}. It still answers predictions that name it, and `study list --all` shows it.")
 
 
 @app.command()

@@ -79,7 +79,7 @@ def _trial(title: str, simulation: "Simulation", folds: int | None, repeats: int
     if not folds:
         return Trial.on_test_rows(simulation)
     runs = folds * repeats
-    return Trial.in_folds(simulation, folds, repeats, lambda done: bars.advance_domain(title, "folds", done, runs))
+    return Trial.in_folds(simulation, folds, repeats, lambda done: bars.advance_domain("folds", "running", done, runs))
 
 
 def _run(simulation: "Simulation", bars: "Bars", as_json: bool) -> None:

@@ -1,6 +1,6 @@
 """Studies and their labels."""
 
-from pydantic import Field
+from pydantic import Field, StrictBool
 
 from wardround.protocol.base import Frozen
 from wardround.protocol.labels import MAX_LABELS, Label, NewLabel
@@ -23,14 +23,19 @@ reading = guarded_router("studies")
 changing = guarded_router("studies")
 
 
+class Archiving(Frozen):
+    archived: StrictBool
+
+
 class NewLabels(Frozen):
     labels: tuple[NewLabel, ...] = Field(max_length=MAX_LABELS)
 
 
 @reading.get("/v1/studies")
 @allow("admin", "coordinator", "clinician", any_study=True)
-def list_studies(service: TheService, caller: Caller) -> list[StudyView]:
-    return [study for study in service.studies() if caller.sees(study.name)]
+def list_studies(service: TheService, caller: Caller, archived: bool = False) -> list[StudyView]:
+    """With `archived`, those too."""
+    return [study for study in service.studies() if caller.sees(study.name) and (archived or not study.archived)]
 
 
 @reading.get("/v1/studies/{study}")
@@ -55,6 +60,16 @@ def create_study(settings: Study, coordinator: TheCoordinator, actor: Actor) -> 
     settings, backbone_sha256 = pin_backbone(settings)
     with coordinator.database.writing() as session:
         return view_of(studies.create(session, actor, settings, backbone_sha256))
+
+
+@changing.put("/v1/studies/{study}/archive")
+@allow("admin", "coordinator")
+def archive_study(study: NameInPath, body: Archiving, coordinator: TheCoordinator, actor: Actor) -> StudyView:
+    """An archived study is left out of lists, and takes no offers and no arrivals. Nothing is deleted."""
+    with coordinator.database.writing() as session:
+        row = studies.get(session, study)
+        studies.set_archived(session, actor, row, body.archived)
+        return view_of(row)
 
 
 @changing.post("/v1/studies/{study}/labels")

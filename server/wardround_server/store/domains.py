@@ -73,8 +73,17 @@ def _set_refusal(domain: DomainRow, refusal: str | None) -> None:
         domain.offer = offer_of(domain).model_dump(mode="json") | ({_REFUSED: refusal} if refusal else {})
 
 
+def require_not_archived(study: StudyRow) -> None:
+    if study.archived:
+        cause = f"The study {study.name} is archived, and takes no more domains."
+        raise Conflict(
+            "study_archived", cause, f"Its coordinator can run `wardround study archive {study.name} --undo`."
+        )
+
+
 def put(session: Session, actor: str, study: StudyRow, site: str, offer: DomainOffer) -> DomainRow:
     """Replaces an earlier offer of the same name, a withdrawn one too. The same offer again only renews its limits."""
+    require_not_archived(study)
     unknown = [label for label in offer.classes if label >= len(study.labels)]
     if unknown:
         raise InputError(

@@ -66,6 +66,7 @@ def enqueue_arrival(session: Session, actor: str, study: StudyRow, ids: list[str
             cause = f"This Idempotency-Key started round {earlier.number}, which names other domains."
             raise Conflict("idempotency_key_reused", cause, "Use a new key for a new round.")
         return earlier
+    domains.require_not_archived(study)
     domains.ready(session, study.name, ids)
     return enqueue(session, actor, study, "arrival", ids, key)
 

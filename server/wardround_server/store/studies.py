@@ -60,3 +60,9 @@ def create(session: Session, actor: str, settings: Study, backbone_sha256: str) 
     audit.record(session, actor, "study.create", study.name)
     labels.add(session, actor, study, settings.labels)
     return study
+
+
+def set_archived(session: Session, actor: str, study: StudyRow, archived: bool) -> None:
+    if study.archived != archived:
+        study.archived = archived
+        audit.record(session, actor, "study.archive" if archived else "study.unarchive", study.name)

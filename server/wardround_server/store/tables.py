@@ -56,6 +56,7 @@ class StudyRow(Row):
     base_version: Mapped[int | None]
     leaving: Mapped[list[Any]] = mapped_column(default=list)
     first_free_number: Mapped[int] = mapped_column(default=1)
+    archived: Mapped[bool] = mapped_column(default=False)
     created_at: Mapped[datetime] = mapped_column(default=now)
     labels: Mapped[list["LabelRow"]] = relationship(order_by="LabelRow.id")
 

@@ -211,12 +211,14 @@ def require_no_slip(study: Study) -> None:
             require_code(label.code)
 
 
-def read_study(path: Path) -> Study:
+def read_study(path: Path, name: str | None = None) -> Study:
+    """A `name` replaces the file's."""
     remedy = "Correct the file; docs/reference/studies.md lists every setting."
     try:
         if path.stat().st_size > MAX_STUDY_FILE_BYTES:
             raise InputError("study_invalid", f"{path} is over 1 MiB, too large for a study file.", remedy)
-        study = Study.model_validate(tomllib.loads(path.read_text(encoding="utf-8-sig")))
+        table = tomllib.loads(path.read_text(encoding="utf-8-sig"))
+        study = Study.model_validate(table if name is None else table | {"name": name})
         beside = path.parent / Path(study.backbone).expanduser()
         is_beside = not study.drdn and beside.is_dir()
         return study.model_copy(update={"backbone": str(beside.resolve())}) if is_beside else study

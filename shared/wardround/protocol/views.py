@@ -34,10 +34,11 @@ class Alive(Frozen):
 class StudyView(StudyState):
     name: str
     published_version: int | None
+    archived: bool = False
 
     @classmethod
-    def of(cls, state: StudyState, published_version: int | None) -> Self:
-        return cls(**dict(state), name=state.settings.name, published_version=published_version)
+    def of(cls, state: StudyState, published_version: int | None, archived: bool = False) -> Self:
+        return cls(**dict(state), name=state.settings.name, published_version=published_version, archived=archived)
 
 
 class InvitationView(Frozen):

@@ -89,8 +89,12 @@ class Client:
 
     # Studies and labels
 
-    def studies(self) -> list[StudyView]:
-        return self._ask(list[StudyView], "GET", route("studies"))
+    def studies(self, archived: bool = False) -> list[StudyView]:
+        """With `archived`, those too."""
+        return self._ask(list[StudyView], "GET", route("studies"), params={"archived": True} if archived else {})
+
+    def archive_study(self, name: str, archived: bool = True) -> StudyView:
+        return self._ask(StudyView, "PUT", route("studies", name, "archive"), json={"archived": archived})
 
     def study(self, name: str) -> StudyView:
         return self._ask(StudyView, "GET", route("studies", name))

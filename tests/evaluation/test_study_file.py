@@ -1,0 +1,21 @@
+import tomllib
+
+import pytest
+
+from wardround.protocol.study import Study
+from wardround.protocol.study_file import study_file
+
+SETTINGS = [
+    {"kind": "image", "purpose": 'Say "why"\u200b', "labels": ["a", {"name": "b", "aliases": ["c"], "code": "X:1"}]},
+    {"kind": "volume", "window_hu": [-1000, 400], "whole": {"plane": "axial"}},
+    {"kind": "volume", "mask": True},
+    {"kind": "volume", "slices_per_plane": 2},
+    {"kind": "image", "method": "drdn", "recipe": {"prior_weight": 1}},
+]
+
+
+@pytest.mark.parametrize("stored", [{}, {"drdn": None}], ids=["new", "stored under earlier defaults"])
+@pytest.mark.parametrize("settings", SETTINGS)
+def test_a_studys_file_makes_the_same_study(settings, stored):
+    study = Study.model_validate({"name": "x", **settings, **stored})
+    assert dict(Study.model_validate(tomllib.loads(study_file(study)))) == dict(study)
