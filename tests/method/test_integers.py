@@ -6,6 +6,7 @@ from wardround.model.prototypes import Head
 from wardround.model.vit import int8
 from wardround.model.vit.embedding import embed
 from wardround.model.vit.encoder import Architecture, Encoder
+from wardround.model.vit.fast_training import for_training
 from wardround.model.vit.network import CLOSE_CALL, Network
 
 pytestmark = pytest.mark.skipif(not int8.is_supported(), reason="this processor computes in floats")
@@ -56,3 +57,13 @@ def test_only_close_calls_are_made_again(network, pixels):
     settled = network.recheck_close_calls(head, rough, lambda rows: pixels[rows])
     torch.testing.assert_close(settled[0], exact[0], atol=1e-5, rtol=0)
     assert torch.equal(settled[1:], rough[1:])
+
+
+def test_training_rounds_well_beside_a_huge_channel(pixels):
+    torch.manual_seed(0)
+    encoder = Encoder(Architecture(384, 4, 6, 512, 8, 4, (0.5,) * 3, (0.5,) * 3))
+    for block in encoder.blocks:
+        block.norm2.bias[0] = 100
+        block.fc1.weight[:, 0] = 0
+    exact, rounded = (embed(each, pixels) for each in (encoder, for_training(encoder)))
+    assert 0 < (rounded - exact).norm() < 0.17 * (exact - exact.mean(dim=0)).norm()

@@ -16,7 +16,7 @@ from wardround.model.bells import centre_weights
 from wardround.model.vit.adapter import no_adapter
 from wardround.model.vit.backbone import backbone_sha256, load_backbone
 from wardround.model.vit.embedding import embed
-from wardround.model.vit.encoder import Architecture, Encoder
+from wardround.model.vit.encoder import Architecture, Encoder, Stem
 from wardround.model.vit.fast_training import for_training
 from wardround.model.vit.pooling import pool
 from wardround.protocol.recipe import Recipe
@@ -63,15 +63,15 @@ def test_a_shift_that_all_cases_share_teaches_nothing(training):
 
 
 def test_a_batch_that_runs_out_of_memory_is_halved_and_teaches_the_same(training, monkeypatch):
-    whole, sizes, forward = run(training(), 1), [], Encoder.forward
+    whole, sizes, forward = run(training(), 1), [], Stem.forward
 
-    def with_room_for_three(encoder, pixels, *rest):
+    def with_room_for_three(stem, pixels, *rest):
         if len(pixels) > 3:
             raise torch.OutOfMemoryError
         sizes.append(len(pixels))
-        return forward(encoder, pixels, *rest)
+        return forward(stem, pixels, *rest)
 
-    monkeypatch.setattr(Encoder, "forward", with_room_for_three)
+    monkeypatch.setattr(Stem, "forward", with_room_for_three)
     assert run(training(), 1).adapter.u.grad.numpy() == pytest.approx(whole.adapter.u.grad.numpy(), abs=1e-5)
     assert whole.adapter.u.grad.abs().max() > 1e-3
     assert max(sizes) in (2, 3)

@@ -85,7 +85,11 @@ def attend(qkv: Tensor, heads: int, queries: int | None, angles: Tensor | None) 
     q, k, v = qkv.view(pictures, tokens, 3, heads, -1).permute(2, 0, 3, 1, 4)
     if angles is not None:
         q, k = _rotated(q, angles), _rotated(k, angles)
-    attended = F.scaled_dot_product_attention(q[:, :, :queries], k, v)
+    if qkv.is_cpu and qkv.dtype == torch.bfloat16:
+        # Torch's fused attention takes five times as long here.
+        attended = (q[:, :, :queries] * q.shape[-1] ** -0.5 @ k.mT).softmax(dim=-1) @ v
+    else:
+        attended = F.scaled_dot_product_attention(q[:, :, :queries], k, v)
     return attended.transpose(1, 2).flatten(2)
 
 
@@ -120,7 +124,7 @@ class Stem(nn.Module):
         if kept is not None:
             patches = patches.take_along_dim(kept[..., None], dim=1)
         leading = torch.cat([self.class_token + self.positions[:, : shape.class_tokens], self.registers], dim=1)
-        return self.norm(torch.cat([leading.expand(len(pixels), -1, -1), patches], dim=1))
+        return self.norm(torch.cat([leading.expand(pixels.shape[0], -1, -1), patches], dim=1))
 
     def angles(self, grid: int, kept: Tensor | None) -> Tensor | None:
         """Each token's rotary position, [pictures or 1, 1, tokens, width / heads / 2], if the backbone has them."""
@@ -135,6 +139,9 @@ class Stem(nn.Module):
 
 
 class Block(nn.Module):
+    # Whether attention and the adapter compute in bfloat16. It is for training on a processor that has it.
+    uses_bfloat16 = False
+
     def __init__(self, shape: Architecture) -> None:
         super().__init__()
         self.heads, self.activation = shape.heads, ACTIVATIONS[shape.activation]
@@ -151,6 +158,8 @@ class Block(nn.Module):
         """[pictures, tokens, width] to the first `queries` tokens; `a` and `b` are this block's adapter."""
         normed = self.norm1(x)
         qkv = self.qkv(normed)
+        if self.uses_bfloat16 and a is not None and b is not None:
+            normed, qkv, a, b = normed.bfloat16(), qkv.bfloat16(), a.bfloat16(), b.bfloat16()
         if a is not None and b is not None:
             qkv = qkv + F.linear(F.linear(normed, a[0]), b[:3].flatten(0, 1))
         attended = attend(qkv, self.heads, queries, angles)
@@ -181,7 +190,7 @@ class AttentionPool(nn.Module):
 
     def forward(self, tokens: Tensor) -> Tensor:
         """[pictures, tokens, width] to [pictures, width]."""
-        probes = self.probe.expand(len(tokens), _LAST_QUERIES, -1)
+        probes = self.probe.expand(tokens.shape[0], _LAST_QUERIES, -1)
         attended, _ = self.attention(probes, tokens, tokens, need_weights=False)
         x = attended[:, 0]
         return x + self.fc2(self.activation(self.fc1(self.norm(x))))

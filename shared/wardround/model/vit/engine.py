@@ -5,8 +5,9 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
+import numpy as np
 import torch
-from onnx import NodeProto, TensorProto, helper, numpy_helper
+from onnx import GraphProto, TensorProto, ValueInfoProto, helper, numpy_helper
 from torch import Tensor
 
 # ONNX Runtime reports to its maker, unless it finds this when it starts.
@@ -16,8 +17,7 @@ import onnxruntime
 
 onnxruntime.disable_telemetry_events()
 
-OPSET = 23
-_OPSETS = [helper.make_opsetid("", OPSET), helper.make_opsetid("com.microsoft", 1)]
+_OPSETS = [helper.make_opsetid("", 23), helper.make_opsetid("com.microsoft", 1)]
 _IR_VERSION = 11
 
 
@@ -44,11 +44,8 @@ class Value:
 Operand = Value | Tensor | float | list[int] | None
 
 
-@dataclass(eq=False)
 class Input(Value):
-    """What a program is called with. Its shape may differ from call to call."""
-
-    kind: int = TensorProto.FLOAT
+    """What a program is called with, in floats. Its shape may differ from call to call."""
 
 
 @dataclass(eq=False)
@@ -64,52 +61,65 @@ def apply(operator: str, *operands: Operand, **attributes: Any) -> Value:
 
 
 class Program:
-    """A graph from its `inputs` to one `output` in floats, ready to run. Any number of threads may call it."""
+    """A graph from its `inputs` to its `outputs`, all in floats, ready to run. Any number of threads may call it."""
 
-    def __init__(self, inputs: Sequence[Input], output: Value) -> None:
-        self._session = open_session(_Writer(inputs).model(output))
+    def __init__(self, inputs: Sequence[Input], outputs: Sequence[Value]) -> None:
+        writer = _Writer(inputs, outputs)
+        options = onnxruntime.SessionOptions()
+        options.intra_op_num_threads = torch.get_num_threads()
+        # Its threads would otherwise wait busily, on the cores that torch needs next.
+        options.add_session_config_entry("session.force_spinning_stop", "1")
+        # Each program would otherwise keep the most memory that it has ever needed.
+        options.enable_cpu_mem_arena = False
+        # They are copied while the session is made. Inside the model, it would keep them a second time.
+        weights = [onnxruntime.OrtValue.ortvalue_from_numpy(each) for each in writer.weights.values()]
+        options.add_external_initializers(list(writer.weights), weights)
+        self._session = onnxruntime.InferenceSession(writer.model(), options, providers=["CPUExecutionProvider"])
         self._names = [each.name for each in self._session.get_inputs()]
 
-    def __call__(self, *inputs: Tensor) -> Tensor:
+    def __call__(self, *inputs: Tensor) -> list[Tensor]:
         arrays = (each.detach().contiguous().numpy() for each in inputs)
-        (output,) = self._session.run(None, dict(zip(self._names, arrays, strict=True)))
-        return torch.from_numpy(output)
-
-
-def open_session(model: bytes) -> onnxruntime.InferenceSession:
-    options = onnxruntime.SessionOptions()
-    options.intra_op_num_threads = torch.get_num_threads()
-    # Its threads would otherwise wait busily, on the cores that torch needs next.
-    options.add_session_config_entry("session.force_spinning_stop", "1")
-    return onnxruntime.InferenceSession(model, options, providers=["CPUExecutionProvider"])
+        outputs = self._session.run(None, dict(zip(self._names, arrays, strict=True)))
+        return [torch.from_numpy(each) for each in outputs]
 
 
 class _Writer:
-    """Lists the operators and constants that a value is made of, each after those that it needs."""
+    """Lists the operators and constants that some values are made of, each after those that it needs."""
 
-    def __init__(self, inputs: Sequence[Input]) -> None:
+    def __init__(self, inputs: Sequence[Input], outputs: Sequence[Value]) -> None:
+        self.weights: dict[str, np.ndarray] = {}
         self._names: dict[Value, str] = {each: f"input {number}" for number, each in enumerate(inputs)}
-        self._inputs = [helper.make_tensor_value_info(self._names[each], each.kind, None) for each in inputs]
-        self._nodes: list[NodeProto] = []
-        self._model = helper.make_model(helper.make_graph([], "program", [], []), opset_imports=_OPSETS)
+        self._graph = GraphProto(name="program", input=map(_floats, self._names.values()))
+        self._graph.output.extend([_floats(self._name(each)) for each in outputs])
 
-    def model(self, output: Value) -> bytes:
-        graph = self._model.graph
-        graph.output.append(helper.make_tensor_value_info(self._name(output), TensorProto.FLOAT, None))
-        graph.input.extend(self._inputs)
-        graph.node.extend(self._nodes)
-        self._model.ir_version = _IR_VERSION
-        return self._model.SerializeToString()
+    def model(self) -> bytes:
+        return helper.make_model(self._graph, opset_imports=_OPSETS, ir_version=_IR_VERSION).SerializeToString()
 
     def _name(self, operand: Operand) -> str:
         if operand is None:
             return ""
         if not isinstance(operand, Value):
-            constants = self._model.graph.initializer
-            constants.append(numpy_helper.from_array(torch.as_tensor(operand).numpy(), f"constant {len(constants)}"))
-            return constants[-1].name
+            return self._constant(torch.as_tensor(operand).contiguous().numpy())
         if isinstance(operand, _Result) and operand not in self._names:
             inputs = [self._name(each) for each in operand.operands]
-            self._names[operand] = name = f"value {len(self._nodes)}"
-            self._nodes.append(helper.make_node(operand.operator, inputs, [name], **operand.attributes))
+            name = f"value {len(self._graph.node)}"
+            self._graph.node.append(helper.make_node(operand.operator, inputs, [name], **operand.attributes))
+            self._names[operand] = name
         return self._names[operand]
+
+    def _constant(self, array: np.ndarray) -> str:
+        """A matrix is only named in the graph, and goes into `weights`."""
+        name = f"constant {len(self._graph.initializer)}"
+        if array.ndim < 2:
+            self._graph.initializer.append(numpy_helper.from_array(array, name))
+            return name
+        kind = helper.np_dtype_to_tensor_dtype(array.dtype)
+        tensor = self._graph.initializer.add(name=name, data_type=kind, dims=array.shape)
+        tensor.data_location = TensorProto.EXTERNAL
+        tensor.external_data.add(key="location", value="memory")
+        self.weights[name] = array
+        return name
+
+
+def _floats(name: str) -> ValueInfoProto:
+    return helper.make_tensor_value_info(name, TensorProto.FLOAT, None)

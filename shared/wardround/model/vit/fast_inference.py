@@ -5,13 +5,11 @@ over all channels, and changes no result. So the whole residual stream is turned
 hidden units are turned in small groups as they pass.
 """
 
-import math
 from collections.abc import Callable
 from functools import cache, partial
 from typing import Any
 
 import torch
-from scipy.linalg import hadamard
 from torch import Tensor, nn
 
 from wardround.model.vit import int8
@@ -20,14 +18,11 @@ from wardround.model.vit.engine import Input, Program, Value, apply
 
 # A normed and turned token is as good as Gaussian, so one scale serves all. This clip gives the least error.
 _CLIP_DEVIATIONS = 3.9
-_GROUP, _SMALLEST_GROUP = 32, 16
 
 
 def in_integers(encoder: Encoder) -> Encoder:
     """An encoder that gives nearly the same tokens faster, or this one where integers would be no gain."""
-    if not int8.pays_off(encoder) or encoder.shape.hidden % _SMALLEST_GROUP:
-        return in_floats(encoder)
-    return _IntegerEncoder(encoder)
+    return _IntegerEncoder(encoder) if int8.pays_off(encoder) else encoder
 
 
 def in_floats(encoder: Encoder) -> Encoder:
@@ -70,8 +65,8 @@ class _IntegerEncoder(Encoder):
             return x
         if blocks not in self._programs:
             self._programs[blocks] = self._compiled(blocks)
-        program = self._programs[blocks]
-        return program(x) if angles is None else program(x, angles[:, 0].expand(len(x), -1, -1))
+        inputs = [x] if angles is None else [x, angles[:, 0].expand(len(x), -1, -1)]
+        return self._programs[blocks](*inputs)[0]
 
     def _compiled(self, blocks: range) -> Program:
         stream = Input()
@@ -80,7 +75,7 @@ class _IntegerEncoder(Encoder):
         for index in blocks:
             make = _turned_block if index else _first_block
             x = make(x, self.blocks[index], self.shape, self.queries(index), angles)
-        return Program([stream] if angles is None else [stream, angles], x)
+        return Program([stream] if angles is None else [stream, angles], [x])
 
 
 def _first_block(x: Value, block: Any, shape: Architecture, queries: int | None, angles: Value | None) -> Value:
@@ -108,21 +103,13 @@ def _read(x: Value, norm: nn.LayerNorm, layer: nn.Linear, turn: Tensor, parts: i
     normed = apply("LayerNormalization", x, torch.ones_like(norm.weight), epsilon=norm.eps)
     weights = int8.in_floats(turn.T * norm.weight, layer.weight).chunk(parts, dim=1)
     biases = layer(norm.bias).chunk(parts)
-    return [
-        int8.times(normed, *int8.quantised(weight), bias, _CLIP_DEVIATIONS)
-        for weight, bias in zip(weights, biases, strict=True)
-    ]
+    return [int8.times(normed, weight, bias, _CLIP_DEVIATIONS) for weight, bias in zip(weights, biases, strict=True)]
 
 
 def _write(x: Value, layer: nn.Linear, turn: Tensor, mixes: bool) -> Value:
     """A layer whose output is added to the turned stream. It `mixes` its inputs if they have outliers."""
-    weight = layer.weight
-    if mixes:
-        mixer = _mixer(math.gcd(_GROUP, layer.in_features))
-        weight = int8.in_floats(weight.view(-1, len(mixer)), mixer).view_as(weight)
-        groups = apply("Reshape", x, [0, -1, len(mixer)])
-        x = apply("Reshape", groups @ mixer.T, [0, -1, layer.in_features])
-    return int8.times_by_row(x, *int8.quantised(int8.in_floats(weight.T, turn.T)), layer.bias @ turn)
+    x, weight = int8.mixed(x, layer.weight) if mixes else (x, layer.weight)
+    return int8.times_by_row(x, int8.in_floats(weight.T, turn.T), layer.bias @ turn)
 
 
 def _attend(q: Value, k: Value, v: Value, heads: int, queries: int | None, angles: Value | None) -> Value:
@@ -156,13 +143,6 @@ def _activated(layer: Callable[[int], list[Value]], activation: str) -> Value:
     if activation == "quick_gelu":
         return x * apply("Sigmoid", x * 1.702)
     return apply("Gelu", x, approximate={"gelu": "none", "gelu_pytorch_tanh": "tanh"}[activation])
-
-
-@cache
-def _mixer(size: int) -> Tensor:
-    """[size, size], a rotation that spreads each of its inputs evenly over its outputs."""
-    signs = torch.randn(size, 1, generator=torch.Generator().manual_seed(0)).sign()
-    return signs.T * torch.tensor(hadamard(size)) / size**0.5
 
 
 @cache
