@@ -1,11 +1,14 @@
 """Writes that a crash leaves either whole or absent."""
 
+import errno
 import os
 import tempfile
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import IO
+
+from wardround.errors import InputError
 
 StrPath = str | os.PathLike[str]
 
@@ -53,6 +56,21 @@ def share_file(source: Path, target: Path) -> None:
     except OSError:
         write_atomically(target, source.read_bytes())
     _outlast_power_cut(target.parent)
+
+
+@contextmanager
+def new_folder(folder: StrPath) -> Iterator[Path]:
+    """As `atomic_folder`, for one that a user has named."""
+    path = Path(folder).expanduser().absolute()
+    try:
+        # The renaming would find this out too, but only after all the work.
+        if path.exists() and any(path.iterdir()):
+            raise OSError(errno.ENOTEMPTY, os.strerror(errno.ENOTEMPTY))
+        with atomic_folder(path) as partial:
+            yield partial
+    except OSError as error:
+        cause = f"Cannot write the folder {folder}: {error.strerror}."
+        raise InputError("folder_unusable", cause, "Name a new or empty folder with --to.") from None
 
 
 def _outlast_power_cut(folder: Path) -> None:

@@ -8,6 +8,7 @@ from wardround.errors import InputError
 from wardround.files import StrPath
 
 if TYPE_CHECKING:
+    import numpy as np
     from pydicom import Dataset
 
     from wardround.imaging.series_rules import SeriesRule
@@ -53,6 +54,14 @@ class Model:
         return self._predictor.predict(
             sources, None if mask is None else Path(mask), heat_map, rules_of(self._state.settings, pick)
         )
+
+    def prepare(self, inputs: Inputs, *, mask: StrPath | None = None, pick: Picks | None = None) -> "np.ndarray":
+        """One case's pixels as an exported model takes them: uint8 [1, inputs, views, 3, size, size]."""
+        from wardround.imaging.prepare import prepare_case
+
+        study = self._state.settings
+        mask_path = None if mask is None else Path(mask)
+        return prepare_case(study, sources_of(study, inputs), mask_path, rules_of(study, pick)).pixels[None]
 
     def predict_many(self, cases: StrPath, *, jobs: int | None = None, pick: Picks | None = None) -> list["Result"]:
         """A result for each case of a folder or a sheet, in order. A case that fails has an `error`."""

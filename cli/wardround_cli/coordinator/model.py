@@ -9,6 +9,7 @@ import typer
 from wardround_cli.coordinator import evidence
 from wardround_cli.coordinator.connection import StudyName, connected
 from wardround_cli.coordinator.evidence import Version
+from wardround_cli.coordinator.export import export
 from wardround_cli.coordinator.round import Purge, Watch, follow, offer_purge
 from wardround_cli.terminal import AsJson, Columns, print_json, print_rows, print_table, say
 
@@ -17,7 +18,7 @@ if TYPE_CHECKING:
     from wardround.protocol.views import Score, Tombstone, VersionView
     from wardround.rest.client import Client
 
-app = typer.Typer(help="See, evaluate, publish, download, rebuild and purge model versions.", no_args_is_help=True)
+app = typer.Typer(help="See, evaluate, publish, download, export, rebuild and purge versions.", no_args_is_help=True)
 
 
 @app.command("list")
@@ -107,6 +108,9 @@ def download(
     folder = to or Path(f"{study}-v{found.version}")
     client.download(study, folder, found.version, with_backbone=with_backbone)
     say(f"Saved version {found.version} of {study} in {folder}")
+
+
+app.command()(export)
 
 
 @app.command()

@@ -54,6 +54,11 @@ class CaseScans:
     patient_id: str | None
 
 
+def preprocessing_settings(study: Study) -> dict[str, object]:
+    """The study's settings that decide a case's pixels."""
+    return study.model_dump(mode="json", include=_DECIDING_SETTINGS)
+
+
 def preprocessing_key(study: Study) -> str:
     """A hash of all that decides a case's pixels, apart from its files."""
     settings = study.model_dump_json(include=_DECIDING_SETTINGS)

@@ -38,7 +38,9 @@ def is_unfamiliar(embeddings: Tensor, familiar: Familiar, appearances: Tensor | 
         return torch.zeros(len(embeddings), dtype=torch.bool)
     if familiar.whitenings is not None:
         return lies_outside(appearances, familiar)
-    distances = torch.cdist(embeddings.double(), torch.from_numpy(familiar.centres).double())
+    centres = torch.from_numpy(familiar.centres).double()
+    # By matrix products, since an exported model has no operator for distances.
+    distances = torch.cdist(embeddings.double(), centres, compute_mode="use_mm_for_euclid_dist")
     return (distances / embeddings.norm(dim=1, keepdim=True) > torch.from_numpy(familiar.radii)).all(dim=1)
 
 

@@ -25,6 +25,10 @@ class Embedder(Protocol):
         """[cases, inputs, views, 3, size, size] to [cases, features], on the CPU."""
         ...
 
+    def embed_plainly(self, pixels: Tensor) -> Tensor:
+        """As `embed`, in torch's own floats and in one batch, so that it can be exported."""
+        ...
+
     def recheck_close_calls(self, head: Head, embeddings: Tensor, read: Callable[[Sequence[int]], Tensor]) -> Tensor:
         """`embeddings`, made again where rounding could change the label. `read` gives the pixels of some rows."""
         ...

@@ -4,7 +4,6 @@ import hashlib
 import re
 import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
 from functools import cache
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Self, TypeVar
@@ -13,7 +12,7 @@ from pydantic import TypeAdapter, ValidationError
 from tenacity import retry, retry_if_exception_type, stop_after_attempt, stop_after_delay, wait_exponential, wait_fixed
 
 from wardround.errors import InputError, MismatchError, Unreachable
-from wardround.files import StrPath, atomic_folder, write_atomically
+from wardround.files import StrPath, atomic_folder, new_folder, write_atomically
 from wardround.interface import Inputs, Picks, rules_of, sources_of
 from wardround.protocol.base import describe
 from wardround.protocol.domains import Confirmation, DomainOffer
@@ -259,7 +258,7 @@ class Client:
         `with_backbone` makes a folder that predicts on a machine with no internet.
         """
         version = self.version(study, number)
-        with _new_folder(folder) as partial:
+        with new_folder(folder) as partial:
             self._download_files(study, version.version, partial)
             _require_hash(partial / "model.safetensors", version.weights_sha256)
             if with_backbone and version.study.settings.backbone != NO_BACKBONE:
@@ -288,7 +287,7 @@ class Client:
         if not number:
             cause = f"The study {study} has no published version."
             raise InputError("no_published_model", cause, "Try again when its coordinator has run a round.")
-        with _new_folder(folder) as partial:
+        with new_folder(folder) as partial:
             self._download_files(study, number, partial)
 
     def _download_files(self, study: str, number: int, folder: Path) -> None:
@@ -388,16 +387,6 @@ def body_of(message: Enrolment | DomainOffer | Confirmation) -> bytes:
 def _unreadable(what: str, error: ValidationError) -> MismatchError:
     cause = f"This release cannot read {what}: {describe(error.errors())}."
     return MismatchError("protocol_mismatch", cause, "Install the coordinator's wardround release.")
-
-
-@contextmanager
-def _new_folder(folder: StrPath) -> Iterator[Path]:
-    try:
-        with atomic_folder(Path(folder).expanduser().absolute()) as partial:
-            yield partial
-    except OSError as error:
-        cause = f"Cannot write the folder {folder}: {error.strerror}."
-        raise InputError("folder_unusable", cause, "Name a new or empty folder with --to.") from None
 
 
 def _require_hash(weights: Path, sha256: str) -> None:

@@ -61,7 +61,7 @@ class LocalBlock(Block):
         """[tasks, width] to [pictures, tasks, width]. Each attends to itself and the patches, and to no other task."""
         (_, k, v), (own_q, own_k, own_v) = qkv, self.project(tokens[None])
         to_itself = (own_q * own_k).sum(dim=-1, keepdim=True) * own_q.shape[-1] ** -0.5
-        attention = torch.cat([to_itself.expand(len(k), -1, -1, -1), scores(own_q, k)], dim=-1).softmax(dim=-1)
+        attention = torch.cat([to_itself.expand(k.shape[0], -1, -1, -1), scores(own_q, k)], dim=-1).softmax(dim=-1)
         return self.finish(tokens, attention[..., :1] * own_v + product(attention[..., 1:], v))
 
 

@@ -29,7 +29,7 @@ class Backbone(nn.Module):
 
     def cut(self, pictures: Tensor) -> Tensor:
         """[pictures, 3, size, size] from 0 to 255 to [pictures, patches, 3 * patch_px^2] from -2 to 2."""
-        cells = pictures.reshape(len(pictures), 3, self.grid, self.patch_px, self.grid, self.patch_px)
+        cells = pictures.reshape(-1, 3, self.grid, self.patch_px, self.grid, self.patch_px)
         return cells.permute(0, 2, 4, 1, 3, 5).flatten(3).flatten(1, 2) / 63.75 - 2
 
     def enter(self, patches: Tensor) -> Tensor:

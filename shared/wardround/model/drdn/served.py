@@ -26,6 +26,8 @@ class ServedNetwork:
     def embed(self, pixels: Tensor) -> Tensor:
         return self._network.embed(pixels.to(self._device)).cpu()
 
+    embed_plainly = embed
+
     def recheck_close_calls(self, head: Head, embeddings: Tensor, read: Callable[[Sequence[int]], Tensor]) -> Tensor:
         return embeddings
 

@@ -44,6 +44,10 @@ class Network:
     def embed_exactly(self, pixels: Tensor) -> Tensor:
         return embed(self._exact, pixels, self._pooling)
 
+    def embed_plainly(self, pixels: Tensor) -> Tensor:
+        pictures = self._pooling.pictures(pixels).to(self.encoder.device)
+        return self._pooling.join(self._pooling.features(self.encoder, pictures, None, None, None), pixels).cpu()
+
     def recheck_close_calls(self, head: Head, embeddings: Tensor, read: Callable[[Sequence[int]], Tensor]) -> Tensor:
         """`embeddings`, with the close calls made again exactly. `read` gives the pixels of some of its rows."""
         if not int8.pays_off(self.encoder):
