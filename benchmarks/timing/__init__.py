@@ -1,1 +1,1 @@
-"""The parts of `benchmarks/speed.py`. Each measure gives a `ratio`, and the figures behind it."""
+"""The parts of `benchmarks/speed.py`. A measure that has peers gives its `ratio` to the fastest."""

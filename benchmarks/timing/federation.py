@@ -13,21 +13,17 @@ from wardround_client.consent.policy import DEFAULT_POLICY
 from wardround_client.consent.proposal import Accepted, propose
 from wardround_client.dataset.domain import open_domain
 
-TARGET_S = 45
 SITES = 20
 _LABELS = ["a", "b"]
 
 
 def overhead(bench: Bench) -> Figures:
-    """A second site's round, and a twentieth's, in which all earlier sites judge. They all share this machine.
-
-    The ratio is the target of 45 s over the time.
-    """
+    """A second site's round, and a twentieth's, in which all earlier sites judge. They all share this machine."""
     backbone = write_backbone(bench.scratch / "tiny")
     recipe = Recipe(epochs=1, max_rank=8)
     study = Study(name="overhead", kind="image", size_px=32, backbone=str(backbone), labels=_LABELS, recipe=recipe)
     few, many = (_last_round_s(bench.scratch / f"federation-{count}", study, count) for count in (2, SITES))
-    return {"ratio": TARGET_S / few, "seconds": few, "twenty_sites_seconds": many, "twenty_sites_growth": many / few}
+    return {"seconds": few, "twenty_sites_seconds": many, "twenty_sites_growth": many / few}
 
 
 def _last_round_s(root: Path, study: Study, count: int) -> float:

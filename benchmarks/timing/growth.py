@@ -39,7 +39,7 @@ Work = Callable[[], object]
 
 
 def growth(bench: Bench) -> Figures:
-    """The ratio is ten over the worst growth for ten times the job, so under 1 something grows faster than its job."""
+    """A growth over ten means that something grows faster than its job."""
     model, figures = _model(bench.scratch / "growth"), {}
     with ExitStack() as stack:
         usual, large = (dict(_works(bench.scratch / f"growth-{size}", size, model, stack)) for size in (1, TIMES))
@@ -47,7 +47,7 @@ def growth(bench: Bench) -> Figures:
             times = in_turn({"usual": usual[name], "large": large[name]}, turns=3)
             figures |= {f"{name}_s": times["usual"], f"{name}_growth": times["large"] / times["usual"]}
     starts = in_turn({"help_s": _command("--help"), "client_start_s": _command("study", "list", "--help")}, turns=5)
-    return {"ratio": TIMES / max(figures[f"{name}_growth"] for name in usual), **figures, **starts}
+    return {"worst_growth": max(figures[f"{name}_growth"] for name in usual), **figures, **starts}
 
 
 def _works(folder: Path, size: int, model: Version, stack: ExitStack) -> Iterator[tuple[str, Work]]:

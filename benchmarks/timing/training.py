@@ -1,6 +1,7 @@
-"""A site's work: one training step beside transformers with peft, and a whole round."""
+"""A site's work: one training step beside transformers with peft, and its first round."""
 
 import functools
+import math
 import re
 import time
 from collections.abc import Callable, Sequence
@@ -12,12 +13,10 @@ from pathlib import Path
 import torch
 import torch.nn.functional as F
 
-from benchmarks.timing.bench import Bench, Figures, in_turn
+from benchmarks.timing.bench import Bench, Figures, in_turn, with_ratios
 from wardround.learning.training import Inheritance, Training, TrainingSet
 from wardround.model.prototypes import Head
 from wardround.model.version import read_weights
-from wardround.model.vit.backbone import backbone_sha256, load_backbone
-from wardround.model.vit.embedding import autocast
 from wardround.protocol import wire
 from wardround.protocol.recipe import Recipe
 from wardround.protocol.replies import Reply
@@ -28,10 +27,7 @@ _ON_GPU = torch.cuda.is_available()
 _BATCH_SIZE = Recipe().batch_size
 # A GPU runs ahead of the program, so it is timed over many steps.
 _STEPS_A_TURN = 20 if _ON_GPU else 1
-_TURNS = 4
-# The peer trains as the DK-DDIL paper does.
-_PEER_EPOCHS = 20
-_PEER_RANK = 128
+_TURNS = 3
 
 
 @dataclass
@@ -45,34 +41,21 @@ class _CountedSites:
         return replies
 
 
-@functools.cache
 def train_step(bench: Bench) -> Figures:
-    steps = {"ours": _our_step(bench), "every_patch": _our_step(bench, patch_share=1), "peer": _peers_step()}
+    """Both sides see the default share of the patches, stop at the same block, and learn at the default rank."""
+    blocks = 12 if bench.data.study.class_token else 9
+    steps = {"ours": _our_step(bench), "peft": _peers_step(torch.float32, blocks)}
+    has_bfloat16 = torch.cuda.is_bf16_supported(False) if _ON_GPU else torch.cpu.get_capabilities().get("avx512_bf16")
+    if has_bfloat16:
+        steps["peft_bfloat16"] = _peers_step(torch.bfloat16, blocks)
     times = in_turn({name: functools.partial(_turn, step) for name, step in steps.items()}, _TURNS)
-    return {
-        "ratio": times["peer"] / times["ours"],
-        "every_patch_ratio": times["peer"] / times["every_patch"],
-        **{f"{name}_images_per_s": _STEPS_A_TURN * _BATCH_SIZE / each for name, each in times.items()},
-    }
+    rates = {name: _STEPS_A_TURN * _BATCH_SIZE / each for name, each in times.items()}
+    ratios = {name: rates["ours"] / rate for name, rate in rates.items() if name != "ours"}
+    return with_ratios(ratios, {f"{name}_images_per_s": rate for name, rate in rates.items()})
 
 
-def round_time(bench: Bench) -> Figures:
-    ours = _round(bench)
-    paper_s = _PEER_EPOCHS * ours["cases"] / train_step(bench)["peer_images_per_s"]
-    return {"ratio": paper_s / ours["seconds"], "paper_seconds": paper_s, **ours}
-
-
-def upload(bench: Bench) -> Figures:
-    """Of the largest site, which is the one most likely to send every kind of statistic."""
-    name = bench.data.study.backbone
-    whole = sum(each.nbytes for each in load_backbone(name, backbone_sha256(name)).parameters())
-    sent = _round(bench)["sent_bytes"]
-    return {"ratio": whole / sent, "sent_bytes": sent, "model_bytes": whole}
-
-
-@functools.cache
-def _round(bench: Bench) -> Figures:
-    """In a new process, so that its memory is the site's own, and no cache is warm."""
+def first_round(bench: Bench) -> Figures:
+    """Of the largest site. In a new process, so that its memory is the site's own, and no cache is warm."""
     with ProcessPoolExecutor(1, get_context("spawn")) as pool:
         return pool.submit(_run_round, bench).result()
 
@@ -98,7 +81,7 @@ def _turn(step: Callable[[], None]) -> None:
         torch.cuda.synchronize()
 
 
-def _our_step(bench: Bench, **recipe: float) -> Callable[[], None]:
+def _our_step(bench: Bench) -> Callable[[], None]:
     """All of it: reading from the cache, augmenting, the losses and the optimiser."""
     simulation = bench.simulation(bench.sites_by_size[0], "frozen", epochs=0)
     [version] = simulation.run()
@@ -110,24 +93,29 @@ def _our_step(bench: Bench, **recipe: float) -> Callable[[], None]:
     read = functools.partial(site.read, indices)
     cases = TrainingSet(read, embedded.labels[:whole], site.study.settings, embedded.embeddings[:whole])
     inherited = Inheritance(*(torch.tensor(array).float() for _, array in adapter), Head.from_message(prototypes))
-    return Training(site.backbone, inherited, cases, Recipe(epochs=200, **recipe), seed=0).step
+    return Training(site.backbone, inherited, cases, Recipe(epochs=200), seed=0).step
 
 
-def _peers_step() -> Callable[[], None]:
+def _peers_step(precision: torch.dtype, blocks: int) -> Callable[[], None]:
     """ViT-B/16 with random weights, which take as long. Its batch lies ready, and is not augmented."""
     from peft import LoraConfig, get_peft_model
     from transformers import ViTConfig, ViTForImageClassification
 
-    device, plain = torch.device("cuda" if _ON_GPU else "cpu"), ViTForImageClassification(ViTConfig(num_labels=7))
+    device = torch.device("cuda" if _ON_GPU else "cpu")
+    plain = ViTForImageClassification(ViTConfig(num_labels=7, num_hidden_layers=blocks))
+    tokens = 1 + math.ceil(Recipe().patch_share * plain.vit.embeddings.patch_embeddings.num_patches)
+    plain.to(precision).vit.embeddings.register_forward_hook(lambda _module, _pixels, embedded: embedded[:, :tokens])
     attention = [name for name, each in plain.named_modules() if "attention" in name and type(each) is torch.nn.Linear]
     assert len(attention) == 4 * plain.config.num_hidden_layers
-    model = get_peft_model(plain, LoraConfig(r=_PEER_RANK, target_modules=attention, modules_to_save=["classifier"]))
+    model = get_peft_model(
+        plain, LoraConfig(r=Recipe().max_rank, target_modules=attention, modules_to_save=["classifier"])
+    )
     optimizer = torch.optim.AdamW([each for each in model.to(device).parameters() if each.requires_grad], fused=True)
     pixels, labels = torch.rand(_BATCH_SIZE, 3, 224, 224).to(device), torch.randint(7, (_BATCH_SIZE,)).to(device)
 
     def step() -> None:
         optimizer.zero_grad()
-        with autocast(device):
+        with torch.autocast(device.type, torch.bfloat16, enabled=precision == torch.bfloat16):
             loss = F.cross_entropy(model(pixel_values=pixels).logits, labels)
         loss.backward()
         optimizer.step()
