@@ -86,8 +86,9 @@ def stand_in(roster: Roster, published: Candidate, candidate: Candidate, judged:
             if is_in_doubt(domain, published, candidate):
                 reason = (
                     f"Nobody can tell whether {domain.id} would do harm. {names} could not judge it, and the "
-                    "statistics are too uncertain to show that its labels mean the same. Start the round again "
-                    "when they can."
+                    "statistics are too uncertain to show that its labels mean the same. Start the round again when "
+                    "offline sites are back. A site with an epsilon never judges: then check the labels with the "
+                    "hospital, and publish this version by hand."
                 )
                 return Finding(False, reason, judged.comparison)
     return Finding(True, f"{judged.reason} The statistics that {names} sent earlier show no harm.", judged.comparison)

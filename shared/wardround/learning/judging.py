@@ -25,7 +25,8 @@ SHARPNESSES = 2 ** (torch.arange(-24, 13) / 4)
 USUAL_SHARPNESS = 0.6
 # A case's nonconformity is -log(the probability of its true class).
 NONCONFORMITIES = torch.arange(1, 41) / 5
-_PULL_TO_USUAL = 0.25
+# The right sharpness is seldom more than a factor of 2 from the usual, which a few dozen noisy judges cannot beat.
+_PULL_TO_USUAL = 3.0
 _VARIANCE_OF_A_PATIENT = 0.15
 
 
@@ -76,7 +77,7 @@ def covered(judged: Judged, sharpness: float) -> Tensor:
 
 
 def fit_sharpness(curves: Sequence[Curve]) -> float:
-    """Where the confidence meets the accuracy. A weak pull towards the usual decides when few patients judge."""
+    """Where the confidence meets the accuracy. A pull towards the usual decides when few patients judge."""
     sums, _ = _pooled(curves, len(SHARPNESSES))
     excess = sums + _PULL_TO_USUAL * (SHARPNESSES / USUAL_SHARPNESS).log()
     crossing = int(F.pad(excess.cumsum(dim=0), (1, 0)).argmin())

@@ -14,10 +14,12 @@ class Recipe(Frozen):
     patch_share: float = Field(default=0.4, gt=0, le=1, description="Share of patches seen in training")
     max_rank: int = Field(default=16, ge=1, le=128)
     min_rank: int = Field(default=4, ge=1, le=128)
-    sparsity_weight: float = Field(default=1.0, ge=0)
+    sparsity_weight: float = Field(
+        default=0.05, ge=0, description="The price of rank. At 1, every layer keeps min_rank."
+    )
     initial_alpha: float = Field(default=0.1, ge=0, le=1, description="1 turns fusion off")
     contrastive_weight: float = Field(default=0.1, ge=0)
-    max_gain: float = Field(default=2.0, ge=1, le=4)
+    max_gain: float = Field(default=1.3, ge=1, le=4)
     prior_weight: float = Field(default=0.2, ge=0, le=1, description="Lower favours rare classes")
 
     @property
