@@ -8,7 +8,7 @@ import typer
 
 from wardround.errors import InputError, WardroundError
 from wardround.garbage import collect_garbage_seldom
-from wardround_cli import inspect, predict, prune
+from wardround_cli import evaluate, inspect, predict, prune
 from wardround_cli.coordinator import access, backup, model, serve, study
 from wardround_cli.coordinator import round as rounds
 from wardround_cli.demo import command as demo
@@ -26,7 +26,7 @@ app = typer.Typer(
 )
 for command in demo.demo, simulate.simulate, serve.serve, access.invite, inspect.inspect, predict.predict:
     app.command()(command)
-for command in backup.backup, backup.restore:
+for command in evaluate.evaluate, backup.backup, backup.restore:
     app.command()(command)
 site.app.command()(check.check)
 site.app.command()(cases.cases)

@@ -106,3 +106,11 @@ def test_a_check_by_a_studys_name_uses_its_labels_and_sends_nothing(newcomer, co
     assert 'no label "wart"' in newcomer.run("check", folder, "--study", "spots", status=2).text
     newcomer.run("check", folder, "--study", newcomer.data.study_file)
     assert len(coordinator.received) == sent
+
+
+def test_patients_who_only_validated_are_dealt_afresh_to_teach(joined):
+    folder = unsplit(joined, []).folder
+    joined.run("add", folder, "--study", "spots", "--validate-only")
+    joined.approve()
+    assert {case["use"] for case in joined.json("cases", "--no-answers")["cases"]} == {"test"}
+    assert len(in_test(joined)) == 4

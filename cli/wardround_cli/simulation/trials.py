@@ -10,8 +10,8 @@ from typing import Self
 import numpy as np
 
 from wardround.errors import InputError
-from wardround.evaluation.figures import Answered, Figures
 from wardround.evaluation.intervals import Estimate, difference_by_patient
+from wardround.evaluation.performance import Answered, Performance
 from wardround.learning.familiarity import is_unfamiliar
 from wardround.learning.judging import Judged
 from wardround.protocol.methods import method_of
@@ -76,8 +76,8 @@ class Trial:
         return cls(places, replace(Answered.joined(parts), patients=_patients(places)), model)
 
     @property
-    def figures(self) -> Figures:
-        figures = Figures.of(self.answered, self.answered.headlines())
+    def figures(self) -> Performance:
+        figures = Performance.of(self.answered, self.answered.headlines())
         return replace(figures, cases=len(set(self.places)))
 
     def gain_over(self, other: Self) -> Estimate | None:

@@ -19,7 +19,7 @@ from wardround_cli.site.options import (
 from wardround_cli.terminal import AsJson, Columns, note, print_json, print_rows, say
 
 if TYPE_CHECKING:
-    from wardround_client.local.case_list import Approval, ListedCase
+    from wardround_client.local.case_list import ListedCase, Participation
 
 _PARTS = {"teaches": "to teach", "judges": "to judge rounds", "test": "to test"}
 
@@ -91,7 +91,7 @@ def _answer(case: "ListedCase") -> str | None:
     return f"{answer} (version {case.version})"
 
 
-def _print_approvals(patient: str, approvals: list["Approval"]) -> None:
+def _print_approvals(patient: str, approvals: list["Participation"]) -> None:
     was_used = any(each.was_sent for each in approvals)
     say(f"The patient {patient} WAS used." if was_used else f"Nothing about a patient {patient} has left this site.")
     for each in approvals:

@@ -89,7 +89,9 @@ def survey(
             case.split = "test"
     clashes = settle_splits(cases, given)
     _deal(cases, given, listing.settings.test_share, patients_per_class, history)
-    splits = {case.patient: case.split for case, clash in zip(cases, clashes, strict=True) if not clash}
+    settled = [case for case, clash in zip(cases, clashes, strict=True) if not clash]
+    # To validate one study does not keep a patient from teaching another.
+    splits = {} if validates else {case.patient: case.split for case in settled}
     names = {label.id: label.name for label in labels}
     cases = _without_leaks(cases, clashes, _conflicts(cases), names, problems)
     cases = _without_small_classes(_without_duplicates(cases, problems), patients_per_class, names, problems)

@@ -43,7 +43,7 @@ class ListedCase:
 
 
 @dataclass(frozen=True)
-class Approval:
+class Participation:
     """A patient's part in one approved release. It `was_sent` if the site has answered any question about it."""
 
     study: str
@@ -80,7 +80,7 @@ class CaseList:
         listed = [*self._used(offered, study, domain), *self._unused(offered, study, domain)]
         self.cases += sorted(listed, key=lambda case: (case.row or 0, case.path or ""))
 
-    def approvals(self) -> list[Approval]:
+    def approvals(self) -> list[Participation]:
         """The patient's, in every study, by the ledger. It outlasts their rows, and a withdrawal."""
         site, cases = self._site, self._patients_cases
         patients = set(patient_marks(site, {self._patient or "", *(case.patient for case in cases)}))
@@ -92,7 +92,9 @@ class CaseList:
                 groups = {each.group for each in release.members if each.patient in patients or each.image in images}
                 was_sent = bool(ledger.answered([release.digest]))
                 for use in sorted({_USES.get(group, "teaches") for group in groups}):
-                    approvals.append(Approval(release.study, release.name, use, was_sent, release.digest in in_force))
+                    approvals.append(
+                        Participation(release.study, release.name, use, was_sent, release.digest in in_force)
+                    )
         return approvals
 
     def _open(self, offered: Offered, study: StudyState) -> Domain:
@@ -100,8 +102,17 @@ class CaseList:
             self._on_progress(offered.name, Progress(activity="reading", done=done, total=total))
 
         site = self._site
-        minimum, history = site.policy_for(offered).exact_minimum, history_of(site, offered)
-        domain = open_domain(offered.folder, study.settings, study.labels, site.cache, report, minimum, history)
+        policy, history = site.policy_for(offered), history_of(site, offered)
+        domain = open_domain(
+            offered.folder,
+            study.settings,
+            study.labels,
+            site.cache,
+            report,
+            policy.exact_minimum,
+            history,
+            policy.validates,
+        )
         if self._patient:
             self._patients_cases += [case for case in (*domain.cases, *domain.unused) if self._is_wanted(case)]
         return domain

@@ -100,7 +100,7 @@ class Answered:
 
 
 @dataclass(frozen=True)
-class Figures:
+class Performance:
     """Some `estimates` by name, and what they rest on. One is None where it has no cases."""
 
     cases: int
