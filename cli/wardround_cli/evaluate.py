@@ -94,7 +94,7 @@ def _print(evaluation: "FolderEvaluation") -> None:
     )
     if positive is not None:
         rule = "its operating point flags it" if positive in evaluation.flags else "that is its likeliest class"
-        say(f"A case counts as {evaluation.names[positive]} where {rule}.")
+        say(f"The positive class is {evaluation.names[positive]}, and a case counts as that where {rule}.")
     rows = [[_TITLES[name], in_words(name, estimate)] for name, estimate in overall.estimates.items()]
     calibration = evaluation.answered.calibration(positive)
     if calibration:

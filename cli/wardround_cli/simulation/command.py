@@ -39,7 +39,7 @@ def simulate(
 
     if repeats > 1 and not folds:
         raise typer.BadParameter("It goes with --folds.", param_hint="--repeats")
-    files: list[Path | None] = list(dict.fromkeys(study or [None]))
+    files: list[Path | None] = [*study] if study else [None]
     studies = {str(file or ""): read_data_folder(folder, file).with_seed(seed) for file in files}
     for data in studies.values():
         if data.defaults_note:

@@ -10,7 +10,7 @@ from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
 from tempfile import TemporaryDirectory
-from typing import NamedTuple, Self
+from typing import NamedTuple, Self, cast
 
 import numpy as np
 import torch
@@ -29,6 +29,7 @@ from wardround.protocol.tasks import Familiar, StudyState, Task, Weights
 from wardround_cli.simulation.federation import Simulation, Version
 from wardround_client.consent.account import set_noise_key
 from wardround_client.consent.policy import Policy
+from wardround_client.dataset.domain import Domain
 from wardround_client.work.embeddings import Embeddings
 from wardround_client.work.worker import Worker
 from wardround_server.rounds.run import run_round
@@ -42,7 +43,7 @@ class Entry(NamedTuple):
     label: int
     patient: str
     split: str
-    index: int
+    index: int  # type: ignore[assignment]  # Nobody needs the tuple's method of that name.
 
 
 @dataclass(frozen=True)
@@ -104,6 +105,7 @@ class Cohort:
         return torch.tensor([case.split == "test" for case in self.cases])
 
     def pixels(self, indices: Sequence[int]) -> np.ndarray:
+        assert self.read, "a cohort of plain embeddings cannot train"
         return self.read([self.cases[index].index for index in indices])
 
     def with_splits(self, splits: Sequence[str | None], salt: str) -> Self:
@@ -227,18 +229,19 @@ class Replay:
 
 class _HeldEmbeddings(Embeddings):
     def __init__(self, folder: Path, cohort: Cohort) -> None:
-        super().__init__(folder, cohort.study, cohort, lambda _: None)
+        super().__init__(folder, cohort.study, cast(Domain, cohort), lambda _: None)
+        self._cohort = cohort
         self._frozen = self.frozen()
 
     def sample(self, adapter: str, *splits: str) -> Sample:
         if adapter != self._frozen:
             return super().sample(adapter, *splits)
         indices = [index for split in splits for index in self.splits[split]]
-        return self.domain.sample.where(torch.tensor(indices, dtype=torch.long))
+        return self._cohort.sample.where(torch.tensor(indices, dtype=torch.long))
 
-    def tested(self, adapter: str, head: Head) -> Sample:
+    def tested(self, adapter: str, head: Head, split: str = "test") -> Sample:
         """Close calls are not made again in floats."""
-        return self.sample(adapter, "test")
+        return self.sample(adapter, split)
 
 
 class _CohortWorker(Worker):

@@ -3,7 +3,6 @@
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
-from functools import partial
 from pathlib import Path
 
 from wardround.cases.listing import Listing, open_listing
@@ -64,8 +63,9 @@ def read_folder(
         remedy = f"In {SETTINGS_FILE}, map it to a label of the model under [labels], or skip it with `ignore`."
         raise InputError(unknown.code, f"{path}: {unknown.cause}", remedy)
     loader, history = Loader(listing, study.settings, site.cache), history_of(site)
-    report = partial(on_progress, name, "reading", total=total)
-    domain = Domain(listing, loader, study.labels, lambda done: report(done), history=history)
+    domain = Domain(
+        listing, loader, study.labels, lambda done: on_progress(name, "reading", done, total), history=history
+    )
     if domain.refusal and domain.refusal.code != "no_usable_class":
         raise InputError(domain.refusal.code, f"{path}: {domain.refusal.cause}", domain.refusal.remedy)
     loader.cache.drop_unused()
