@@ -1,6 +1,9 @@
 """The peers' models: our own version, exported in floats and then quantised by each peer's own tools."""
 
+import logging
+import sys
 from collections.abc import Sequence
+from contextlib import redirect_stdout
 from pathlib import Path
 
 import onnx
@@ -49,19 +52,22 @@ def _quantise_with_nncf(bench: Bench, model: Path, folder: Path, has_vnni: bool)
     import nncf
     import openvino
 
+    nncf.set_log_level(logging.ERROR)
     study = read_manifest(model).study.settings
     cases = [prepare_case(study, {"path": path}).pixels[None] for path, _ in bench.rows("train", _CALIBRATION_CASES)]
     floats = openvino.Core().read_model(folder / FLOATS)
     floats.reshape(list(cases[0].shape))
     overflow_fix = nncf.OverflowFix.DISABLE if has_vnni else nncf.OverflowFix.ENABLE
-    quantised = nncf.quantize(
-        floats,
-        nncf.Dataset(cases),
-        subset_size=len(cases),
-        model_type=nncf.ModelType.TRANSFORMER,
-        ignored_scope=nncf.IgnoredScope(names=_past_the_backbone(folder / FLOATS), validate=False),
-        advanced_parameters=nncf.AdvancedQuantizationParameters(overflow_fix=overflow_fix),
-    )
+    # Its progress bars would land among the results.
+    with redirect_stdout(sys.stderr):
+        quantised = nncf.quantize(
+            floats,
+            nncf.Dataset(cases),
+            subset_size=len(cases),
+            model_type=nncf.ModelType.TRANSFORMER,
+            ignored_scope=nncf.IgnoredScope(names=_past_the_backbone(folder / FLOATS), validate=False),
+            advanced_parameters=nncf.AdvancedQuantizationParameters(overflow_fix=overflow_fix),
+        )
     openvino.save_model(quantised, folder / NNCF_INT8, compress_to_fp16=False)
 
 

@@ -6,8 +6,10 @@ from wardround.model.prototypes import Head
 from wardround.model.vit import int8
 from wardround.model.vit.embedding import embed
 from wardround.model.vit.encoder import Architecture, Encoder
+from wardround.model.vit.fast_inference import in_integers
 from wardround.model.vit.fast_training import for_training
 from wardround.model.vit.network import CLOSE_CALL, Network
+from wardround.model.vit.pooling import AveragedViews, SlabsAndSpots
 
 pytestmark = pytest.mark.skipif(not int8.is_supported(), reason="this processor computes in floats")
 
@@ -27,6 +29,13 @@ def network():
 @pytest.fixture(scope="module")
 def pixels():
     return torch.randint(256, (6, 1, 1, 3, 32, 32), generator=torch.Generator().manual_seed(0))
+
+
+@pytest.mark.parametrize("pooling", [AveragedViews(class_token=False), SlabsAndSpots(close_ups=1)])
+def test_poolings_that_stop_early_get_nearly_the_plain_embeddings(network, pixels, pooling):
+    cases = pixels.view(3, 1, 2, 3, 32, 32)
+    plain, rounded = (embed(each, cases, pooling) for each in (network.encoder, in_integers(network.encoder)))
+    assert 0 < (rounded - plain).norm() < 0.1 * (plain - plain.mean(dim=0)).norm()
 
 
 def test_integers_give_nearly_the_plain_embeddings_and_floats_the_same(network, pixels):

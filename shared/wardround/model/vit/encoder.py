@@ -235,12 +235,12 @@ class Encoder(nn.Module):
         grid = pixels.shape[-1] // self.shape.patch_px
         return Tokens(summary, self._patches(middle), self._patches(late), grid, kept)
 
-    def patch_tokens(
+    def patch_streams(
         self, pixels: Tensor, a: Tensor | None = None, b: Tensor | None = None, kept: Tensor | None = None
     ) -> tuple[Tensor, Tensor]:
-        """The `middle` and `late` of `forward`, which need only three quarters of the blocks."""
+        """The `middle` and `late` of `forward` before they are `read`. They need only three quarters of the blocks."""
         middle, late, _ = self._to_late(pixels, a, b, kept)
-        return self._patches(middle), self._patches(late)
+        return middle[:, self.shape.leading_tokens :], late[:, self.shape.leading_tokens :]
 
     def _to_late(
         self, pixels: Tensor, a: Tensor | None, b: Tensor | None, kept: Tensor | None
@@ -266,5 +266,8 @@ class Encoder(nn.Module):
         return self.read(stream)[:, self.shape.leading_tokens :]
 
     def read(self, stream: Tensor) -> Tensor:
-        """The tokens that the stream between two blocks stands for. Here they are the same."""
+        """The tokens that the stream between two blocks stands for. Here they are the same.
+
+        It is at most a rotation, so tokens may be summed and scaled first, which leaves far fewer to read.
+        """
         return stream

@@ -58,8 +58,9 @@ class AveragedViews:
         """[pictures, features]. The arguments are the encoder's."""
         if self.class_token:
             return pool(encoder(pictures, a, b, kept))
-        middle, late = encoder.patch_tokens(pictures, a, b, kept)
-        return pool_patches(middle, late, pictures.shape[-1] // encoder.shape.patch_px, kept)
+        middle, late = encoder.patch_streams(pictures, a, b, kept)
+        pooled = pool_patches(middle, late, pictures.shape[-1] // encoder.shape.patch_px, kept)
+        return encoder.read(pooled.unflatten(1, (self.parts, -1))).flatten(1)
 
     def join(self, features: Tensor, pixels: Tensor) -> Tensor:
         """The `features` of all the pictures in `pixels` to [cases, inputs * parts * width + measurements]."""
@@ -96,8 +97,8 @@ class SlabsAndSpots:
     def features(
         self, encoder: Encoder, pictures: Tensor, a: Tensor | None, b: Tensor | None, kept: Tensor | None
     ) -> Tensor:
-        middle, late = encoder.patch_tokens(pictures, a, b, kept)
-        return self.pool(middle, late, pictures.shape[-1] // encoder.shape.patch_px, kept)
+        middle, late = encoder.patch_streams(pictures, a, b, kept)
+        return encoder.read(self.pool(middle, late, pictures.shape[-1] // encoder.shape.patch_px, kept))
 
     def pool(self, middle: Tensor, late: Tensor, grid: int, kept: Tensor | None = None) -> Tensor:
         """Patch tokens [pictures, patches, width] to [pictures, 2, width]: nearly all of each, and its centre."""
