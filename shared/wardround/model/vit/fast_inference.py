@@ -14,7 +14,8 @@ from torch import Tensor, nn
 
 from wardround.model.vit import int8
 from wardround.model.vit.encoder import LAYERS, Architecture, Encoder
-from wardround.model.vit.engine import Input, Program, Value, apply
+from wardround.model.vit.engine import Program
+from wardround.model.vit.graph import Input, Value, apply
 
 # A normed and turned token is as good as Gaussian, so one scale serves all. This clip gives the least error.
 _CLIP_DEVIATIONS = 3.9

@@ -9,7 +9,8 @@ from torch import Tensor, nn
 
 from wardround.model.vit import int8
 from wardround.model.vit.encoder import LAYERS, Encoder
-from wardround.model.vit.engine import Input, Program
+from wardround.model.vit.engine import Program
+from wardround.model.vit.graph import Input
 
 Product = Callable[[Tensor], Tensor]
 

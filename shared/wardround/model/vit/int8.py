@@ -8,7 +8,8 @@ from scipy.linalg import hadamard
 from torch import Tensor
 
 from wardround.model.vit.encoder import Encoder
-from wardround.model.vit.engine import Input, Program, Value, apply
+from wardround.model.vit.engine import Program
+from wardround.model.vit.graph import Input, Value, apply
 
 _INPUT_LEVELS = 127
 # Inputs are bytes without a sign, and this one stands for 0.
