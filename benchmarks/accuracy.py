@@ -118,7 +118,7 @@ def _compare(truth: Truth, methods: dict[str, list[Predictions]]) -> dict:
         results[name][key] = dict(zip(HEADLINES, map(interval, resampled.T), strict=True))
         results[name]["same_label"] = 100 * float(np.mean(runs[0][-1].labels == methods[OURS][0][-1].labels))
         if name in _UNCALIBRATED:
-            del results[name]["calibration_error"]
+            del results[name]["calibration_error"], results[name]["calibration_error_by_chance"]
     return results
 
 

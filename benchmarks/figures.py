@@ -5,12 +5,13 @@ from dataclasses import dataclass, replace
 from typing import Self
 
 import numpy as np
-from scipy.stats import rankdata
 
+from wardround.evaluation.calibration import Calibration
+from wardround.evaluation.roc import ScoreCounts
 from wardround.learning.accuracy import accuracy, balanced_accuracy, recalls
 
-CALIBRATION_BINS = 10
 RESAMPLES = 1000
+_CHANCE_DRAWS = 30
 HEADLINES = ("accuracy", "balanced_accuracy")
 
 
@@ -62,17 +63,23 @@ def confusion(labels: np.ndarray, answers: Answers, weights: np.ndarray | None =
 
 
 def auc(scores: np.ndarray, positive: np.ndarray) -> float:
-    """The chance that a positive scores above a negative. A tie counts half."""
-    positives, negatives = positive.sum(), (~positive).sum()
-    return float((rankdata(scores)[positive].sum() - positives * (positives + 1) / 2) / (positives * negatives))
+    area, _, _ = ScoreCounts.of(scores, positive).influences()
+    return area
 
 
 def calibration_error(labels: np.ndarray, probabilities: np.ndarray) -> float:
-    """The gap between confidence and accuracy in bins of equal width, weighted by cases."""
-    confidence = probabilities.max(axis=1)
-    bins = np.minimum(confidence * CALIBRATION_BINS, CALIBRATION_BINS - 1).astype(int)
-    gaps = np.bincount(bins, confidence - (probabilities.argmax(axis=1) == labels))
-    return float(np.abs(gaps).sum() / max(len(labels), 1))
+    """Of the likeliest class."""
+    if not len(labels):
+        return 0.0
+    return Calibration.of(ScoreCounts.of(probabilities.max(axis=1), probabilities.argmax(axis=1) == labels)).error
+
+
+def calibration_error_by_chance(probabilities: np.ndarray) -> float:
+    """What so few cases would show on average, were these probabilities exactly right."""
+    draws = np.random.default_rng(0).gumbel(size=(_CHANCE_DRAWS, *probabilities.shape))
+    with np.errstate(divide="ignore"):
+        truths = (np.log(probabilities) + draws).argmax(axis=2)
+    return float(np.mean([calibration_error(labels, probabilities) for labels in truths]))
 
 
 def forgetting(truth: Truth, predictions: Predictions) -> float:
@@ -102,6 +109,7 @@ def figures(truth: Truth, predictions: Predictions) -> dict:
         "recalls": recalls(confusion(labels, last)).tolist(),
         "auc": float(np.mean([auc(last.probabilities[:, label], labels == label) for label in np.unique(labels)])),
         "calibration_error": calibration_error(labels[~last.unfamiliar], last.probabilities[~last.unfamiliar]),
+        "calibration_error_by_chance": calibration_error_by_chance(last.probabilities[~last.unfamiliar]),
         "unfamiliar_percent": 100 * float(last.unfamiliar.mean()),
     }
 

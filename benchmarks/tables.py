@@ -8,6 +8,7 @@ COLUMNS = {
     "auc": ("AUC", 3),
     "forgetting": ("Forgetting", 1),
     "calibration_error": ("Calibration error", 3),
+    "calibration_error_by_chance": ("By chance alone", 3),
     "unfamiliar_percent": ("Unfamiliar (%)", 1),
 }
 
