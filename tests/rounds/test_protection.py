@@ -3,6 +3,7 @@
 import copy
 import sqlite3
 from contextlib import closing
+from dataclasses import replace
 
 import numpy as np
 import pytest
@@ -127,3 +128,12 @@ def test_releases_that_each_take_their_whole_allowance_never_pass_the_limit(tmp_
     assert first.exposure + sum(each.exposure for each in rest) == pytest.approx(0.4, abs=1e-4)
     assert (spend(bytes([0])), first.exposure) == (first, 0.1)
     assert first.total not in [each.total for each in rest]
+
+
+def test_the_same_cases_under_another_embedding_are_another_release(simulation):
+    arrival = simulation.arrivals[0]
+    settings = arrival.study.settings.model_copy(update={"class_token": False})
+    both = [arrival, replace(arrival, study=arrival.study.model_copy(update={"settings": settings}))]
+    assert len({account_name(each.study, each.domain, simulation.policy) for each in both}) == 2
+    long, short = (site.sample(site.frozen(), "train").embeddings for site in map(simulation.sites.embeddings, both))
+    assert 3 * long.shape[1] == 4 * short.shape[1]

@@ -38,7 +38,7 @@ def account_name(study: StudyState, domain: Domain, policy: Policy) -> str:
     held = {case.label for case in domain.cases}
     labels = [(label.id, label.name) for label in study.labels if label.id in held]
     protection = [policy.level, policy.patients_per_class, policy.epsilon]
-    facts = [domain.digest, domain.secret, study.backbone_sha256, labels, protection]
+    facts = [domain.digest, domain.secret, study.backbone_sha256, labels, protection, *study.settings.embedding_options]
     return hashlib.sha256(json.dumps(facts).encode()).hexdigest()
 
 

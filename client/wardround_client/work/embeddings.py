@@ -57,7 +57,9 @@ class Embeddings:
         return self.study.settings.seed + int(self.domain.digest[:8], 16)
 
     def folder(self, adapter: str) -> Path:
-        key = f"{self.domain.digest} {self.study.backbone_sha256} {adapter}"
+        key = " ".join(
+            [self.domain.digest, self.study.backbone_sha256, adapter, *self.study.settings.embedding_options]
+        )
         return self._folder / hashlib.sha256(key.encode()).hexdigest()
 
     def keep(self, weights: Weights) -> None:

@@ -192,6 +192,11 @@ class Study(Frozen):
         return 3 * self.slices_per_plane if self.kind == "volume" and self.slices_per_plane else 1
 
     @property
+    def embedding_options(self) -> list[str]:
+        """How the same pictures and weights give another embedding than in the first studies, which had none."""
+        return ["measurements"] * self.measurements + ["no class token"] * (not self.class_token)
+
+    @property
     def is_windowed(self) -> bool:
         """Whether a volume's grey values come from Hounsfield units, and not from its own percentiles."""
         return bool(self.window_hu) or self.modality == "CT"
