@@ -22,9 +22,8 @@ PYPROJECT = tomllib.loads((REPOSITORY / "pyproject.toml").read_text())
 DEPENDENCIES = [Requirement(text) for text in PYPROJECT["project"]["dependencies"]]
 
 
-def test_every_pinned_package_admits_the_python_of_debian_12():
-    pinned = [each for each in distributions() if PINS.get(canonicalize_name(each.name)) == each.version]
-    needs = {each.name: SpecifierSet(each.metadata.get("Requires-Python", "")) for each in pinned}
+def test_every_installed_package_admits_the_python_of_debian_12():
+    needs = {each.name: SpecifierSet(each.metadata.get("Requires-Python", "")) for each in distributions()}
     assert needs
     assert {name: str(python) for name, python in needs.items() if DEBIAN_12_PYTHON not in python} == {}
 

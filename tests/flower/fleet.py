@@ -32,10 +32,12 @@ PATIENCE_S = 120
 
 
 def eventually(condition, patience_s=PATIENCE_S):
-    deadline = time.monotonic() + patience_s
+    """A look often costs a request, so a long wait has fewer."""
+    started = time.monotonic()
     while not (result := condition()):
-        assert time.monotonic() < deadline, "it never happened"
-        time.sleep(0.1)
+        waited_s = time.monotonic() - started
+        assert waited_s < patience_s, "it never happened"
+        time.sleep(min(0.1 + waited_s / 20, 0.3))
     return result
 
 

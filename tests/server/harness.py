@@ -39,13 +39,15 @@ TRUSTING = Policy(level="trusting")
 
 
 def wait_for(condition, what):
-    deadline = time.monotonic() + 120
+    """A look often costs a request, so a long wait has fewer."""
+    started = time.monotonic()
     while True:
         result = condition()
         if result:
             return result
-        assert time.monotonic() < deadline, f"gave up waiting for {what}"
-        time.sleep(0.03)
+        waited_s = time.monotonic() - started
+        assert waited_s < 120, f"gave up waiting for {what}"
+        time.sleep(min(0.03 + waited_s / 5, 0.2))
 
 
 def write_picture(path, colour, seed):
