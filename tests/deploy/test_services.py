@@ -89,7 +89,7 @@ def test_a_pod_with_every_option_has_no_root_and_sets_only_what_its_command_read
 
     variables = {each["name"]: each.get("value", "") for each in container["env"]}
     read = {option.envvar for option in command_of(*words).params}
-    read |= {"WARDROUND_DATABASE_URL", "WARDROUND_PROXY_CA_FILE", "WARDROUND_SIGN_ON_SECRET", "WARDROUND_SIGN_ON"}
+    read |= {"WARDROUND_DATABASE_URL", "WARDROUND_PROXY_CA_FILE", "WARDROUND_SIGN_ON_SECRET"}
     assert {name for name in variables if name.startswith("WARDROUND_")} <= read
     assert variables["HTTPS_PROXY"] == "http://proxy"
     mounted = tuple(f"{mount['mountPath']}/" for mount in mounts.values())

@@ -36,7 +36,8 @@ def running(process):
         yield process
     finally:
         process.terminate()
-    assert process.wait(60) == 0
+        process.wait(60)
+    assert process.returncode == 0
 
 
 class Hospital:
@@ -49,7 +50,7 @@ class Hospital:
 
     def start(self, line, **streams):
         user = ["setpriv", f"--reuid={USER}", f"--regid={USER}", "--clear-groups"]
-        command = self._namespace.inside([*user, "sh", "-c", f"exec {line}"], self.home)
+        command = self._namespace.inside([*user, "sh", "-c", f"cd && exec {line}"])
         return subprocess.Popen(command, env={"HOME": str(self.home), "PATH": "/usr/bin:/bin"}, **streams)
 
     def type(self, line, answer=b""):

@@ -2,7 +2,7 @@
 
 import shutil
 
-import huggingface_hub
+import huggingface_hub.constants
 import pytest
 
 from tests.site.hospital import study_state
