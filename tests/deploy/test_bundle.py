@@ -53,6 +53,10 @@ def test_it_installs_with_no_index_whatever_pips_settings_and_for_every_user(bun
     assert len(list(folder.glob("share/wardround/*.service"))) == 2
     assert not list(folder.rglob("*.whl"))
 
+    program.unlink()
+    assert install(bundle, folder).returncode == 0
+    assert program.exists(), "an upgrade replaces a program of the same version too"
+
 
 def test_a_damaged_copy_another_python_and_a_folder_in_use_are_refused_before_anything_is_written(bundle, tmp_path):
     cut_short, folder = tmp_path / "cut-short.run", tmp_path / "new"

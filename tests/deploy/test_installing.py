@@ -41,13 +41,13 @@ def imported_modules(file):
             yield node.module
 
 
-def test_every_dependency_is_imported_but_for_pydicoms_plugin():
+def test_every_dependency_is_imported_but_for_those_that_torch_and_pydicom_load():
     packages = PYPROJECT["tool"]["hatch"]["build"]["targets"]["wheel"]["packages"]
     files = [file for package in packages for file in (REPOSITORY / package).rglob("*.py")]
     modules = {module.partition(".")[0] for file in files for module in imported_modules(file)}
     providers = packages_distributions()
     imported = {canonicalize_name(name) for module in modules for name in providers.get(module, [])}
-    assert {canonicalize_name(each.name) for each in DEPENDENCIES} - imported == {"pylibjpeg"}
+    assert {canonicalize_name(each.name) for each in DEPENDENCIES} - imported == {"onnxscript", "pylibjpeg"}
 
 
 def steps_of_an_install(folder, system, has_gpu, *settings):
