@@ -111,7 +111,7 @@ def _coordinator(state: StateFolder, local: Origin, public_url: str, options: Op
     return coordinator
 
 
-def _dicom_node(settings: "PushSettings", service: Service) -> AbstractContextManager[int]:
+def _dicom_node(settings: "PushSettings", service: Service) -> AbstractContextManager[None]:
     from wardround_server.push.node import listening
 
     assert isinstance(service, OneModel)

@@ -15,7 +15,7 @@ from pydicom import dcmread, uid
 from pynetdicom import AE, Association, evt
 
 from tests.imaging import writers
-from tests.released.conftest import BACKBONE, stored_model
+from tests.released.conftest import BACKBONE, RELEASES, stored_model
 from tests.reports.orthanc import started
 from tests.reports.programs import complaints
 from tests.reports.samples import examined, items
@@ -49,7 +49,7 @@ def ward(tmp_path_factory):
         orthanc = stack.enter_context(started(root, **dicom))
         patch.setenv("WARDROUND_BACKBONE", str(BACKBONE))
         patch.setattr(node, "_LOOK_EVERY_S", 0.02)
-        service = OneModel(StateFolder(root / "state"), stored_model("volume", root))
+        service = OneModel(StateFolder(root / "state"), stored_model(RELEASES[0], "volume", root))
         with service.running(), ThreadPoolExecutor(1, initializer=orthanc.namespace.move_this_thread_in) as thread:
             yield SimpleNamespace(
                 rest=orthanc.rest, service=service, inside=lambda *call: thread.submit(*call).result()
@@ -169,7 +169,7 @@ def test_what_stays_partial_unconfirmed_or_unfit_is_deleted_without_a_report(war
     logged("is given up, and gets no report. 3 images of a series have arrived")
     logged("is given up, and gets no report. The PACS does not hold the series")
     logged("gets no report (wrong_modality)")
-    wait_for(lambda: not list(ward.service.state.uploads.iterdir()), "the images' deletion")
+    wait_for(lambda: not list(ward.service.state.uploads.glob("*/*")), "the images' deletion")
     assert caplog.text.count("is left out") == 2
     assert [reports(ward, images) for images in (partial, unknown, other)] == [[], [], []]
 

@@ -12,6 +12,8 @@ from tests.server.harness import STUDY, problem
 from tests.server.test_backup import files_in, state_at
 from wardround.errors import MismatchError
 from wardround.protocol.views import PruningRule
+from wardround_server.rounds import stored
+from wardround_server.rounds.contributions import Contribution
 from wardround_server.rounds.stored import read_contributions, write_contributions
 from wardround_server.store import pruning, studies, versions
 from wardround_server.store.backup import back_up, restore
@@ -78,6 +80,10 @@ def test_the_rule_keeps_the_last_published_the_young_and_what_a_round_builds_on(
     taught.held("south/main")
     publish(14)
     assert prunable(keep=0) == [11, 12, 13]
+
+
+def test_every_field_of_a_contribution_is_stored():
+    assert set(stored._Entry.model_fields) - {"labels"} == set(Contribution.model_fields)
 
 
 def test_a_disk_without_hard_links_gets_copies_and_a_damaged_part_is_refused(history, tmp_path, monkeypatch):

@@ -9,6 +9,7 @@ import logging
 import shutil
 import time
 from collections import deque
+from contextlib import suppress
 from dataclasses import dataclass
 from weakref import WeakKeyDictionary
 
@@ -84,8 +85,6 @@ class Answering:
             listed = archive.list_series(self._settings, case.study_uid, case.series_uid)
         except Unavailable as error:
             return str(error)
-        except Exception as error:
-            return f"The PACS's answer to a query cannot be read ({type(error).__name__})."
         if not snapshot.kept_series <= {series.uid for series in listed}:
             return "The PACS does not hold the series, so nothing shows that it is whole."
         for name, rule in rules.items():
@@ -135,7 +134,8 @@ class Answering:
         except Unavailable as error:
             if self._waits(case, str(error), since=unsent.made_at):
                 return
-            self._answered.remove(_fingerprint(case))
+            with suppress(ValueError):
+                self._answered.remove(_fingerprint(case))
             _log(logging.WARNING, case, f"is given up, and its report is deleted. {error}")
         self._unsent.remove(unsent)
 

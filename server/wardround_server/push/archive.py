@@ -64,6 +64,8 @@ def list_series(settings: PushSettings, study_uid: str, series_uid: str) -> list
                 return listed
             if _category(status) != STATUS_PENDING or answer is None or len(listed) >= _MAX_SERIES:
                 break
+            # pydicom parses a value only when it is read, and a bad one must fail here.
+            answer.decode()
             listed.append(ListedSeries(answer))
     raise _failed(settings.pacs, f"did not finish a query ({_described(status)})")
 
@@ -91,6 +93,9 @@ def _association(settings: PushSettings, service: UID, what: str) -> Iterator[As
         raise _failed(pacs, f"takes no {what} from {settings.ae_title}" if is_refused else "cannot be reached")
     try:
         yield association
+    except Exception as error:
+        # Its text may quote a patient's data.
+        raise _failed(pacs, f"and this node do not understand each other ({type(error).__name__})") from None
     finally:
         association.release()
 

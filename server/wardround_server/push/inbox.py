@@ -62,7 +62,7 @@ class Inbox:
     """Any number of threads may call it."""
 
     def __init__(self, space: UploadSpace, rules: Mapping[str, SeriesRule]) -> None:
-        self._space = space
+        self._folder = space.new_folder()
         self._rules = rules
         # A 4D scan may be stored as a series for each phase or slice.
         self._by_examination = len(rules) > 1 or any(rule.picks_a_volume for rule in rules.values())
@@ -99,14 +99,15 @@ class Inbox:
             is_unchanged = case.changed_at == snapshot.changed_at
             return is_unchanged and self._cases.pop((case.study_uid, case.series_uid), None) is case
 
-    def empty(self) -> int:
-        """Deletes every case, and returns how many there were."""
+    def close(self) -> int:
+        """Deletes every image, and returns how many cases were waiting."""
         with self._lock:
-            cases = list(self._cases.values())
+            count = len(self._cases)
             self._cases.clear()
-        for case in cases:
-            shutil.rmtree(case.folder, ignore_errors=True)
-        return len(cases)
+            # In one step, so that a case that is being read fails, and is not answered from what is left of it.
+            doomed = self._folder.rename(f"{self._folder}-ended")
+        shutil.rmtree(doomed, ignore_errors=True)
+        return count
 
     def _case(self, caller: str, study_uid: str, series_uid: str) -> PushedCase:
         key = study_uid, series_uid
@@ -115,7 +116,10 @@ class Inbox:
                 raise _over_limit(f"{MAX_CASES:,} waiting cases")
             if self._new_cases.use(caller):
                 raise _over_limit(f"{MAX_CASES_A_MINUTE} cases a minute")
-            self._cases[key] = PushedCase(next(self._numbers), caller, study_uid, series_uid, self._space.new_folder())
+            number = next(self._numbers)
+            folder = self._folder / str(number)
+            folder.mkdir()
+            self._cases[key] = PushedCase(number, caller, study_uid, series_uid, folder)
         return self._cases[key]
 
     def _is_wanted(self, instance: Instance) -> bool:

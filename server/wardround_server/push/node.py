@@ -50,25 +50,21 @@ log = logging.getLogger(__name__)
 
 
 @contextmanager
-def listening(settings: PushSettings, service: OneModel) -> Iterator[int]:
-    """Gives the port."""
+def listening(settings: PushSettings, service: OneModel) -> Iterator[None]:
     settings.require_fit(service.studies()[0].settings)
     inbox = Inbox(service.uploads, settings.series)
     answering = Answering(settings, service, inbox)
-    server = _start(settings, inbox)
-    host, port = server.server_address[:2]
-    log.info("Taking DICOM as %s (listening on %s port %d).", settings.ae_title, host, port)
     try:
-        with repeating("answer pushed cases", answering.work, _LOOK_EVERY_S):
-            yield port
+        with _serving(settings, inbox), repeating("answer pushed cases", answering.work, _LOOK_EVERY_S):
+            yield
     finally:
-        server.shutdown()
-        lost = inbox.empty() + answering.unsent_reports
+        lost = inbox.close() + answering.unsent_reports
         if lost:
             log.warning("%d pushed case(s) got no report before the stop. Send them again.", lost)
 
 
-def _start(settings: PushSettings, inbox: Inbox) -> "_Server":
+@contextmanager
+def _serving(settings: PushSettings, inbox: Inbox) -> Iterator[None]:
     entity = AE(settings.ae_title)
     entity.maximum_pdu_size = _MAX_PDU_BYTES
     entity.network_timeout = MAX_SILENCE_S
@@ -78,7 +74,11 @@ def _start(settings: PushSettings, inbox: Inbox) -> "_Server":
         cause = f"Cannot listen for DICOM on {settings.listens_on} port {settings.port}: {error.strerror}."
         raise InputError("port_unusable", cause, "Set another host or port in the file of --dicom.") from None
     threading.Thread(target=server.serve_forever, args=[_LOOK_EVERY_S], name="DICOM node", daemon=True).start()
-    return server
+    log.info("Taking DICOM as %s (listening on %s port %d).", settings.ae_title, *server.server_address[:2])
+    try:
+        yield
+    finally:
+        server.shutdown()
 
 
 class _Server(AssociationServer):

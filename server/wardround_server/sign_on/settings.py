@@ -67,7 +67,7 @@ class SignOnSettings(Frozen):
         theirs.sort(key=lambda group: (_STRONGEST_FIRST.index(group.role), bool(group.studies)))
         grants = tuple(Grant(group.role, study) for group in theirs for study in group.studies or [None])
         if not grants:
-            cause = f"{person.name} is in no group that may use this service."
+            cause = f"{person.name} is in no group that may use this service, by the claim {self.groups_claim}."
             raise Forbidden("no_role", cause, "Ask your IT department to add you to one, then sign in again.")
         return Identity(id=person.subject, name=person.name, actor=person.actor, grants=grants)
 
