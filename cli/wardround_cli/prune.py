@@ -27,7 +27,7 @@ def prune_versions(
     if versions:
         say(f"{'Would purge' if dry_run else 'Purged'} these versions of {study}: {', '.join(map(str, versions))}.")
     else:
-        say(f"Every version of {study} is in use, under {days} days old, or among the {keep} kept for a rollback.")
+        say(f"Every version of {study} is in use, evaluated, under {days} days old, or kept for a rollback.")
 
 
 def prune_copies(

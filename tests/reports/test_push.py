@@ -255,5 +255,5 @@ def test_settings_that_do_not_fit_stop_the_start(tmp_path, wardround):
         PushSettings(**SETTINGS).require_fit(Study(name="nodules", kind="volume", mask=True))
     (file := tmp_path / "dicom.toml").write_text('[pacs]\nae_title = "PACS"\nhost = "localhost"\nport = 104\n')
     assert "goes with --model" in wardround("serve", "--dicom", file, status=2).err
-    assert "callers: Field required" in wardround("serve", "--dicom", file, "--model", tmp_path, status=2).err
+    assert "is not valid: callers:" in wardround("serve", "--dicom", file, "--model", tmp_path, status=2).err
     assert PushSettings(**SETTINGS).listens_on == "127.0.0.1"

@@ -1,4 +1,5 @@
 import errno
+import re
 import subprocess
 import zipfile
 
@@ -47,6 +48,15 @@ def test_only_its_passphrase_restores_it(encrypted, history, wardround, tmp_path
     wardround(*command)
     assert files_in(target / "models") == files_in(history.state / "models") != {}
     assert (target / "ca.key").read_bytes() == (history.state / "ca.key").read_bytes()
+
+
+def test_a_key_that_is_too_costly_to_open_is_not_blamed_on_the_passphrase(encrypted, tmp_path):
+    def raise_work_factor(files, _):
+        files[encryption.KEY] = re.sub(rb"(scrypt \S+) \d+", rb"\1 40", files[encryption.KEY])
+
+    costly = rewritten(encrypted[0], tmp_path / "costly.zip", raise_work_factor)
+    with pytest.raises(InputError, match="too long"):
+        backup.restore(costly, StateFolder(tmp_path / "restored"), lambda: PASSPHRASE)
 
 
 def test_the_age_program_opens_it_without_wardround(history, quick, tmp_path):

@@ -15,7 +15,7 @@ from wardround.protocol.views import PruningRule
 from wardround_server.rounds import stored
 from wardround_server.rounds.contributions import Contribution
 from wardround_server.rounds.stored import read_contributions, write_contributions
-from wardround_server.store import pruning, studies, versions
+from wardround_server.store import evaluations, pruning, studies, versions
 from wardround_server.store.backup import back_up, restore
 from wardround_server.store.tables import now
 
@@ -80,6 +80,11 @@ def test_the_rule_keeps_the_last_published_the_young_and_what_a_round_builds_on(
     taught.held("south/main")
     publish(14)
     assert prunable(keep=0) == [11, 12, 13]
+    with taught.service.database.writing() as session:
+        study = studies.get(session, "colours")
+        evaluations.enqueue(session, "test", study, 11, ["north/main"])
+        versions.get(session, study, 12).evaluations = {"north/main": {}}
+    assert prunable(keep=0) == [13]
 
 
 def test_every_field_of_a_contribution_is_stored():

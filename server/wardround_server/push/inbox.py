@@ -102,7 +102,7 @@ class Inbox:
     def close(self) -> int:
         """Deletes every image, and returns how many cases were waiting."""
         with self._lock:
-            count = len(self._cases)
+            count = sum(bool(case.kept) for case in self._cases.values())
             self._cases.clear()
             # In one step, so that a case that is being read fails, and is not answered from what is left of it.
             doomed = self._folder.rename(f"{self._folder}-ended")

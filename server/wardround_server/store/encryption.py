@@ -55,7 +55,10 @@ def decrypt(archive: zipfile.ZipFile, passphrase: str, target: IO[bytes]) -> Non
         locked = member.read(_MAX_KEY_BYTES)
     try:
         key = pyrage.passphrase.decrypt(locked, passphrase).decode().strip()
-    except pyrage.DecryptError:
+    except pyrage.DecryptError as error:
+        if "Excessive work" in str(error):
+            cause = "This machine would take too long to try the passphrase. Nothing was restored."
+            raise InputError("machine_too_slow", cause, "Try again when it is idle, or on a faster one.") from None
         cause = "The passphrase is not the one with which the backup was made. Nothing was restored."
         raise InputError("passphrase_wrong", cause, "Check it, and try again. There is no other way in.") from None
     with archive.open(CONTENT) as member, _Sink(target) as sink:

@@ -6,7 +6,7 @@ from sqlalchemy import select
 from sqlalchemy.orm import Session
 
 from wardround.protocol.views import PruningRule
-from wardround_server.store import publication, versions
+from wardround_server.store import evaluations, publication, rounds, versions
 from wardround_server.store.tables import AuditRow, RoundRow, StudyRow, VersionRow, now
 
 
@@ -16,7 +16,9 @@ def prunable(session: Session, study: StudyRow, rule: PruningRule) -> list[Versi
         idle.pop(version, None)
     for_rollback = [version for version in _last_published_first(session, study) if version in idle][: rule.keep]
     made_before = now() - timedelta(days=rule.days)
-    return [row for row in idle.values() if row.version not in for_rollback and row.created_at <= made_before]
+    old = [row for row in idle.values() if row.version not in for_rollback and row.created_at <= made_before]
+    # An evaluation has cost the sites budget, may be cited, and would go with its version.
+    return [row for row in old if not row.evaluations]
 
 
 def prune(session: Session, actor: str, study: StudyRow, rule: PruningRule) -> list[VersionRow]:
@@ -30,7 +32,9 @@ def _in_use(session: Session, study: StudyRow) -> set[int]:
     """A withdrawal and a rebuild need only the version that the study builds on, which holds every contribution."""
     plans = session.scalars(select(RoundRow.plan).filter_by(study=study.name, ended_at=None))
     parents = [plan["parent"] for plan in plans if plan]
-    return {version for version in (study.published_version, study.base_version, *parents) if version is not None}
+    to_evaluate = map(evaluations.version_of, rounds.open_in(session, study, "evaluation"))
+    needed = study.published_version, study.base_version, *parents, *to_evaluate
+    return {version for version in needed if version is not None}
 
 
 def _last_published_first(session: Session, study: StudyRow) -> list[int]:
