@@ -56,7 +56,7 @@ def _running(root, password, namespace, settings):
         assert process.poll() is None, (root / "log").read_text()
         yield
     finally:
-        process.terminate()
+        process.kill()
         process.wait()
 
 

@@ -138,6 +138,7 @@ def test_a_series_gets_one_report_with_the_answer_that_its_files_get(ward, liste
 
 def test_a_transfer_that_breaks_off_gets_no_answer_until_the_rest_has_come(ward, listen, logged, caplog):
     def cut_within_an_image(association):
+        association.dimse_timeout = 0.2
         association.bind(evt.EVT_PDU_SENT, lambda _: association.dul.socket.socket.shutdown(socket.SHUT_RDWR))
         assert "Status" not in association.send_c_store(images[8])
 
@@ -243,7 +244,9 @@ def test_past_a_limit_an_image_is_refused_at_once_and_does_not_count(ward, liste
             with scanner(ward) as second:
                 assert not second.is_established
             patch.setattr(node, "MAX_OBJECT_BYTES", 1000)
+            association.dimse_timeout = 0.2
             assert "Status" not in association.send_c_store(images[1])
+    logged("sent an object of over")
     logged("1 images of a series have arrived, and the PACS has 2")
 
 

@@ -1,6 +1,7 @@
 import errno
 import re
 import subprocess
+import unicodedata
 import zipfile
 
 import pytest
@@ -44,7 +45,7 @@ def test_only_its_passphrase_restores_it(encrypted, history, wardround, tmp_path
     command = "restore", file, "--state", target, "--passphrase-file", secret
     assert "passphrase is not the one" in wardround(*command, status=2).err
     assert not list(target.iterdir())
-    secret.write_text(f"{PASSPHRASE}\r\n", "utf-8-sig")
+    secret.write_text(unicodedata.normalize("NFD", f"{PASSPHRASE}\r\n"), "utf-8-sig")
     wardround(*command)
     assert files_in(target / "models") == files_in(history.state / "models") != {}
     assert (target / "ca.key").read_bytes() == (history.state / "ca.key").read_bytes()

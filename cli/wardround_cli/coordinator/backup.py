@@ -2,6 +2,7 @@
 
 import os
 import sys
+import unicodedata
 from pathlib import Path
 from typing import Annotated
 
@@ -60,12 +61,16 @@ def restore(
 
 
 def _passphrase(file: Path | None, is_new: bool) -> str:
-    if file:
-        return _read_passphrase(file.expanduser())
+    text = _read_passphrase(file.expanduser()) if file else _ask_for_passphrase(is_new)
+    # Keyboards and editors differ in how they write an accent or a space.
+    return unicodedata.normalize("NFKC", text).strip()
+
+
+def _ask_for_passphrase(is_new: bool) -> str:
     if not sys.stdin.isatty():
         cause = "An encrypted backup needs a passphrase, and there is no terminal to ask in."
         raise InputError("passphrase_missing", cause, "Name a file that holds it with --passphrase-file.")
-    return typer.prompt("Passphrase", hide_input=True, confirmation_prompt=is_new).strip()
+    return typer.prompt("Passphrase", hide_input=True, confirmation_prompt=is_new)
 
 
 def _read_passphrase(file: Path) -> str:
@@ -73,7 +78,7 @@ def _read_passphrase(file: Path) -> str:
         with file.open(encoding="utf-8-sig") as opened:
             text = opened.read(_MAX_PASSPHRASE_FILE_BYTES + 1)
         if len(text) <= _MAX_PASSPHRASE_FILE_BYTES and len(text.strip().splitlines()) == 1:
-            return text.strip()
+            return text
         cause = f"{file} does not hold one line of text."
     except OSError as error:
         cause = f"Cannot open {file}: {error.strerror}."
