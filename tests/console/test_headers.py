@@ -100,7 +100,7 @@ def write_volumes(folder):
         image.header["descrip"] = image.header["aux_file"] = image.header["intent_name"] = NAME
         image.header.extensions.append(nibabel.nifti1.Nifti1Extension("comment", NAME.encode()))
         with (gzip.open if name.endswith("gz") else open)(folder / name, "wb") as file:
-            file.write(image.to_bytes())
+            file.write(image.to_bytes() + NAME.encode())
         yield folder / name
     header = {"space": "right-anterior-superior", "space directions": affine[:3, :3].T, "content": NAME, "who": NAME}
     nrrd.write(str(folder / "a.nrrd"), voxels, header)
@@ -126,6 +126,7 @@ def write_pictures(folder):
         "a.webp": {},
         "a.tif": {},
         "b.tif": {"compression": "tiff_lzw"},
+        "c.tif": {"compression": "jpeg"},
         "a.bmp": {},
     }
     for name, own in options.items():

@@ -135,10 +135,10 @@ def test_a_wrong_address_gets_a_page_that_says_why(hub):
     assert "no model version 9" in hub.get(f"{PAGES}/versions/9").text
     page = hub.get(f"{PAGES}/compare?first=<b>")
     assert page.status_code == 422 and "no page at this address" in page.text and "<b>" not in page.text
-    browser = {"Accept": "text/html,*/*"}
+    browser = {"Sec-Fetch-Mode": "navigate"}
     assert "no page at this address" in hub.get("/nowhere", headers=browser).text
     assert "<h1>Sign in</h1>" in TestClient(hub.app).get(f"{STUDY}/models/1/card", headers=browser).text
-    assert problem(hub.get("/nowhere"), 404)["code"] == "route_not_found"
+    assert problem(hub.get("/nowhere", headers={"Accept": "text/html,*/*"}), 404)["code"] == "route_not_found"
 
 
 def test_no_remedy_of_the_coordinator_sends_a_page_to_a_terminal():

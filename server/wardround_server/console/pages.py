@@ -109,7 +109,8 @@ def failure_in_console(request: Request, problem: Problem) -> Response | None:
     """A page for whoever followed an address, and the console's words for its scripts. None for a program."""
     path = request.scope["path"]
     is_page = request.method == "GET" and (path == "/" or path.startswith("/console/"))
-    is_page = is_page or "text/html" in request.headers.get("accept", "")
+    # Not by its Accept header, in which some HTTP libraries ask for HTML too.
+    is_page = is_page or request.headers.get("sec-fetch-mode") == "navigate"
     is_script = CONSOLE_HEADER in request.headers
     if not is_page and not is_script:
         return None

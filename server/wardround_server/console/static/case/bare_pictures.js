@@ -8,7 +8,8 @@ const [START_OF_SCAN, START_OF_TILE, END_OF_IMAGE] = [0xda, 0x90, 0xd9];
 const [APP0, APP1, APP14, COMMENT, COMMENT_IN_JPEG_2000] = [0xe0, 0xe1, 0xee, 0xfe, 0x64];
 // These say how the colours are stored: JFIF, JPEG-LS's transform, and Adobe's. What follows so many bytes does not.
 const COLOUR_SEGMENTS = [[APP0, "JFIF\0", 12], [0xe8, "mrfx", 5], [APP14, "Adobe", 12]];
-const TIFF = { width: 256, height: 257, strips: 273, orientation: 274, stripSizes: 279, tiles: 324, tileSizes: 325 };
+const TIFF = { width: 256, height: 257, compression: 259, strips: 273, orientation: 274, stripSizes: 279, tiles: 324, tileSizes: 325 };
+const JPEG_IN_TIFF = 7;
 const TIFF_TYPE_BYTES = [0, 1, 1, 2, 4, 8, 1, 1, 2, 4, 8, 4, 8, 4];
 
 export function barePicture(bytes, name) {
@@ -30,7 +31,7 @@ function bareJpeg(bytes) {
   return joined([...parts, bytes.subarray(2, end.start)]);
 }
 
-// Blanks, in place, the notes in the JPEG, JPEG-LS or JPEG 2000 stream of a DICOM frame.
+// Blanks, in place, the notes in the JPEG, JPEG-LS or JPEG 2000 stream of a DICOM frame or a TIFF's strip.
 export function blankCodestream(bytes) {
   if (bytes[0] !== 0xff || ![0xd8, 0x4f].includes(bytes[1])) return;
   for (const segment of segmentsOf(bytes)) {
@@ -119,7 +120,11 @@ function bareTiff(bytes, name) {
   const sizes = [...page.values(TIFF.stripSizes), ...page.values(TIFF.tileSizes)];
   const starts = [...page.values(TIFF.strips), ...page.values(TIFF.tiles)];
   if (!starts.length || starts.length !== sizes.length) throw new RangeError("no pixels");
-  starts.forEach((start, index) => keep(start, sizes[index]));
+  const isJpeg = page.values(TIFF.compression)[0] === JPEG_IN_TIFF;
+  starts.forEach((start, index) => {
+    if (isJpeg) blankCodestream(within(bytes, start, sizes[index]));
+    keep(start, sizes[index]);
+  });
   return bare;
 }
 

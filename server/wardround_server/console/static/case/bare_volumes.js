@@ -8,20 +8,30 @@ const { fflate } = window;
 const MAX_TEXT_HEADER_BYTES = 4 << 20;
 
 export const isGzip = (bytes) => bytes[0] === 0x1f && bytes[1] === 0x8b;
+const packed = (bytes) => fflate.gzipSync(bytes, { level: 1, mtime: 0 });
 
 // It is packed anew if it was packed, since gzip's own header has the file's name.
 export function bareNifti(stored) {
   const bytes = isGzip(stored) ? unpacked(fflate.Gunzip, stored) : stored;
-  const size = letters(bytes, 4, 7) === "n+2" ? 540 : 348;
-  const view = viewOf(bytes);
-  const isLittleEndian = view.getUint32(0, true) === size;
-  const stated = size === 348 ? view.getFloat32(108, isLittleEndian) : Number(view.getBigInt64(168, isLittleEndian));
-  if (!(stated < bytes.length)) throw new RangeError("no voxels");
+  const { size, offset, voxelBytes } = niftiLayout(bytes);
+  if (!(offset < bytes.length)) throw new RangeError("no voxels");
   // Extensions lie between the header and the voxels, and may hold whole DICOM headers.
-  const header = new Uint8Array(Math.max(stated, size + 4));
+  const header = new Uint8Array(Math.max(offset, size + 4));
   for (const [start, end] of rules.kept.nifti[size]) header.set(bytes.subarray(start, end), start);
   bytes.set(header);
-  return isGzip(stored) ? fflate.gzipSync(bytes, { level: 1, mtime: 0 }) : bytes;
+  const bare = bytes.subarray(0, header.length + voxelBytes);
+  return isGzip(stored) ? packed(bare) : bare;
+}
+
+function niftiLayout(bytes) {
+  const isSecond = letters(bytes, 4, 7) === "n+2";
+  const size = isSecond ? 540 : 348;
+  const isLittleEndian = viewOf(bytes).getUint32(0, true) === size;
+  const number = (type, at) => Number(viewOf(bytes)[`get${type}`](at, isLittleEndian));
+  const side = (axis) => (isSecond ? number("BigInt64", 16 + 8 * axis) : number("Int16", 40 + 2 * axis));
+  let voxelBytes = number("Int16", isSecond ? 14 : 72) / 8;
+  for (let axis = 1; axis <= Math.min(side(0), 7); axis += 1) voxelBytes *= side(axis);
+  return { size, voxelBytes, offset: isSecond ? number("BigInt64", 168) : number("Float32", 108) };
 }
 
 export function bareNrrd(bytes, name, standIns) {
@@ -33,8 +43,7 @@ export function bareNrrd(bytes, name, standIns) {
     return line.match(`^(?:${rules.kept.nrrd})`) ? line : [];
   });
   const isNamed = lines.some((line) => /^encoding: gz/i.test(line)) && isGzip(voxels) && voxels[3];
-  const packed = isNamed ? fflate.gzipSync(unpacked(fflate.Gunzip, voxels), { level: 1, mtime: 0 }) : voxels;
-  return joined([utf8(`${kept.join("\n")}\n\n`), packed]);
+  return joined([utf8(`${kept.join("\n")}\n\n`), isNamed ? packed(unpacked(fflate.Gunzip, voxels)) : voxels]);
 }
 
 export function bareMetaImage(bytes, name) {
