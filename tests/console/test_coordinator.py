@@ -23,7 +23,7 @@ from tests.console.harness import (
     type_in,
     write_site,
 )
-from tests.server.harness import STUDY
+from tests.server.harness import STUDY, study_settings
 from wardround.protocol.enrolment import Invitation
 from wardround.protocol.results import Verdict
 from wardround.protocol.versions import Versions
@@ -37,6 +37,7 @@ def create_study(page, hub, backbone):
     follow(page, link(page, "New study"))
     type_in(page, "Name", "my trial")
     type_in(page, "Labels", "red\n\ngreen\n")
+    type_in(page, "Subgroups", "sex = F, M\nage < 50, 70")
     press(page, page.get_by_text("Inputs and preprocessing"))
     type_in(page, "Size in pixels", "32")
     press(page, page.get_by_label("Training may swap left and right"), "Space")
@@ -53,6 +54,7 @@ def create_study(page, hub, backbone):
     follow(page, button(page, "Create study"))
     settings = hub.ok("GET", TRIAL)["settings"]
     assert (settings["size_px"], settings["may_mirror"], settings["recipe"]["epochs"]) == (32, True, 1)
+    assert [(each["values"], each["cuts"]) for each in settings["subgroups"]] == [(["F", "M"], []), ([], [50, 70])]
 
     follow(page, link(page, "Labels"))
     for label, text in {"Name": MARKUP, "Code": "405738005", "Aliases": "navy\nRed"}.items():
@@ -201,6 +203,43 @@ def test_from_a_new_study_to_a_rollback(hub, visit, tiny_backbone, tmp_path, mon
     check_page(page)
     press(page, button(page, "Withdraw bay/main"))
     expect(offered.get_by_role("row", name="bay/main")).to_contain_text("Withdrawn")
+
+
+def test_operating_points_an_evaluation_and_archiving(hub, visit, tiny_backbone, tmp_path):
+    study = "/v1/studies/flags"
+    hub.ok("POST", "/v1/studies", study_settings(tiny_backbone, name="flags", recipe={"epochs": 0}))
+    hub.offer("cove", hub.enrol("cove"), write_site(tmp_path / "cove", ["red", "green"], 6), "flags")
+    hub.ended(hub.start_round("cove/main", study="flags"), "flags")
+    page = visit(f"{hub.url}/console/studies/flags/versions", hub.token("admin"))
+    press(page, page.get_by_text("Operating points: none"))
+    type_in(page, "Sensitivity for red, in percent", "70.1")
+    page.keyboard.press("Enter")
+    expect(page.get_by_text("The fitting is queued")).to_be_visible()
+    assert hub.ended(2, "flags")["version"] == 2
+    come_back_to(page)
+    expect(page.get_by_text("Operating points: 1")).to_be_visible()
+    points = hub.ok("GET", f"{study}/models/2")["trust"]["operating_points"]
+    assert [(point["label_id"], point["sensitivity"]) for point in points] == [(0, 0.701)]
+    check_page(page)
+
+    follow(page, link(page, "Model card"))
+    press(page, button(page, "Evaluate at the sites"))
+    expect(page.get_by_text("The evaluation is queued")).to_be_visible()
+    hub.ended(3, "flags")
+    come_back_to(page)
+    expect(page.get_by_role("heading", name="Discrimination")).to_be_visible()
+    follow(page, link(page, "Classify"))
+    page.get_by_label("Choose a file").set_input_files(tmp_path / "cove" / "1.png")
+    press(page, button(page, "Classify"))
+    expect(page.get_by_role("list", name="Operating points")).to_contain_text("for red")
+
+    follow(page, link(page, "Studies"))
+    press(page, button(page, "Archive flags"))
+    expect(page.get_by_role("table", name="Archived studies")).to_contain_text("flags")
+    check_page(page)
+    press(page, button(page, "Reopen flags"))
+    expect(button(page, "Archive flags")).to_be_visible()
+    assert hub.ok("GET", study)["archived"] is False
 
 
 def test_the_admin_hands_out_access_and_reads_the_audit_log(hub, visit):

@@ -21,10 +21,12 @@ router = page_router()
 @router.get("/")
 @allow_like(studies.list_studies)
 def home(viewer: Viewer, service: TheService, caller: Caller) -> Response:
-    found = studies.list_studies(service, caller)
+    every = studies.list_studies(service, caller, archived=True)
+    found = [study for study in every if not study.archived]
     if len(found) == 1 and viewer.classifies(found[0].name) and not viewer.manages(found[0].name):
         return RedirectResponse(f"/console/studies/{found[0].name}/classify", 303)
-    return viewer.page("studies.html", studies=found)
+    archived = [study for study in every if study.archived and viewer.manages(study.name)]
+    return viewer.page("studies.html", studies=found, archived=archived)
 
 
 @router.get("/console/studies/{study}/classify")

@@ -80,6 +80,8 @@ def show_versions(
         row = stored_studies.get(session, study)
         found = stored_versions.latest(session, row, before, ON_A_PAGE + 1)
         kept = [version.version for version in stored_versions.kept(session, row)]
+        published = stored_versions.get(session, row, row.published_version) if row.published_version else None
+        manifest = stored_versions.manifest_of(published) if published else None
         listed = models.listed(session, row, found[:ON_A_PAGE])
         superseded = stored_versions.superseded(session, row)
     results: dict[int, Results | PurgedResults] = {
@@ -91,6 +93,7 @@ def show_versions(
         "versions.html",
         study=studies.show_study(study, coordinator),
         versions=listed,
+        published=manifest,
         results=results,
         domains=in_order(each.domains for each in results.values()),
         kept=kept,

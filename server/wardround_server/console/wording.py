@@ -42,6 +42,9 @@ _REMEDIES = {
     "domain_changed": (
         "Once the site has run `wardround site add` and `wardround site approve`, start a round with that domain."
     ),
+    "domain_only_validates": "Evaluate a version there from its model card.",
+    "domain_not_evaluated": "Start its round under Rounds, or leave it out.",
+    "study_archived": "Reopen it under Studies first.",
     "rebuild_needed": "Withdraw that domain under Rounds.",
     "version_not_found": _UNDER_VERSIONS,
     "version_purged": _UNDER_VERSIONS,

@@ -11,9 +11,18 @@ const READ = {
   text: (input) => input.value.trim(),
   list: (input) => split(input.value, ","),
   lines: (input) => split(input.value, "\n"),
+  share: (input) => (input.value ? Number((input.valueAsNumber / 100).toFixed(4)) : null),
+  subgroups: (input) => split(input.value, "\n").map(subgroupOf),
   flag: (input) => input.checked,
   choice: (input) => new FormData(input.form).getAll(input.name),
 };
+
+// "sex = F, M" or "age < 50, 70"
+function subgroupOf(line) {
+  const [, column, sign, list] = line.match(/^([^=<]+)([=<])(.+)$/) ?? [];
+  if (column) return { column: column.trim(), [sign === "=" ? "values" : "cuts"]: split(list, ",") };
+  throw new Problem({ cause: `Subgroups: “${line}” names none.`, remedy: "Write it as sex = F, M or as age < 50, 70." });
+}
 
 const THEN = {
   // After a download, the browser would still show the page to sign in.
@@ -86,8 +95,9 @@ function contents(form) {
     if (input.dataset.as === "choice" && !value.length) {
       throw new Problem({ cause: "Nothing is ticked.", remedy: `Tick one or more ${input.name}.` });
     }
-    if (value.length === 0) continue;
-    const path = input.name.split(".");
+    if (value?.length === 0) continue;
+    // A key may be a label's name, and so have dots of its own.
+    const path = [...input.name.split("."), ...(input.dataset.key ? [input.dataset.key] : [])];
     const last = path.pop();
     path.reduce((parent, key) => (parent[key] ??= {}), body)[last] = value;
   }
