@@ -127,7 +127,8 @@ def test_from_signing_in_to_a_report(hub, visit, blue, tmp_path, received):
     expect(button(page, "DICOM report")).to_be_hidden()
     assert not list(hub.service.state.uploads.glob("*/*"))
 
-    follow(page, button(page, "Sign out"))
+    press(page, button(page, "Sign out"))
+    expect(page.get_by_label("Token")).to_be_visible()
     page.goto(f"{hub.url}{PAGES}/classify")
     expect(page.get_by_role("heading")).to_have_text("Sign in")
 
@@ -187,10 +188,14 @@ def test_every_tab_clears_when_its_sign_in_ends_even_with_no_network(hub, visit,
     page.context.set_offline(True)
     press(other, button(other, "Sign out"))
     expect_cleared("Signed out")
+    # The sign-out has not reached the server, and whoever opens the console next must not inherit the sign-in.
     other.close()
+    page.close()
     page.context.set_offline(False)
-    page.goto(hub.url)
+    page = page.context.new_page()
+    page.goto(hub.url, wait_until="commit")
     expect_cleared("Sign in")
+    page.wait_for_load_state()
 
     sign_in(page, hub.token("clinician"))
     answered()
@@ -363,8 +368,8 @@ def test_one_model_alone_has_the_clinicians_pages_and_counts_an_unfamiliar_image
         card.write_bytes(download(page, link(page, "Download the report")).read_bytes())
 
     page.goto(card.as_uri())
-    sections = ["Limits", "Results", "Labels", "Sites", "Privacy", "Preprocessing", "Model"]
-    expect(page.get_by_role("heading", level=2)).to_have_text(sections)
+    sections = ["The study", "Limits", "Results", "Labels", "Sites", "Privacy", "Method", "Preprocessing", "Model"]
+    expect(page.get_by_role("heading", level=2)).to_have_text([*sections, "Reporting checklists"])
     expect(page.get_by_role("table", name="Labels")).to_contain_text(MARKUP)
     expect(page.locator(".panel").first).to_have_css("border-top-style", "solid")
     check_page(page)

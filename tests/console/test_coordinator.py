@@ -124,9 +124,9 @@ def test_from_a_new_study_to_a_rollback(hub, visit, tiny_backbone, tmp_path, mon
     expect(ticked).to_be_checked()
     expect(ticked).to_be_focused()
 
-    run_round, verdict = computing.run_round, Verdict(accepted=False, candidate="merged", reason="It lost 30 points.")
+    fit_again, verdict = computing.fit_again, Verdict(accepted=False, candidate="merged", reason="It lost 30 points.")
     monkeypatch.setattr(
-        computing, "run_round", lambda *given: run_round(*given).model_copy(update={"verdict": verdict})
+        computing, "fit_again", lambda *given: fit_again(*given).model_copy(update={"verdict": verdict})
     )
     press(page, button(page, "Start a round"))
     expect(page.get_by_role("article", name="Round 3")).to_contain_text("Rejected")
