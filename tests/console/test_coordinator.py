@@ -82,6 +82,7 @@ def invite(page, hub, monkeypatch):
     enrolment = {"secret": secret, "public_key_pem": NodeKey().public_pem, "versions": Versions().model_dump()}
     monkeypatch.setattr(hub.link, "online_nodes", hub.service.enrolled_nodes)
     token = hub.ok("POST", "/v1/sites", enrolment)["token"]
+    come_back_to(page)
     expect(page.get_by_role("row", name="st-marys")).to_contain_text("Online")
     check_page(page)
     return token
@@ -177,6 +178,7 @@ def test_from_a_new_study_to_a_rollback(hub, visit, tiny_backbone, tmp_path, mon
     assert not third.get_by_role("link").count() and "not publish" not in third.inner_text()
     expect(start_round(page, "st-marys/main", 5)).to_contain_text("Rejected")
     hub.ok("POST", f"{TRIAL}/models/5/publish", {"override_reason": "Its new cases are better"})
+    come_back_to(page)
     expect(button(page, "Purge versions 2, 4")).to_be_visible()
     check_page(page)
     assert not any("purged_at" in hub.ok("GET", f"{TRIAL}/models/{number}") for number in (2, 4))

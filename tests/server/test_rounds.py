@@ -27,10 +27,10 @@ from wardround_server.store import rounds, studies
 
 @pytest.fixture
 def gate_says_no(monkeypatch):
-    run_round = computing.run_round
+    fit_again = computing.fit_again
     verdict = Verdict(accepted=False, candidate="merged", reason="North lost 30 points.")
     monkeypatch.setattr(
-        computing, "run_round", lambda *given: run_round(*given).model_copy(update={"verdict": verdict})
+        computing, "fit_again", lambda *given: fit_again(*given).model_copy(update={"verdict": verdict})
     )
 
 
