@@ -188,14 +188,12 @@ def _added_only(cases: list[Case], history: History, problems: list[Problem]) ->
     is_used = history.is_added(cases) if history.is_added else [True] * len(cases)
     others = [case for case, used in zip(cases, is_used, strict=True) if not used]
     if others:
-        cause = (
-            f"{len(others)} case(s), such as {_place(others[0])}, are not in this addition: the site has approved "
-            "their patient before, or they were not ready when it was made."
-        )
-        remedy = "A patient is sent only once, so an earlier label stands. New patients can go into the next addition."
+        reason = "The patient was approved before, or is left for a later addition."
+        cause = f"{len(others)} case(s), such as {_place(others[0])}, are not in this addition. {reason}"
+        remedy = "Nothing to do. A patient is sent only once, so an earlier label stands."
         problems.append(Problem("not_new", None, None, cause, remedy))
         for case in others:
-            case.problem = problems[-1]
+            case.problem = Problem("not_new", case.row, case.path, reason, remedy)
     return is_used
 
 
