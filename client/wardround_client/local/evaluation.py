@@ -166,7 +166,7 @@ class FolderEvaluation:
         shown = answered.classes if self.positive is None else [self.positive]
         commonest = sorted(shown, key=lambda label: -int((answered.truths == label).sum()))[:_CURVES]
         curves = {self.names[label]: answered.score_counts(label) for label in sorted(commonest)}
-        plots = {"roc.svg": roc_plot("Each class against the rest", curves, self._marks(list(curves)))}
+        plots = {"roc.svg": roc_plot("ROC, each class against the rest", curves, self._marks(list(curves)))}
         calibration = answered.calibration(self.positive)
         if calibration:
             name = "The answer given" if self.positive is None else self.names[self.positive]
@@ -174,7 +174,9 @@ class FolderEvaluation:
         if self.positive is not None:
             for number, (column, groups) in enumerate(self.groups.items(), start=1):
                 largest = sorted(groups, key=lambda name: -int(groups[name].sum()))[:_CURVES]
-                curves = {name: answered.where(groups[name]).score_counts(self.positive) for name in largest}
+                curves = {
+                    name: answered.where(groups[name]).score_counts(self.positive) for name in groups if name in largest
+                }
                 plots[f"roc-by-{number}.svg"] = roc_plot(f"{self.names[self.positive]}, by {column}", curves)
         return plots
 
