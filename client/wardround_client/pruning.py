@@ -13,7 +13,7 @@ from wardround_client.state import SiteState
 
 @dataclass(frozen=True)
 class Copy:
-    """A folder of pixels or embeddings, or a contact sheet. `used_at` is in seconds since 1970."""
+    """A folder of pixels, embeddings or evaluated cases, or a contact sheet. `used_at` is in seconds since 1970."""
 
     path: Path
     size_bytes: int
@@ -26,6 +26,7 @@ def stale_copies(site: SiteState, days: int) -> list[Copy]:
         cause = "The site is running, and a round may be using its copies."
         raise InputError("site_running", cause, "Stop `wardround site run` first, or give --days 1 or more.")
     paths = [*site.cache.glob("cases-*"), *site.root.glob("embeddings/*/*"), *site.contact_sheets.glob("*.png")]
+    paths += site.evaluations.glob("*")
     copies = map(_measured, sorted(paths))
     return [copy for copy in copies if copy.used_at <= time.time() - days * 24 * 3600]
 
