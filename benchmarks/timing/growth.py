@@ -127,7 +127,8 @@ def _coordinator(root: Path, count: int, like: Manifest, stack: ExitStack) -> Te
             session.flush()
             session.add(DomainRow(study=study.name, site=ref.site, name=ref.name, offer=offer, offered_at=now()))
             session.add(RoundRow(study=study.name, number=number, kind="arrival", domains=[ref.id], state="succeeded"))
-            results.append(like.domains[0].model_copy(update={"domain": ref, "confusion": ((9,) * 7,) * 7}))
+            scores = {"confusion": ((9,) * 7,) * 7, "unfamiliar": (0,) * 7}
+            results.append(like.domains[0].model_copy(update={"domain": ref, **scores}))
             versions.add(session, study, like.model_copy(update={"version": number, "domains": tuple(results)}), ())
     headers = {"Authorization": f"Bearer {read_line(state.admin_token_file)}"}
     return stack.enter_context(TestClient(create_app(service), headers=headers))

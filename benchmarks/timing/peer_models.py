@@ -34,17 +34,20 @@ def peer_models(bench: Bench, model: Path, names: Sequence[str]) -> Path:
 
 
 def _quantise_dynamically(folder: Path, has_vnni: bool) -> None:
-    """ONNX Runtime advises this kind for transformers, after its own fusions for them."""
-    from onnxruntime.quantization import quantize_dynamic
+    """ONNX Runtime advises this kind for transformers, after its own preprocessing."""
+    from onnxruntime.quantization import quant_pre_process, quantize_dynamic
 
+    prepared = folder / "prepared.onnx"
+    quant_pre_process(folder / FLOATS, prepared, skip_symbolic_shape=True)
     quantize_dynamic(
-        folder / FLOATS,
+        prepared,
         folder / DYNAMIC_INT8,
         op_types_to_quantize=["MatMul"],
         nodes_to_exclude=_past_the_backbone(folder / FLOATS),
         per_channel=True,
         reduce_range=not has_vnni,
     )
+    prepared.unlink()
 
 
 def _quantise_with_nncf(bench: Bench, model: Path, folder: Path, has_vnni: bool) -> None:
