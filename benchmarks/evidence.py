@@ -23,9 +23,9 @@ from wardround_client.work.scores import answer
 # By the name of a release: scores [candidates, variants].
 Evidence = dict[str, Tensor]
 
-PUBLISHED = ("regions", "prototypes", "loss", "score tables")
+PUBLISHED = ("regions", "prototypes", "loss", "score tables", "evaluations")
 SENT_TO_SITES = ("forwarded statistics", "bases")
-SENT_BY_THE_SITE = ("means", "axes", "spread", "projected means", "scatter", "curves and comparisons")
+SENT_BY_THE_SITE = ("means", "axes", "spread", "projected means", "scatter", "curves and comparisons", "thresholds")
 _REFERENCE_CASES = 300
 _IN_THE_SPAN = 1e-3
 
@@ -209,7 +209,6 @@ class ScoreTables:
     def __init__(self, target: Target, replay: Replay) -> None:
         sample, labels = target.with_references, target.label_count
         self._rows = sample.patients, sample.labels
-        self._patients = sample.patient_count
         answers, tables, noises, self._blurred = [], [], [], []
         for task, reply in replay.exchanges:
             if task.domain.name == target.cohort.name and isinstance(reply, Scores) and reply.answers is not None:
@@ -230,26 +229,31 @@ class ScoreTables:
         answers, tables = torch.stack(self._answers, dim=1), torch.stack(self._tables, dim=1)
         right = answers[torch.arange(len(labels)), :, labels]
         sums = torch.stack([each.trace() for each in self._tables])
-        total = self._test(right, patients, sums, self._noises, int(self._tables[0].sum()), known, candidates)
+        total = in_case_sums(right, patients, sums, self._noises, int(self._tables[0].sum()), known, candidates)
         rows = torch.zeros(len(total), 2 * total.shape[1])
         blurred = torch.tensor(self._blurred).repeat_interleave(tables.shape[2])
         for label in tables[:, 0].sum(dim=1).nonzero().flatten().tolist():
             added, whose = answers[labels == label].flatten(1), patients[labels == label]
             cases = int(tables[label, 0].sum())
             guesses = [
-                self._test(added, whose, tables[label].flatten(), blurred * guess, cases, known, candidates)
+                in_case_sums(added, whose, tables[label].flatten(), blurred * guess, cases, known, candidates)
                 for guess in (0.5, 10.0)
             ]
             rows += torch.cat(guesses, dim=1)
         return {"score tables": torch.cat([total, rows], dim=1)}
 
-    def _test(
-        self, added: Tensor, whose: Tensor, sums: Tensor, noise: Tensor, cases: int, known: Tensor, candidates: Tensor
-    ) -> Tensor:
-        """The tables count cases, so each case is tested, and a patient's scores are added up."""
-        is_known, is_candidate = (F.pad(each, (0, self._patients - len(each)))[whose] for each in (known, candidates))
-        scores = attacks.in_sums(sums, noise, cases, added[is_candidate], added[is_known], added[whose >= len(known)])
-        return torch.zeros(len(known), scores.shape[1]).index_add(0, whose[is_candidate], scores)[candidates]
+
+def in_case_sums(
+    added: Tensor, whose: Tensor, sums: Tensor, noise: Tensor, cases: int, known: Tensor, candidates: Tensor
+) -> Tensor:
+    """For `sums` over cases, each case is tested, and a patient's scores are added up.
+
+    `whose` [cases] numbers the site's patients as `known` and `candidates` do, and other sites' after them.
+    """
+    is_other = whose >= len(known)
+    is_known, is_candidate = (each[whose.masked_fill(is_other, 0)] & ~is_other for each in (known, candidates))
+    scores = attacks.in_sums(sums, noise, cases, added[is_candidate], added[is_known], added[is_other])
+    return torch.zeros(len(known), scores.shape[1]).index_add(0, whose[is_candidate], scores)[candidates]
 
 
 def _forwarded(request: tasks.Request) -> list[tasks.Statistics]:

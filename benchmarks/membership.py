@@ -1,7 +1,9 @@
 """The membership test: can anyone tell a site's patients from others like them, by all that the site ever sent?
 
 The study is run again and again, each time with the site's patients dealt afresh into its real splits, and with fresh
-noise. A member is only ever compared with others of the same class and site. The weights that join the scores are
+noise. Each run ends with thresholds and an evaluation.
+
+A member is only ever compared with others of the same class and site. The weights that join the scores are
 learnt on the other repeats, so no figure is the luckiest of many.
 """
 
@@ -14,8 +16,11 @@ from scipy.optimize import nnls
 from scipy.stats import rankdata
 
 from benchmarks.cohorts import untrained
+from benchmarks.evaluation import Halved, finish
 from benchmarks.evidence import PUBLISHED, SENT_BY_THE_SITE, SENT_TO_SITES, ScoreTables, Statistics, Target, Verdicts
-from wardround.protocol.replies import Summary
+from benchmarks.tallies import Tallies
+from wardround.protocol.replies import Evaluation, Histograms, Summary
+from wardround.protocol.results import Aims
 from wardround_cli.simulation.replay import Cohort, Replay, deal
 from wardround_client.consent.policy import Policy
 
@@ -62,7 +67,7 @@ class Membership:
     """The test for some sites' frozen embeddings. What it learns of the sites serves for any number of policies."""
 
     def __init__(self, cohorts: Sequence[Cohort]) -> None:
-        cohorts = [untrained(each) for each in cohorts]
+        cohorts = [Halved.from_cohort(untrained(each)) for each in cohorts]
         span = torch.linalg.qr(torch.cat([each.sample.embeddings for each in cohorts]).T).Q
         labels = len(cohorts[-1].study.labels)
         self._targets = [
@@ -84,10 +89,17 @@ class Membership:
         random = np.random.default_rng(repeat)
         cohorts = [each.cohort.with_splits(_dealt(each.cohort, random), str(repeat)) for each in self._targets]
         with Replay(cohorts, policy, repeat) as replay:
+            finish(replay, _aims(replay))
             senders = {task.domain.name for task, reply in replay.exchanges if isinstance(reply, Summary)}
             for target in self._targets:
                 if target.cohort.name in senders:
                     yield from _lineups_at(target, replay, repeat, random)
+
+
+def _aims(replay: Replay) -> Aims:
+    """As much as a study may ask: thresholds for every class's label sets, and an operating point for the first."""
+    model = replay.published[-1]
+    return Aims(sensitivities={int(model.head.label_ids[0]): 0.8} if model else {}, sets_by_class=True)
 
 
 def _dealt(cohort: Cohort, random: np.random.Generator) -> np.ndarray:
@@ -118,11 +130,11 @@ def _lineups_at(target: Target, replay: Replay, repeat: int, random: np.random.G
     roles, classes = _roles(target, replay), target.cohort.classes
     teaching = roles[target.rows.patients.numpy()] == "train"
     sizes = np.bincount(target.rows.labels.numpy()[teaching], minlength=target.label_count)
-    verdicts = Verdicts(target, replay)
+    verdicts = [Verdicts(target, replay), Tallies(target, replay, Histograms)]
     sources = {
-        "train": [Statistics(target, replay), *([] if (roles == "val").any() else [verdicts])],
-        "val": [verdicts],
-        "test": [ScoreTables(target, replay)],
+        "train": [Statistics(target, replay), *([] if (roles == "val").any() else verdicts)],
+        "val": verdicts,
+        "test": [ScoreTables(target, replay), Tallies(target, replay, Evaluation)],
     }
     for role, its_sources in sources.items():
         members = roles == role

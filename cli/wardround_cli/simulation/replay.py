@@ -163,11 +163,12 @@ class Model:
     weights: Weights
     head: Head
     familiar: Familiar
+    folder: Path
 
     @classmethod
     def of(cls, version: Version) -> Self:
         weights, prototypes, familiar = read_model(version.folder, version.manifest)
-        return cls(version.manifest, weights, Head.from_message(prototypes), familiar)
+        return cls(version.manifest, weights, Head.from_message(prototypes), familiar, version.folder)
 
 
 class Replay:

@@ -19,7 +19,7 @@ _WAVES = 8
 # Each wave is this much weaker than the last, so noise takes the fine detail first.
 _FADING = 0.5
 _ORDERS = torch.arange(1, _WAVES + 1).double()
-_COSINES = torch.cos(math.pi * _ORDERS * (torch.arange(BINS)[:, None] + 0.5) / BINS) * _FADING ** (_ORDERS - 1)
+COSINES = torch.cos(math.pi * _ORDERS * (torch.arange(BINS)[:, None] + 0.5) / BINS) * _FADING ** (_ORDERS - 1)
 # Of what one patient adds. An exact sum of real numbers could be matched against sets of candidates.
 _LEAST_NOISE = 0.2
 _LEAST_DEVIATION = 0.01
@@ -41,7 +41,7 @@ def exact_histogram(bins: Tensor, patients: Tensor) -> Histogram:
 
 def noisy_waves(bins: Tensor, patients: Tensor, allowance: float, noise: SecretNoise) -> NoisySum:
     """The sums [waves] that stand for the histogram of `bins` [cases]."""
-    waves = _COSINES[bins]
+    waves = COSINES[bins]
     distinct, places = patients.unique(return_inverse=True)
     offsets = waves.new_zeros(len(distinct), _WAVES).index_add(0, places, waves - waves.mean(dim=0))
     least_deviation = max(_LEAST_NOISE * float(offsets[:, 0].std()), _LEAST_DEVIATION)
@@ -84,12 +84,12 @@ def _of_most_entropy(means: Tensor, noise_variance: float) -> Tensor:
     """The shares [BINS] whose waves have about these `means` [waves], by Newton's method on the convex dual."""
 
     def cost(weights: Tensor) -> Tensor:
-        return (_COSINES @ weights).logsumexp(dim=0) - weights @ means + noise_variance * weights @ weights / 2
+        return (COSINES @ weights).logsumexp(dim=0) - weights @ means + noise_variance * weights @ weights / 2
 
     weights = torch.zeros_like(means)
     for _ in range(_NEWTON_STEPS):
-        shares = (_COSINES @ weights).softmax(dim=0)
-        slope = shares @ _COSINES - means + noise_variance * weights
+        shares = (COSINES @ weights).softmax(dim=0)
+        slope = shares @ COSINES - means + noise_variance * weights
         step = torch.linalg.solve(_covariance(shares) + noise_variance * torch.eye(_WAVES), slope)
         if step @ slope < 1e-10:
             break
@@ -100,7 +100,7 @@ def _of_most_entropy(means: Tensor, noise_variance: float) -> Tensor:
 
 
 def _covariance(shares: Tensor) -> Tensor:
-    offsets = _COSINES - shares @ _COSINES
+    offsets = COSINES - shares @ COSINES
     return offsets.T @ (shares[:, None] * offsets)
 
 
