@@ -25,6 +25,9 @@ _LEAST_NOISE = 0.2
 _LEAST_DEVIATION = 0.01
 # With more noise than leaves this, a histogram would say more of the smoothing than of the cases.
 _LEAST_WORTH_SHARE = 0.25
+# How strongly each wave is drawn towards a flat histogram. The first two set the place and the width, and drawing
+# those would make classes seem to overlap more than they do.
+_DOUBTS = torch.where(_ORDERS <= 2, 0.05, 1).double()
 _NEWTON_STEPS = 200
 _DECIMALS = 4
 
@@ -83,14 +86,16 @@ def patients_needed(sensitivity: float) -> int:
 def _of_most_entropy(means: Tensor, noise_variance: float) -> Tensor:
     """The shares [BINS] whose waves have about these `means` [waves], by Newton's method on the convex dual."""
 
+    penalties = noise_variance * _DOUBTS
+
     def cost(weights: Tensor) -> Tensor:
-        return (COSINES @ weights).logsumexp(dim=0) - weights @ means + noise_variance * weights @ weights / 2
+        return (COSINES @ weights).logsumexp(dim=0) - weights @ means + penalties @ weights**2 / 2
 
     weights = torch.zeros_like(means)
     for _ in range(_NEWTON_STEPS):
         shares = (COSINES @ weights).softmax(dim=0)
-        slope = shares @ COSINES - means + noise_variance * weights
-        step = torch.linalg.solve(_covariance(shares) + noise_variance * torch.eye(_WAVES), slope)
+        slope = shares @ COSINES - means + penalties * weights
+        step = torch.linalg.solve(_covariance(shares) + penalties.diag(), slope)
         if step @ slope < 1e-10:
             break
         while cost(weights - step) > cost(weights):
