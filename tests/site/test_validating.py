@@ -1,10 +1,12 @@
 """A domain that only validates: its terms, and what the guard lets it do."""
 
+import numpy as np
 import pytest
 
 from tests.dataset.folders import NAMES
 from tests.site.hospital import NO_REGIONS, classifier, compare, score, summarise, train
-from wardround.protocol.replies import Evaluation
+from wardround.protocol.counts import Count
+from wardround.protocol.replies import Evaluation, Scores
 from wardround.protocol.tallies import Cohort, Group, Histogram, Tally
 from wardround.protocol.tasks import Evaluate, Rank
 
@@ -21,7 +23,8 @@ def evaluation(is_smoothed):
     groups = dict.fromkeys(("teaching", "held_out", "tested"), Group(patients=9, cases=9))
     histogram = Histogram(cases=9, patients=9, worth=9, counts={0: 9}, is_smoothed=is_smoothed)
     cohort = Cohort(**groups, left_out=0, classes={})
-    return lambda *_: Evaluation(policy="standard", cohort=cohort, overall=Tally(positives={0: histogram}))
+    tally = Tally(positives={0: histogram}, flagged={0: Count(right=8, cases=9)})
+    return lambda *_: Evaluation(policy="standard", cohort=cohort, overall=tally, scores=Scores(answers=np.eye(2, 3)))
 
 
 def add(hospital, *options, name="site"):
@@ -46,7 +49,9 @@ def test_it_answers_an_evaluation_once_approved_and_nothing_that_could_teach(val
     assert {validator.ask(request) for request in others} == {"policy_refused"} and not validator.worked
     assert validator.answer(evaluate()).answers_left == 999
     assert validator.ask(evaluate(1), round=2) == "refresh_declined"
-    assert "evaluation" in [entry["step"] for entry in validator.json("log")]
+    [logged] = [entry for entry in validator.json("log") if entry["step"] == "evaluation"]
+    fields = {field["name"]: field for field in logged["fields"]}
+    assert fields["overall"]["value"]["flagged"]["0"]["right"] == 8 and fields["scores.answers"]["shape"] == [2, 3]
 
 
 def test_exact_bins_do_not_leave_a_protected_domain(validator):

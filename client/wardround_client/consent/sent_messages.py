@@ -49,11 +49,16 @@ def _described(fields: Mapping[str, Any], prefix: str = "") -> Iterator[SentFiel
     for name, value in fields.items():
         if isinstance(value, np.ndarray):
             yield SentField(name=prefix + name, dtype=str(value.dtype), shape=value.shape, **_measured(value.tobytes()))
-        elif isinstance(value, dict) and any(isinstance(each, np.ndarray | dict) for each in value.values()):
+        elif _holds_arrays(value):
             yield from _described(value, f"{prefix}{name}.")
         elif value is not None and name != "step":
             shown = None if name in _UNSHOWN else value
             yield SentField(name=prefix + name, value=shown, **_measured(json.dumps(value).encode()))
+
+
+def _holds_arrays(value: object) -> bool:
+    parts = value.values() if isinstance(value, dict) else ()
+    return any(isinstance(each, np.ndarray) or _holds_arrays(each) for each in parts)
 
 
 def _measured(content: bytes) -> dict[str, Any]:
