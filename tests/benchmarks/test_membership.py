@@ -1,3 +1,5 @@
+from dataclasses import replace
+
 import numpy as np
 import pytest
 import torch
@@ -33,8 +35,12 @@ def cohorts(tiny_backbone):
     return cohorts
 
 
+def by_role(cohorts, policy, repeats):
+    return {row["patients"]: row for row in Membership(cohorts).measure(policy, repeats)["bands"]}
+
+
 def teaching(cohorts, policy, repeats):
-    return next(row for row in Membership(cohorts).measure(policy, repeats)["bands"] if row["patients"] == "teaching")
+    return by_role(cohorts, policy, repeats)["teaching"]
 
 
 def test_trusting_gives_its_patients_away_to_everyone(cohorts):
@@ -44,9 +50,19 @@ def test_trusting_gives_its_patients_away_to_everyone(cohorts):
     assert row["found_percent"] > 50
 
 
+def test_exact_tallies_tell_on_test_patients_whose_probabilities_differ(cohorts):
+    """With labels that mean nothing, no probability is near 0 or 1."""
+    unclear = [
+        replace(each, cases=[case._replace(label=int(case.patient) // 3 % 3) for case in each.cases])
+        for each in cohorts
+    ]
+    assert by_role(unclear[:1], Policy(level="trusting"), repeats=4)["test"]["by_release"]["evaluations"] > 0.6
+
+
 def test_standard_stays_under_its_target(cohorts):
-    row = teaching(cohorts, Policy(), repeats=10)
-    assert 0.52 < row["auc"][COORDINATOR] <= 0.7
+    rows = by_role(cohorts, Policy(), repeats=10)
+    assert 0.52 < rows["teaching"]["auc"][COORDINATOR] <= 0.7
+    assert "evaluations" in rows["test"]["by_release"] and rows["test"]["auc"][COORDINATOR] <= 0.7
 
 
 def test_it_notices_noise_that_is_declared_but_not_added(cohorts, monkeypatch):

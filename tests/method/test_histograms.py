@@ -78,7 +78,7 @@ def test_a_histogram_that_does_not_add_up_is_refused():
 
 @given(st.lists(st.integers(1, 12), min_size=1, max_size=6))
 def test_the_total_never_gives_a_thin_subgroup_away(sizes):
-    shown = sums.not_thin(dict(enumerate(sizes)))
+    shown = sums.not_thin(torch.arange(sum(sizes)), torch.arange(len(sizes)).repeat_interleave(torch.tensor(sizes)))
     kept_back = sum(size for group, size in enumerate(sizes) if group not in shown)
     assert all(sizes[group] >= MIN_CASES for group in shown)
     assert not shown or kept_back == 0 or kept_back >= MIN_CASES

@@ -2,6 +2,7 @@
 
 import csv
 import json
+import re
 from types import SimpleNamespace
 
 import numpy as np
@@ -13,10 +14,12 @@ from sklearn.metrics import roc_auc_score
 import wardround as library
 from tests.operations.databases import copy_state
 from tests.server.harness import STUDY, InProcessLink, coordinator, every_row, problem, study_settings
-from wardround.protocol.tasks import StudyState
+from wardround.protocol.domains import DomainRef
+from wardround.protocol.tasks import Adapter, StudyState
 from wardround.reports.fhir import diagnostic_report
 from wardround_client.consent.policy import Policy
 from wardround_client.dataset.domain import open_domain
+from wardround_client.work.worker import Worker
 
 SPLITS = ["train"] * 12 + ["val"] * 10 + ["test"] * 12
 POLICIES = {"north": Policy(level="trusting"), "south": Policy(), "east": Policy(level="trusting", validates=True)}
@@ -56,7 +59,7 @@ def ended(client, route, body=None):
 
 @pytest.fixture(scope="module")
 def study(own_machine, tmp_path_factory, tiny_backbone):
-    """North taught version 1. Version 2 flags red, and was evaluated in round 3. South has yet to arrive."""
+    """North taught version 1. Version 2 flags red, and was evaluated at north and east. South has yet to arrive."""
     root = tmp_path_factory.mktemp("evidence")
     link = InProcessLink(root / "sites")
     link.policies = POLICIES
@@ -68,7 +71,8 @@ def study(own_machine, tmp_path_factory, tiny_backbone):
             offer(client, site, root / site)
         assert ended(client, "rounds", {"domains": ["north/main"]})["state"] == "succeeded"
         assert ended(client, "thresholds", {"sensitivities": {"RED": 0.9}})["version"] == 2
-        assert ended(client, "models/2/evaluation")["state"] == "succeeded"
+        assert ended(client, "models/2/evaluation")["domains"] == ["north/main"], "an offer gives no right to the model"
+        assert ended(client, "models/2/evaluation", {"domains": ["east/main"]})["state"] == "succeeded"
         model = library.load(client.service.study("colours")[1])
     tested = {"north": [row for row in rows["north"] if row["split"] == "test"], "east": rows["east"]}
     answers = {site: [(row, model.predict(root / site / row["path"])) for row in tested[site]] for site in tested}
@@ -117,6 +121,24 @@ def test_a_lone_site_gains_nothing_over_itself(hub):
     assert gain["gain"]["low"] < 0 < gain["gain"]["high"]
 
 
+@pytest.mark.parametrize("site", ["north", "south"])
+def test_against_a_version_with_an_adapter_only_a_site_that_could_have_trained_does_so_alone(study, tmp_path, site):
+    task = next(each for each in study.link.tasks if each.request.step == "evaluate")
+    frozen, settings = task.request.weights, task.study.settings
+    weights = Adapter(a=np.full_like(frozen.a, 0.01), b=np.full_like(frozen.b, 0.01))
+    classifier = task.request.classifier.model_copy(update={"adapter": weights.digest})
+    trains = settings.model_copy(update={"recipe": settings.recipe.model_copy(update={"epochs": 1})})
+    digest = open_domain(study.root / site, settings, task.study.labels, tmp_path / "cache").digest
+    changes = {
+        "study": task.study.model_copy(update={"settings": trains}),
+        "domain": DomainRef(site=site, name="main", digest=digest),
+        "request": task.request.model_copy(update={"weights": weights, "classifier": classifier}),
+    }
+    progress, worker = [], Worker(tmp_path, lambda *_: study.root / site)
+    assert worker.answer(task.model_copy(update=changes), progress.append, POLICIES[site]).gain.better.cases == 24
+    assert any(each.activity == "training" for each in progress) == (site == "north")
+
+
 def test_the_threshold_comes_from_held_out_patients_and_leaves_the_classifier_as_it_was(study, hub):
     before, after = hub.version(1), hub.version(2)
     assert (after["weights_sha256"], after["accuracy"]) == (before["weights_sha256"], before["accuracy"])
@@ -135,18 +157,47 @@ def test_answers_and_reports_say_whether_a_case_is_flagged(study, hub):
     assert "Not flagged for red" in cleared["conclusion"] and "component" not in cleared["contained"][1]
 
 
+def test_the_csv_names_the_flags_and_goes_on_from_one_that_had_no_such_column(study, hub, tmp_path, wardround):
+    predict = "predict", "--model", hub.service.study("colours")[1], "--csv", tmp_path / "answers.csv", "--resume"
+    (first, _), (second, _) = (
+        next(pair for pair in study.answers["east"] if pair[1].flags[0].flagged is flagged) for flagged in (False, True)
+    )
+    assert "Not flagged for red" in wardround(*predict[:3], study.root / "east" / first["path"]).out
+    wardround(*predict, study.root / "east" / first["path"])
+    lines = [line.split(",") for line in (tmp_path / "answers.csv").read_text("utf-8-sig").splitlines()]
+    place = lines[0].index("flagged")
+    (tmp_path / "answers.csv").write_text(
+        "".join(",".join(each[:place] + each[place + 1 :]) + "\r\n" for each in lines)
+    )
+    wardround(*predict, study.root / "east" / first["path"], study.root / "east" / second["path"])
+    rows = csv.DictReader((tmp_path / "answers.csv").read_text("utf-8-sig").splitlines())
+    assert [row["flagged"] for row in rows] == ["", "red"]
+
+
+def test_a_sensitivity_may_be_typed_as_people_write_it(hub, command_at):
+    command = command_at(hub)
+    for typed in "80", "0.8", "80,0 %":
+        command("model", "flag", "colours", "green", "--sensitivity", typed, "--no-watch")
+    assert [entry["detail"]["sensitivities"] for entry in hub.audited("round.queue")[-3:]] == [{"green": 0.8}] * 3
+    for typed in "100", "nan", "high":
+        assert "50 to 99.9" in command("model", "flag", "colours", "green", "--sensitivity", typed, status=2).err
+
+
 def test_the_api_the_commands_and_the_report_cite_one_figure(hub, command_at):
     accuracy = hub.version(2)["accuracy"]
     assert hub.ok("GET", f"{STUDY}/models/2/evaluation")["internal"]["pooled"]["accuracy"] == accuracy
     value, low, high = (f"{accuracy[name]:.1%}" for name in ("value", "low", "high"))
     command = command_at(hub)
     shown = command("model", "show", "colours").out
-    assert f"{value} ({low} to {high}) on 24 test cases" in shown and "too few cases" in shown
+    assert f"{value} ({low} to {high}) on 24 test cases" in shown and re.search(
+        "sex: other or unknown +1 +not given", shown
+    )
     assert json.loads(command("model", "show", "colours", "--json").out)["accuracy"] == accuracy
     page = BeautifulSoup(hub.get(f"{STUDY}/models/2/card").text, "html.parser")
     assert f"{value} (95% interval {low} to {high}) on 24 test cases" in " ".join(page.text.split())
     tables = {each["aria-label"] for each in page("table")}
     assert tables >= {"Cohort by site", "External AUC by site", "Operating point for red", "External subgroups"}
+    assert "Validate at east/main" in hub.get("/console/studies/colours/versions/2").text
     assert len(page.select("#discrimination svg")) == 2 and not page.select("[src], [href], script")
 
 

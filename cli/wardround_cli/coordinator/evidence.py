@@ -56,7 +56,11 @@ def evaluate(
     version: Version = None,
     at: Annotated[
         list[str] | None,
-        typer.Option(metavar="SITE/DOMAIN", show_default="the version's domains, and all that validate"),
+        typer.Option(
+            metavar="SITE/DOMAIN",
+            show_default="the version's domains, and those that have validated before",
+            help="Ask only these. A domain that only validates is sent the model, so name it the first time.",
+        ),
     ] = None,
     watch: Watch = True,
     as_json: AsJson = False,
@@ -65,6 +69,9 @@ def evaluate(
     number = client.version(study, version).version
     round_ = client.start_evaluation(study, number, at or ())
     note(f"Queued round {round_.number} of {study}, which evaluates version {number}.")
+    for domain in () if at else client.domains(study):
+        if domain.validates and domain.id not in round_.domains:
+            note(f"{domain.id} offers to validate. To send it the model, repeat this with --at {domain.id}")
     if watch:
         round_ = watch_round(client, study, round_.number)
         if round_.error:
@@ -121,7 +128,7 @@ def print_evaluation(evaluation: "EvaluationView") -> None:
             for each in evaluation.gains
         ]
         print_table(["Against the site alone", "Cases", "Right only together", "Right only alone", "Gain"], rows)
-    for text in evaluation.notes if evaluation.cohorts else ():
+    for text in evaluation.notes:
         say(text)
 
 
@@ -151,9 +158,7 @@ def in_words(rate: "Rate | None") -> str:
 
 
 def _interval(estimate: "Estimate | None", form: str) -> str:
-    from wardround.protocol.counts import TOO_FEW
-
-    return f"{estimate.value:{form}} ({estimate.low:{form}} to {estimate.high:{form}})" if estimate else TOO_FEW
+    return f"{estimate.value:{form}} ({estimate.low:{form}} to {estimate.high:{form}})" if estimate else "not given"
 
 
 def _fit(client: "Client", study: str, number: int, watch: bool) -> None:

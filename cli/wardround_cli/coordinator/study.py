@@ -134,7 +134,7 @@ def domains(client: "Client", study: StudyName, as_json: AsJson = False) -> None
         "State": lambda domain: _STATES.get(domain.state, domain.state),
         "Approval": _approval,
         "Classes": lambda domain: len(domain.classes) or None,
-        "Training cases": lambda domain: sum(domain.classes.values()) or None,
+        "Training cases": lambda domain: 0 if domain.validates else sum(domain.classes.values()) or None,
         "Left out": lambda domain: domain.left_out if domain.classes else None,
         "Answers left": lambda domain: domain.answers_left,
     }

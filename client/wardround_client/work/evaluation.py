@@ -102,10 +102,20 @@ class _Answers:
         """A field of `Tally`, a label id, and the count in each of the `groups` [cases]."""
         for label, threshold in self.request.thresholds.items():
             own, is_flagged = self.labels == label, self.probabilities[:, label] >= threshold
+            shown = self._shown_on_both_sides(own, groups)
             sides = [("flagged", of_test_class(self.releases, label), own), ("cleared", self.everyone, ~own)]
             for field, allowance, chosen in sides:
-                hits = self.familiar & (is_flagged == own)
-                yield field, label, sums.counts(allowance, hits[chosen], self.patients[chosen], groups[chosen])
+                hits, rows = self.familiar & (is_flagged == own), chosen & shown
+                yield field, label, sums.counts(allowance, hits[rows], self.patients[rows], groups[rows])
+
+    def _shown_on_both_sides(self, own: Tensor, groups: Tensor) -> Tensor:
+        """[cases]. A subgroup's size, less its cases on one side, would tell how few it has on the other."""
+        shown = torch.ones_like(own)
+        if self.everyone.is_protected and len(groups.unique()) > 1:
+            for side in own, ~own:
+                kept_back = set(groups[side].tolist()) - set(sums.not_thin(self.patients[side], groups[side]))
+                shown &= ~torch.isin(groups, torch.tensor(list(kept_back), dtype=torch.long))
+        return shown
 
     def _histograms(self, among: Tensor) -> dict[str, dict[int, Histogram]]:
         """The `positives` and `negatives` of a `Tally`, `among` some cases [cases]."""

@@ -43,7 +43,7 @@ def counts(allowance: Allowance, hits: Tensor, patients: Tensor, groups: Tensor)
     exact = {group: _exact(hits[groups == group], patients[groups == group]) for group in groups.unique().tolist()}
     if not allowance.is_protected or not exact:
         return exact
-    shown = {group: exact[group] for group in not_thin({group: each.patients or 0 for group, each in exact.items()})}
+    shown = {group: exact[group] for group in not_thin(patients, groups)}
     # The groups' sizes leave too, and they are counts like any other.
     of_sizes = max(len(shown) - 1, 0) / (COVER * len(patients.unique()))
     noisy: dict[int, Count] = {}
@@ -63,15 +63,16 @@ def counts(allowance: Allowance, hits: Tensor, patients: Tensor, groups: Tensor)
     return noisy
 
 
-def not_thin(patients: dict[int, int]) -> list[int]:
-    """The groups that may leave a protected domain, by their patients.
+def not_thin(patients: Tensor, groups: Tensor) -> list[int]:
+    """Those of the cases' `groups` [cases] that may leave a protected domain.
 
     The total would give a thin group away, so the next smallest stay with it until they are enough together.
     """
-    by_size = sorted(patients, key=patients.__getitem__)
+    sizes = {group: len(patients[groups == group].unique()) for group in groups.unique().tolist()}
+    by_size = sorted(sizes, key=sizes.__getitem__)
     kept_back = 0
-    while by_size and (patients[by_size[0]] < MIN_CASES or 0 < kept_back < MIN_CASES):
-        kept_back += patients[by_size.pop(0)]
+    while by_size and (sizes[by_size[0]] < MIN_CASES or 0 < kept_back < MIN_CASES):
+        kept_back += sizes[by_size.pop(0)]
     return sorted(by_size)
 
 

@@ -9,7 +9,7 @@ from wardround.protocol.base import Frozen, Text
 from wardround.protocol.views import NewAims, RoundView
 from wardround_server.api.access import Actor, NameInPath, NumberInPath, TheCoordinator, allow, guarded_router
 from wardround_server.api.paging import Page
-from wardround_server.store import evaluations, plans, rounds, studies, thresholds
+from wardround_server.store import evaluations, plans, publication, rounds, studies, thresholds
 from wardround_server.store.tables import RoundRow
 
 router = guarded_router("rounds")
@@ -27,7 +27,11 @@ class NewRound(Frozen):
 
 
 class NewEvaluation(NewRound):
-    domains: list[Text] = Field(default=[], max_length=64, description="By default, all that may be asked")
+    domains: list[Text] = Field(
+        default=[],
+        max_length=64,
+        description="By default, the version's own, and those that were named to validate before",
+    )
 
 
 @router.post("/v1/studies/{study}/rounds", status_code=202)
@@ -79,10 +83,12 @@ def start_evaluation(
     response: Response,
     body: NewEvaluation | None = None,
 ) -> RoundView:
-    """Queues a round that scores the version on `test` rows: by default at its domains, and at all that validate."""
+    """Queues a round that scores the version on `test` rows. A domain that only validates is sent the model."""
     with coordinator.database.writing() as session:
-        ids = body.domains if body else []
-        round_ = evaluations.enqueue(session, actor, studies.get(session, study), version, ids)
+        row = studies.get(session, study)
+        publication.require_not_leaving(row, version)
+        publication.require_not_superseded(session, row, version)
+        round_ = evaluations.enqueue(session, actor, row, version, body.domains if body else [])
     return _queued(round_, coordinator, response)
 
 

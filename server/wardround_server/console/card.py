@@ -19,6 +19,7 @@ from wardround.protocol.results import Manifest
 from wardround.protocol.study import MIN_PATIENTS_PER_CLASS
 from wardround_server.api import models, studies
 from wardround_server.api.access import NameInPath, NumberInPath, TheService, allow_like, guarded_router
+from wardround_server.api.domains import list_domains
 from wardround_server.console.figures import Results
 from wardround_server.console.pages import HEADERS, STATIC, Viewer, page_router, templates
 from wardround_server.console.report import Report
@@ -38,8 +39,13 @@ downloads = guarded_router("models")
 @allow_like(models.show_version)
 def show_card(study: NameInPath, version: NumberInPath, viewer: Viewer, service: TheService) -> Response:
     contents = _contents(service, study, version)
-    ranks = read_ranks(cast(Coordinator, service), study, version) if viewer.manages(study) else None
-    return viewer.page("card.html", study=studies.show_study(study, service), ranks=ranks, **contents)
+    ranks, validators = None, []
+    if viewer.manages(study):
+        coordinator = cast(Coordinator, service)
+        ranks = read_ranks(coordinator, study, version)
+        validators = [domain.id for domain in list_domains(study, coordinator) if domain.validates]
+    found = studies.show_study(study, service)
+    return viewer.page("card.html", study=found, ranks=ranks, validators=validators, **contents)
 
 
 @downloads.get("/v1/studies/{study}/models/{version}/card", response_class=HTMLResponse)

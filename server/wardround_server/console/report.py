@@ -1,12 +1,14 @@
 """What a version's card shows of its evaluation: the figures, their plots, and the external domains' own results."""
 
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
 
 from markupsafe import Markup
 
 from wardround.evaluation.calibration import Calibration
 from wardround.evaluation.plots import calibration_plot, roc_plot
 from wardround.evaluation.pooling import evaluation_of, score_counts
+from wardround.protocol.counts import MIN_CASES
 from wardround.protocol.evaluations import DomainEvaluation
 from wardround.protocol.labels import Label
 from wardround.protocol.results import Manifest
@@ -47,7 +49,10 @@ class Report:
                 name: score_counts(list(tallies.values()), label.id, by_patient=False)
                 for name, tallies in self._tallies.items()
             }
-            drawn = {name: Calibration.of(counts, MIDDLES) for name, counts in curves.items() if counts}
+            drawn = {
+                name: _without_thin_bands(Calibration.of(counts, MIDDLES)) for name, counts in curves.items() if counts
+            }
+            drawn = {name: bands for name, bands in drawn.items() if len(bands.cases)}
             if drawn:
                 yield Markup(calibration_plot(label.name, drawn))
 
@@ -64,3 +69,8 @@ class Report:
                 if flag.label == label.name and flag.sensitivity and flag.specificity:
                     point = flag.sensitivity.value, flag.specificity.value
                     yield f"{name}: sensitivity {point[0]:.0%}, specificity {point[1]:.0%}", point
+
+
+def _without_thin_bands(bands: Calibration) -> Calibration:
+    shown = bands.cases.round() >= MIN_CASES
+    return replace(bands, cases=bands.cases[shown], predicted=bands.predicted[shown], observed=bands.observed[shown])

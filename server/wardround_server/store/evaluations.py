@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 
+from sqlalchemy import select
 from sqlalchemy.orm import Session
 
 from wardround.protocol.domains import DomainRef
@@ -12,13 +13,18 @@ from wardround_server.store.tables import RoundRow, StudyRow, VersionRow
 
 
 def enqueue(session: Session, actor: str, study: StudyRow, version: int, ids: Sequence[str]) -> RoundRow:
-    """Without `ids`, it asks every domain that taught the version and may answer, and every one that validates."""
+    """Without `ids`, it asks the domains that taught the version, and those that have been named to validate before.
+
+    Any site may offer a domain to any study, and one that validates is sent the model. So it must be named once.
+    """
     results = versions.manifest_of(versions.get(session, study, version)).domains
-    validating = [name for name, row in domains.offered(session, study.name).items() if row.offer.get("validates")]
+    earlier = session.scalars(select(RoundRow.domains).filter_by(study=study.name, kind="evaluation"))
+    admitted, offered = {name for names in earlier for name in names}, domains.offered(session, study.name)
+    validating = [name for name, row in offered.items() if name in admitted and row.offer.get("validates")]
     named = list(ids) or list(dict.fromkeys([*(each.domain.id for each in results if not each.epsilon), *validating]))
     if not named:
         cause = f"Every domain of version {version} is under differential privacy, and so reports no results."
-        raise Conflict("nobody_to_ask", cause, "Ask a hospital to run `wardround site add DIR --validate-only`.")
+        raise Conflict("nobody_to_ask", cause, "Name a domain that only validates.")
     to_ask(session, study, version, named)
     return rounds.enqueue(session, actor, study, "evaluation", named, request={"version": version})
 
@@ -30,9 +36,6 @@ def version_of(round_: RoundRow) -> int:
 def to_ask(session: Session, study: StudyRow, version: int, ids: Sequence[str]) -> tuple[DomainRef, ...]:
     """A domain that taught is asked about the cases that it taught with, so that none of those counts as a test."""
     results = versions.manifest_of(versions.get(session, study, version)).domains
-    if version == study.base_version and study.leaving:
-        cause = f"Version {version} holds {', '.join(study.leaving)}, which has been withdrawn."
-        raise Conflict("version_withdrawn", cause, "Evaluate the version that the withdrawal makes.")
     taught, offered = {each.domain.id: each.domain for each in results}, domains.offered(session, study.name)
     asked = []
     for name in ids:

@@ -7,20 +7,20 @@ from wardround.protocol.labels import label_key
 from wardround.protocol.results import Aims, Manifest
 from wardround.protocol.views import NewAims
 from wardround_server.refusals import Conflict
-from wardround_server.store import rounds, versions
+from wardround_server.store import rounds, studies, versions
 from wardround_server.store.tables import RoundRow, StudyRow
 
 
 def enqueue(session: Session, actor: str, study: StudyRow, new: NewAims) -> RoundRow:
     manifest = _to_copy(session, study)
-    _changed(manifest, new)
+    _changed(study, manifest, new)
     ids = [result.domain.id for result in manifest.domains if not result.epsilon]
     return rounds.enqueue(session, actor, study, "thresholds", ids, request=new.model_dump(mode="json"))
 
 
 def aims_for(session: Session, study: StudyRow, round_: RoundRow) -> Aims:
     if round_.kind == "thresholds":
-        return _changed(_to_copy(session, study), NewAims.model_validate(round_.request))
+        return _changed(study, _to_copy(session, study), NewAims.model_validate(round_.request))
     if study.base_version is None:
         return Aims()
     return versions.manifest_of(versions.get(session, study, study.base_version)).trust.aims
@@ -37,8 +37,8 @@ def _to_copy(session: Session, study: StudyRow) -> Manifest:
     return manifest
 
 
-def _changed(manifest: Manifest, new: NewAims) -> Aims:
-    aims, labels = manifest.trust.aims, manifest.study.labels
+def _changed(study: StudyRow, manifest: Manifest, new: NewAims) -> Aims:
+    aims, labels = manifest.trust.aims, studies.state_of(study).labels
     known = {*aims.sensitivities, *(support.label_id for support in manifest.trust.support)}
     ids = {key: label for label in known for key in labels[label].keys}
     sensitivities: dict[int, float | None] = dict(aims.sensitivities)

@@ -8,7 +8,7 @@ import numpy as np
 
 from wardround.evaluation.intervals import Estimate, paired_difference
 from wardround.evaluation.roc import ScoreCounts
-from wardround.protocol.counts import MIN_CASES, Count, Rate
+from wardround.protocol.counts import MIN_CASES, TOO_FEW, Count, Rate
 from wardround.protocol.evaluations import (
     ClassFigures,
     DomainEvaluation,
@@ -38,7 +38,7 @@ def evaluation_of(manifest: Manifest, evaluations: Sequence[DomainEvaluation]) -
         external=_validation(manifest, external, [each.external for each in external if each.external]),
         gains=gains,
         cohorts={each.domain.id: each.sent.cohort for each in (*internal, *external)},
-        notes=list(_notes(manifest, evaluations)),
+        notes=list(_notes(manifest, evaluations)) if evaluations else [],
     )
 
 
@@ -201,6 +201,7 @@ def _notes(manifest: Manifest, evaluations: Sequence[DomainEvaluation]) -> Itera
     for each in evaluations:
         if each.external and each.domain.site in teachers:
             yield f"{each.domain.id} taught nothing, but its hospital did, so it is no test at another hospital."
+    yield f"A figure is not given where it has {TOO_FEW}, which is under {MIN_CASES}, or where the sites kept it back."
     protected = [each.domain.id for each in evaluations if each.sent.policy != "trusting"]
     if protected:
         yield (

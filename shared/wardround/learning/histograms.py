@@ -27,7 +27,7 @@ _LEAST_DEVIATION = 0.01
 _LEAST_WORTH_SHARE = 0.25
 # How strongly each wave is drawn towards a flat histogram. The first two set the place and the width, and drawing
 # those would make classes seem to overlap more than they do.
-_DOUBTS = torch.where(_ORDERS <= 2, 0.05, 1).double()
+_DOUBTS = torch.where(_ORDERS <= 2, 0.3, 2).double()
 _NEWTON_STEPS = 200
 _DECIMALS = 4
 

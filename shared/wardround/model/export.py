@@ -98,6 +98,7 @@ def _save_graph(classifier: Classifier, path: Path) -> None:
 def _describe(manifest: Manifest, sha256: str, tells_unfamiliar: bool) -> dict[str, Any]:
     study, trust = manifest.study.settings, manifest.trust
     labels = [manifest.study.labels[support.label_id] for support in trust.support]
+    thresholds = {point.label_id: point.threshold for point in trust.operating_points}
     notices = [_RESEARCH, *(manifest.own.warnings if manifest.own else [])]
     if not tells_unfamiliar:
         notices.append(_CANNOT_TELL)
@@ -108,9 +109,16 @@ def _describe(manifest: Manifest, sha256: str, tells_unfamiliar: bool) -> dict[s
         "study": study.name,
         "model_version": manifest.version,
         "onnx_sha256": sha256,
-        "labels": [{"name": label.name, "code": label.code} for label in labels],
+        "labels": [
+            {
+                "name": label.name,
+                "code": label.code,
+                "min_probability": trust.min_probabilities[label.id],
+                "flag_from": thresholds.get(label.id),
+            }
+            for label in labels
+        ],
         "not_learnt": manifest.not_learnt,
-        "min_probability": trust.min_probability,
         "pixels": {
             "type": "uint8",
             "axes": ["cases", "inputs", "views", "RGB", "rows", "columns"],

@@ -8,8 +8,8 @@ from pydantic import Field, NonNegativeInt, PositiveFloat, PositiveInt, model_va
 from wardround.protocol.base import Frozen, Text
 from wardround.protocol.counts import MAX_CASES, Count
 
-BINS = 128
-# Bins are even in sigmoid(log-odds / this), so they tell apart probabilities from one in a million to as near 1.
+BINS = 256
+# Bins are even in sigmoid(log-odds / this), so they tell apart probabilities from one in ten million to as near 1.
 _LOG_ODDS_SCALE = 3
 
 

@@ -191,7 +191,7 @@ class Client:
         return self._ask(RoundView, "POST", route("studies", study, "thresholds"), json=body)
 
     def start_evaluation(self, study: str, number: int, domains: Sequence[str] = ()) -> RoundView:
-        """Queues a round that scores a version at these `domains`, or else at its own and at all that validate."""
+        """Queues a round that scores a version at these `domains`, or else at its own and earlier validators."""
         body = {"domains": list(domains)}
         return self._ask(RoundView, "POST", route("studies", study, "models", number, "evaluation"), json=body)
 
