@@ -35,7 +35,9 @@ def gain(releases: Releases, adapter: str, head: Head, tested: Sample) -> Gain |
     if len(classes) < 2:
         return None
     frozen = embeddings.frozen()
-    may_train = adapter != frozen and math.isinf(releases.limit) and bool(embeddings.splits["val"])
+    weights = embeddings.weights(adapter)
+    has_adapter = isinstance(weights, Adapter) and bool(weights.b.any())
+    may_train = has_adapter and math.isinf(releases.limit) and bool(embeddings.splits["val"])
     own_adapter = _trained_alone(embeddings, frozen) if may_train else frozen
     own_answers = _head(embeddings, own_adapter).classify(embeddings.sample(own_adapter, "test").embeddings, classes)
     shared = torch.isin(tested.labels, classes)
