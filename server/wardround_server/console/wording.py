@@ -52,7 +52,6 @@ _REMEDIES = {
     "version_superseded": "Use the published version, or roll back under Versions.",
     "version_rejected": "Have the site check its data, or publish it all the same under Versions.",
     "published_version_changed": "Start the round again to build on it, or publish its version under Versions.",
-    "domain_only_validates": "To score a version there, open the version under Versions, and have it evaluated.",
     "four_dimensions": "Export just the one volume that is meant.",
     "several_series": "Choose the files of one series.",
     "slices_missing": "Export the whole series again.",
