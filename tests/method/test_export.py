@@ -10,9 +10,8 @@ from PIL import Image
 from typer.testing import CliRunner
 
 import wardround
-from tests.imaging import writers
 from tests.released.conftest import BACKBONE
-from tests.rounds.federation import simulation_of
+from tests.rounds.federation import simulation_of, write_phantoms
 from wardround.errors import InputError
 from wardround.model.export import export_onnx
 from wardround.model.vit.engine import onnxruntime
@@ -56,13 +55,8 @@ def test_a_picture_model_is_exported_with_its_adapter(tmp_path, monkeypatch):
 
 
 def test_a_model_of_whole_volumes_is_exported_and_tells_the_unfamiliar(tmp_path, tiny_backbone):
-    site, rows = tmp_path / "data" / "site", ["path,label,patient,split"]
-    site.mkdir(parents=True)
-    for index in range(8):
-        voxels, affine = writers.phantom(degrees=3 * index, seed=index)
-        writers.write_series(site / str(index), writers.classic_series(voxels, affine))
-        rows.append(f"{index},{'ab'[index % 2]},{index},train")
-    (site / "labels.csv").write_text("\n".join(rows))
+    site = tmp_path / "data" / "site"
+    write_phantoms(site, ["train"] * 8)
     settings = f"name = 's'\nkind = 'volume'\nsize_px = 32\nbackbone = '{tiny_backbone}'\nrecipe.epochs = 0"
     (site.parent / "study.toml").write_text(settings)
     (version,) = simulation_of(site.parent, tmp_path / "state", "trusting").run()

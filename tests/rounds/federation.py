@@ -3,6 +3,7 @@
 import numpy as np
 from PIL import Image
 
+from tests.imaging import writers
 from wardround.protocol.replies import Failure
 from wardround_cli.simulation.data_folder import read_data_folder
 from wardround_cli.simulation.federation import Simulation
@@ -23,6 +24,17 @@ def write_site(folder, patients, looks=None, seed=0):
             pixels = (colour + random.normal(0, 25, (32, 32, 3))).clip(0, 255).astype(np.uint8)
             Image.fromarray(pixels).save(folder / f"{name}.png")
             rows.append(f"{name}.png,{label},{name},{'train' if index < count else 'test'}")
+    (folder / "labels.csv").write_text("\n".join(rows))
+
+
+def write_phantoms(folder, splits):
+    """A DICOM series for each of the `splits`, in folders numbered from 0, labelled a and b by turns."""
+    folder.mkdir(parents=True)
+    rows = ["path,label,patient,split"]
+    for index, split in enumerate(splits):
+        voxels, affine = writers.phantom(degrees=3 * index, seed=index)
+        writers.write_series(folder / str(index), writers.classic_series(voxels, affine))
+        rows.append(f"{index},{'ab'[index % 2]},{index},{split}")
     (folder / "labels.csv").write_text("\n".join(rows))
 
 

@@ -1,8 +1,7 @@
 import numpy as np
 import pytest
 
-from tests.imaging import writers
-from tests.rounds.federation import simulation_of
+from tests.rounds.federation import simulation_of, write_phantoms
 from wardround.imaging.upload import for_upload
 from wardround.model.predictor import Predictor
 from wardround.model.prototypes import Head
@@ -10,13 +9,8 @@ from wardround.model.version import read_weights
 
 
 def test_a_series_gets_one_prediction_from_a_sites_folder_and_from_an_upload(tmp_path, tiny_backbone):
-    site, rows = tmp_path / "data" / "site", ["path,label,patient,split"]
-    site.mkdir(parents=True)
-    for index in range(16):
-        voxels, affine = writers.phantom(degrees=3 * index, seed=index)
-        writers.write_series(site / str(index), writers.classic_series(voxels, affine))
-        rows.append(f"{index},{'ab'[index % 2]},{index},{'train' if index < 12 else 'test'}")
-    (site / "labels.csv").write_text("\n".join(rows))
+    site = tmp_path / "data" / "site"
+    write_phantoms(site, ["train"] * 12 + ["test"] * 4)
     settings = f"name = 's'\nkind = 'volume'\nsize_px = 32\nslices_per_plane = 2\nbackbone = '{tiny_backbone}'"
     (site.parent / "study.toml").write_text(settings)
     simulation = simulation_of(site.parent, tmp_path / "state", "trusting")
