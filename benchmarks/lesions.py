@@ -14,12 +14,14 @@ import numpy as np
 from nibabel.nifti1 import Nifti1Image
 from scipy.ndimage import uniform_filter, zoom
 
+from benchmarks.options import add_policy
 from benchmarks.tables import table
 from wardround.imaging.reader import read_volume
 from wardround.imaging.scans import Volume
 from wardround.model.predictor import Predictor
 from wardround_cli.simulation.data_folder import read_data_folder
 from wardround_cli.simulation.federation import Simulation
+from wardround_client.consent.policy import Policy
 
 SITES = ("1-first", "2-second")
 CASES_A_SITE = {"train": 85, "test": 35}
@@ -161,6 +163,7 @@ def main() -> None:
     parser.add_argument("folder", type=Path, help="where the study's `data` and `state` go; data that is there is kept")
     parser.add_argument("--kinds", nargs="+", choices=KINDS, default=list(KINDS))
     parser.add_argument("--seed", type=int, default=0)
+    add_policy(parser)
     parser.add_argument("--model", type=Path, help="a model version to measure; default: teach one")
     parser.add_argument("--write-only", action="store_true")
     options = parser.parse_args()
@@ -171,7 +174,8 @@ def main() -> None:
         return
     model = options.model
     if not model:
-        versions = Simulation(read_data_folder(data, None), options.folder / "state").run()
+        policy = Policy(level=options.policy, epsilon=options.epsilon)
+        versions = Simulation(read_data_folder(data, None), options.folder / "state", policy).run()
         model = [version.folder for version in versions if version.manifest.verdict.accepted][-1]
     print(measure(data, model))
 

@@ -25,6 +25,8 @@ _UNEXPLAINED_SHARE = 0.03
 _LEAST_SHARE = 0.002
 _SAMPLING_SHARE = 0.004
 _UNSEEN_SHARE = 0.4
+# A measured volume's other features tell less than a picture's, and fine detail in them is mostly chance.
+_LEAST_SHARE_BESIDE_MEASUREMENTS = 0.01
 _LEAST_MEASURED_SHARE = 0.6
 # A domain's class mean strays from the study's by this share of the covariance, however many patients it has.
 _DOMAIN_EFFECT = 0.01
@@ -292,7 +294,8 @@ def _expected_covariance(axes: Tensor, signal: Tensor, rows: _Rows) -> Tensor:
     spread, features = rows.spread, rows.points.shape[1]
     unexplained = 1 - min(float(axes.square().sum()) / spread, 1)
     # The axes of few patients explain those patients far better than they will the next.
-    least_share = max(_LEAST_SHARE, _UNSEEN_SHARE / float(rows.patients.sum()))
+    least_share = _LEAST_SHARE_BESIDE_MEASUREMENTS if rows.measurements else _LEAST_SHARE
+    least_share = max(least_share, _UNSEEN_SHARE / float(rows.patients.sum()))
     along_signal = spread * max(_UNEXPLAINED_SHARE * unexplained**2, least_share)
     pooled = along_signal * signal + spread / features * (1 - signal)
     measured = rows.measured_variance - axes[:, len(signal) :].square().sum(dim=0)
