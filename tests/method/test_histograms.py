@@ -104,6 +104,7 @@ def test_endless_questions_stay_within_the_limit_and_a_repeated_one_is_free(tmp_
 def test_a_cell_finds_its_subgroup():
     sex, age = Grouping(column="sex", values=["F", "M"]), Grouping(column="age", cuts=[50, 70])
     assert [sex.names[sex.place(cell)] for cell in (" f", "M", "Jane Roe", "")] == ["F", "M", OTHER, OTHER]
+    assert Grouping(column="grade", values=[1, 2]).place("2") == 1
     bands = [age.names[age.place(cell)] for cell in ("49,5", "50", "70", "nan", "old")]
     assert bands == ["under 50", "50 to under 70", "70 and over", OTHER, OTHER]
 

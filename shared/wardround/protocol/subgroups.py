@@ -5,7 +5,7 @@ import math
 from itertools import pairwise
 from typing import Annotated, Self
 
-from pydantic import Field, StringConstraints, model_validator
+from pydantic import ConfigDict, Field, StringConstraints, model_validator
 
 from wardround.protocol.base import Frozen
 from wardround.protocol.labels import label_key
@@ -19,6 +19,8 @@ Word = Annotated[str, StringConstraints(strip_whitespace=True, min_length=1, max
 
 class Grouping(Frozen):
     """A column of the sites' sheets, and its subgroups. The study names them, so no text of a sheet leaves a site."""
+
+    model_config = ConfigDict(coerce_numbers_to_str=True)
 
     column: Word
     values: tuple[Word, ...] = Field(default=(), max_length=_MAX_GROUPS, description="A subgroup for each")
