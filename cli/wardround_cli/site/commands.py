@@ -111,6 +111,7 @@ def _add_to(site: "SiteState", study: "StudyState", to: str, folder: Path, name:
     say_what_is_used(offered.name, domain)
     _print_classes(domain, study)
     say(f"Offered these patients to {offered.study} as {offered.name}. {to} and its approval stay as they are.")
+    say("They should be all the checked cases, right and wrong: mistakes alone can make the model worse.")
     say("Only that name was sent. Next, read the terms with `wardround site approve`.")
 
 
