@@ -1,6 +1,7 @@
 """Three domains: the second brings new classes, and the third none."""
 
 import shutil
+from dataclasses import replace
 
 import numpy as np
 import pytest
@@ -15,12 +16,18 @@ from wardround.learning.accuracy import accuracy
 from wardround.model.predictor import Predictor
 from wardround.model.version import read_model, read_weights
 from wardround.protocol.replies import Comparison, Summary, TrainedNetwork
+from wardround.protocol.results import Aims
 from wardround.protocol.tasks import TrainNetwork
 from wardround_cli.simulation.data_folder import read_data_folder
 from wardround_cli.simulation.federation import Simulation
+from wardround_client.consent.policy import Policy
+from wardround_client.dataset.domain import open_domain
 from wardround_client.work import checkpoints
 from wardround_client.work import drdn as teaching
+from wardround_server.console.report import Report
+from wardround_server.rounds.evaluation import evaluate
 from wardround_server.rounds.run import run_round
+from wardround_server.rounds.thresholds import fit_again
 
 
 @pytest.fixture(scope="module")
@@ -59,6 +66,24 @@ def write_stripes(path, colour):
 
 def recording(sites, requests):
     return Altered(sites, lambda task, reply: requests.append(task.request) or reply)
+
+
+def test_a_network_is_evaluated_too_and_a_validating_domain_is_protected(simulation, versions, data, tmp_path):
+    taught, later = simulation.arrivals[0], simulation.arrivals[2]
+    folder = shutil.copytree(versions[0].folder, tmp_path / "version")
+    manifest = fit_again(taught.study, 4, Aims(sensitivities={0: 0.5}), simulation.sites, folder)
+    [internal] = evaluate(taught.study, 5, [taught.ref], simulation.sites, folder).domains
+    assert internal.sent.gain is None and internal.sent.overall.flagged[0].cases == 5
+
+    domain = open_domain(
+        data / "c", later.study.settings, later.study.labels, tmp_path / "cache", None, 0, validates=True
+    )
+    sites = replace(simulation.sites_in(tmp_path / "site"), policy=Policy(validates=True))
+    ref = later.ref.model_copy(update={"digest": domain.digest})
+    evaluated = evaluate(later.study, 6, [ref], sites, folder).domains
+    assert evaluated[0].sent.policy == "standard"
+    report = Report(manifest, [internal, *evaluated], later.study.labels)
+    assert report.external.recalls["blue"].right == 0, "a class that came after the version counts as wrong"
 
 
 def test_a_round_with_new_classes_is_a_task_and_one_without_trains_only_the_backbone(simulation, versions):

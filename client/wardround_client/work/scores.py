@@ -32,7 +32,7 @@ def scores(releases: Releases, request: Score) -> Scores:
     right = _count(releases, int(table.trace()), tested, table.numpy().tobytes())
     if right.deviation > math.sqrt(len(tested.labels)):
         return Scores(answers=None)
-    blurred, is_blurred = _blurred(releases, F.one_hot(answers, labels + 1), tested, int(right.total))
+    blurred, is_blurred = _blurred(releases, F.one_hot(answers, labels + 1), tested, int(right.total), head)
     return Scores(
         answers=blurred.numpy(),
         blurred=is_blurred or right.deviation > 0,
@@ -62,7 +62,7 @@ def _count(releases: Releases, right: int, tested: Sample, statistic: bytes) -> 
     return of_test_patients(releases).spend(statistic, release)
 
 
-def _blurred(releases: Releases, answers: Tensor, tested: Sample, right: int) -> tuple[Tensor, bool]:
+def _blurred(releases: Releases, answers: Tensor, tested: Sample, right: int, head: Head) -> tuple[Tensor, bool]:
     """The table of `answers` [cases, labels + 1] with `right` on its diagonal, and whether a row needed noise."""
     labels = answers.shape[1] - 1
     noisy, deviations = torch.zeros(labels, labels + 1).double(), torch.zeros(labels)
@@ -73,7 +73,9 @@ def _blurred(releases: Releases, answers: Tensor, tested: Sample, right: int) ->
         statistic = by_patient.numpy().tobytes()
         row = of_test_class(releases, label).spend(statistic, partial(_row, by_patient, label))
         noisy[label], deviations[label] = row.total, row.deviation
-    return whole_table(noisy, deviations, tested.labels.bincount(minlength=labels), right), bool(deviations.any())
+    unlearnt = sorted(set(range(labels)) - set(head.label_ids.tolist()))
+    table = whole_table(noisy, deviations, tested.labels.bincount(minlength=labels), right, unlearnt)
+    return table, bool(deviations.any())
 
 
 def _row(by_patient: Tensor, label: int, allowance: float, noise_key: bytes) -> NoisySum:

@@ -54,6 +54,8 @@ _BODIES: dict[str, dict[str, Json]] = {
         "Label sets that hold for each class": {"sets_by_class": True},
     },
     f"POST {_STUDY}/models/{{version}}/evaluation": {"Everywhere": {}, "At one domain": {"domains": ["east/archive"]}},
+    f"PUT {_STUDY}/archive": {"Put it aside": {"archived": True}},
+    f"POST {_STUDY}/prunings": {"Keep three for a rollback": {"keep": 3, "days": 30}},
     f"POST {_STUDY}/withdrawals": {
         "A whole site": {"site": "north"},
         "One domain": {"site": "north", "domain": "dermoscopy"},

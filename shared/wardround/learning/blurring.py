@@ -1,6 +1,7 @@
 """Counts of right and wrong answers that do not say whose they are."""
 
 import math
+from collections.abc import Sequence
 
 import torch
 from torch import Tensor
@@ -30,19 +31,22 @@ def count_noise(patients: float, allowance: float) -> tuple[float, float]:
     return math.sqrt(variance), min(allowance, 1 / (COVER * patients))
 
 
-def whole_table(noisy: Tensor, deviations: Tensor, cases: Tensor, right: int) -> Tensor:
+def whole_table(noisy: Tensor, deviations: Tensor, cases: Tensor, right: int, unlearnt: Sequence[int] = ()) -> Tensor:
     """Whole counts [labels, answers] near `noisy`, whose rows add up to `cases` [labels] and diagonal to `right`.
 
-    A row is trusted as far as its noise, of these `deviations` [labels], is small beside its sampling error.
+    A row is trusted as far as its noise, of these `deviations` [labels], is small beside its sampling error. No
+    case is given one of the `unlearnt` labels.
     """
     trust = cases / (cases + 4 * deviations**2).clamp(min=1)
     usual = cases * right / cases.sum()
     likely = torch.minimum(usual + trust * (noisy.diagonal() - usual), cases).clamp(min=0)
-    diagonal = _shared_out(right, likely, room=cases)
+    never = torch.tensor(unlearnt, dtype=torch.long)
+    could_be_right = cases.index_fill(0, never, 0)
+    diagonal = _shared_out(min(right, int(could_be_right.sum())), likely, room=could_be_right)
     table = torch.zeros(noisy.shape, dtype=torch.long)
     for label in cases.nonzero().flatten().tolist():
         wrong = int(cases[label] - diagonal[label])
-        room = torch.full((noisy.shape[1],), wrong).index_fill(0, torch.tensor(label), 0)
+        room = torch.full((noisy.shape[1],), wrong).index_fill(0, torch.tensor([label, *unlearnt]), 0)
         # Noise alone must not make cases seem unfamiliar.
         likely = noisy[label].clone()
         likely[-1] -= 2 * deviations[label]
