@@ -60,7 +60,8 @@ def test_the_terms_use_the_limit_that_the_site_enforces(level):
 def test_a_small_study_is_told_that_it_will_learn_little(offered):
     terms = offered.approve().text
     assert all(words in terms for words in ("will learn little", "`--policy trusting`", "`wardround site model`"))
-    assert trade.forecast([{"a": 35, "b": 35}], "standard")
+    assert "will learn little." in trade.forecast([{"a": 35, "b": 35}], "standard")
+    assert "little beyond sizes" in trade.forecast([{"a": 35, "b": 35}], "standard", has_measurements=True)
     assert not trade.forecast([{"a": 35, "b": 35}] * 5, "standard")
     assert not trade.forecast([{"a": 200, "b": 150, "rare": 4}], "standard")
 

@@ -115,9 +115,8 @@ def _note_forecast(simulation: "Simulation") -> None:
 
     study = simulation.arrivals[-1].study
     names, folders = [label.name for label in study.labels], [each.domain.cases for each in simulation.arrivals]
-    text = forecast(
-        [patients_by_class(cases, split_cases(cases)["train"], names) for cases in folders], simulation.policy.level
-    )
+    domains = [patients_by_class(cases, split_cases(cases)["train"], names) for cases in folders]
+    text = forecast(domains, simulation.policy.level, study.settings.measurements)
     if text and simulation.policy.protects(study.settings):
         note(text)
 

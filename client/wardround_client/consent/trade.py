@@ -37,14 +37,15 @@ def _learns_little(domains: Iterable[Mapping[str, int]], level: PolicyName) -> b
     return level != "trusting" and statistics.median_low(worths.values()) < _LITTLE_PATIENTS
 
 
-def forecast(domains: list[dict[str, int]], level: PolicyName) -> str | None:
+def forecast(domains: list[dict[str, int]], level: PolicyName, has_measurements: bool = False) -> str | None:
     """In words, that a study of these `domains` will learn little, if that is so."""
     if not _learns_little(domains, level):
         return None
     sizes = [count for patients in domains for count in patients.values()]
+    little = "little beyond sizes, shapes and clear spots" if has_measurements else "little"
     return (
-        f"Under the policy {level}, a study of only these patients will learn little. Their classes are small, and a "
-        f"small class needs much noise: as a rough guide, these {sum(sizes):,} patients are worth "
+        f"Under the policy {level}, a study of only these patients will learn {little}. Their classes are small, and "
+        f"a small class needs much noise: as a rough guide, these {sum(sizes):,} patients are worth "
         f"{in_words(sum(worth(count, level) for count in sizes))} without noise. {_WAYS_OUT}"
     )
 

@@ -219,7 +219,7 @@ def _trade(terms: Terms, patients: dict[str, int]) -> list[Section]:
         Section("By whom", _BY_WHOM),
         Section("Protection", _protection(terms)),
     ]
-    forecast = trade.forecast([patients], chosen) if chosen else None
+    forecast = trade.forecast([patients], chosen, terms.study.settings.measurements) if chosen else None
     return [*sections, Section("Too small", forecast)] if forecast else sections
 
 
