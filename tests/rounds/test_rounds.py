@@ -151,8 +151,8 @@ def test_a_damaged_or_newer_model_is_refused(versions, tmp_path):
     (folder / "model.safetensors").write_bytes((folder / "model.safetensors").read_bytes()[:-1] + b"\x01")
     with pytest.raises(InputError, match="missing or damaged"):
         Predictor(folder)
-    (folder / "manifest.json").write_text('{"format": 3}')
-    with pytest.raises(MismatchError, match="format 3"):
+    (folder / "manifest.json").write_text('{"format": 99}')
+    with pytest.raises(MismatchError, match="format 99"):
         Predictor(folder)
 
 
