@@ -351,6 +351,7 @@ def test_a_site_trusts_only_its_invitations_authority_and_keeps_its_key_private(
     other = genuine.model_copy(update={"ca_pem": (tmp_path / "other.pem").read_text()})
     assert "not trusted" in consortium.site("east", "join", other.to_text(), status=1).stderr
     assert "another site" in consortium.site("north", "join", genuine.to_text(), status=2).stderr
+    assert "-" not in genuine.to_text()
     consortium.site("east", "join", genuine.to_text()[:100], genuine.to_text()[100:])
     for file in ("node.key", "site.json"):
         assert stat.S_IMODE((consortium.folder / "east" / file).stat().st_mode) == 0o600

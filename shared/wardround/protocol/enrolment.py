@@ -40,8 +40,9 @@ class Invitation(Address):
         return hashlib.sha256(self.secret.encode()).hexdigest()
 
     def to_text(self) -> str:
+        """It has no dash, since a line of it that began with one would be taken for a command's option."""
         packed = zlib.compress(self.model_dump_json().encode())
-        return _PREFIX + base64.urlsafe_b64encode(packed).decode().rstrip("=")
+        return _PREFIX + base64.b64encode(packed, altchars=b"+_").decode().rstrip("=")
 
     @classmethod
     def from_text(cls, text: str) -> Self:
