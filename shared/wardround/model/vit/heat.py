@@ -44,7 +44,8 @@ def whole_volume_evidence(encoder: Encoder, pooling: SlabsAndSpots, head: Head, 
         logits = head.logits(pooling.join_weighted(features, weights, greys[None]))[0]
         return logits[column] - logits.mean()
 
-    *pulls, of_greys = torch.autograd.grad(lead(weights), [*layers, greys], materialize_grads=True)
+    with_all = lead(weights)
+    *pulls, of_greys = torch.autograd.grad(with_all, [*layers, greys], materialize_grads=True)
     evidence = _lost_if_flatter(greys.detach(), of_greys, grid)
     for layer, pull in zip(layers, pulls, strict=True):
         patches = layer.detach()
@@ -52,7 +53,7 @@ def whole_volume_evidence(encoder: Encoder, pooling: SlabsAndSpots, head: Head, 
     for place, close_up in product(range(len(pixels)), range(-pooling.close_ups, 0)):
         without = weights.clone()
         without[0, place, close_up] = 0
-        evidence[place, close_up] = (lead(weights) - lead(without)).detach() / grid**2
+        evidence[place, close_up] = (with_all - lead(without)).detach() / grid**2
     return evidence
 
 
