@@ -32,10 +32,6 @@ class Protection:
     limit: float
     proven: bool = False
 
-    @property
-    def adds_noise(self) -> bool:
-        return math.isfinite(self.limit)
-
     @classmethod
     def at_auc(cls, auc: float) -> Self:
         return cls(2 * float(ndtri(auc)) ** 2)
