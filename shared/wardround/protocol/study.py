@@ -86,7 +86,7 @@ class Study(Frozen):
     class_token: bool = Field(
         default=True,
         exclude_if=lambda class_token: class_token,
-        description="Whether it joins the embedding. The default backbone does as well without, and faster.",
+        description="Whether it joins the embedding. Without it the default backbone is a quarter faster.",
     )
     method: Literal["dk-ddil", "drdn"] = "dk-ddil"
     seed: int = Field(default=0, ge=0, lt=2**32)
