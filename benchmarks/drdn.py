@@ -11,7 +11,7 @@ import numpy as np
 import torch
 
 from benchmarks.tables import table
-from wardround.learning.accuracy import accuracy
+from wardround.evaluation.confusion import accuracy
 from wardround.learning.judging import SIGNIFICANCE, sign_test
 from wardround.model.drdn.network import recipe_of
 from wardround.model.drdn.served import trained_head

@@ -7,8 +7,8 @@ from typing import Self
 import numpy as np
 
 from wardround.evaluation.calibration import Calibration
+from wardround.evaluation.confusion import accuracy, balanced_accuracy, confusion_matrix, recalls
 from wardround.evaluation.roc import ScoreCounts
-from wardround.learning.accuracy import accuracy, balanced_accuracy, recalls
 
 RESAMPLES = 1000
 _CHANCE_DRAWS = 30
@@ -58,8 +58,7 @@ Predictions = list[Answers]
 
 def confusion(labels: np.ndarray, answers: Answers, weights: np.ndarray | None = None) -> np.ndarray:
     """[labels, labels + 1]"""
-    count = answers.probabilities.shape[1]
-    return np.bincount(labels * (count + 1) + answers.labels, weights, count * (count + 1)).reshape(count, -1)
+    return confusion_matrix(labels, answers.labels, answers.probabilities.shape[1], weights)
 
 
 def auc(scores: np.ndarray, positive: np.ndarray) -> float:

@@ -12,7 +12,7 @@ from tests.drdn.tiny import write_study
 from tests.imaging import writers
 from tests.rounds.federation import COLOURS, Altered, offline, write_site
 from wardround.errors import Cancelled, RoundError
-from wardround.learning.accuracy import accuracy
+from wardround.evaluation.confusion import accuracy
 from wardround.model.predictor import Predictor
 from wardround.model.version import read_model, read_weights
 from wardround.protocol.replies import Comparison, Summary, TrainedNetwork

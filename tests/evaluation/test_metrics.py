@@ -6,8 +6,9 @@ from sklearn import metrics
 from sklearn.calibration import calibration_curve
 
 from wardround.evaluation.calibration import Calibration
-from wardround.evaluation.confusion import TwoByTwo, confusion_matrix
+from wardround.evaluation.confusion import confusion_matrix
 from wardround.evaluation.intervals import difference_by_patient, mean_of, paired_difference, share, share_by_patient
+from wardround.evaluation.performance import Answered
 from wardround.evaluation.plots import calibration_plot, roc_plot
 from wardround.evaluation.roc import ScoreCounts, auc_by_patient
 
@@ -20,36 +21,38 @@ def scored(seed, cases=200):
     return norm.cdf(random.normal(truth - 0.5)), truth
 
 
+def binned(scores, truth):
+    return ScoreCounts(GRID, *(np.histogram(scores[side], [*GRID, 1])[0] for side in (truth, ~truth)))
+
+
 def holds(estimate, truth):
     return estimate.low <= truth <= estimate.high
 
 
 @pytest.mark.parametrize("digits", [1, 2, 9])
-def test_weighted_and_tied_scores_give_scikit_learns_curve(digits):
+def test_tied_scores_give_scikit_learns_curve(digits):
     scores, truth = scored(digits)
     scores = scores.round(digits)
-    weights = np.random.default_rng(0).random(len(scores))
-    counts = ScoreCounts.of(scores, truth, weights)
-    false, true, _ = metrics.roc_curve(truth, scores, sample_weight=weights, drop_intermediate=False)
-    assert counts.auc.value == pytest.approx(metrics.roc_auc_score(truth, scores, sample_weight=weights))
+    counts = ScoreCounts.of(scores, truth)
+    false, true, _ = metrics.roc_curve(truth, scores, drop_intermediate=False)
+    assert counts.auc.value == pytest.approx(metrics.roc_auc_score(truth, scores))
     assert counts.roc == pytest.approx(np.column_stack([false, true]))
 
 
-def test_sites_bins_add_up_to_nearly_the_exact_auc():
+def test_bins_give_nearly_the_exact_auc():
     scores, truth = scored(0, 600)
-    sites = [ScoreCounts.of(scores[site::3], truth[site::3], thresholds=GRID) for site in range(3)]
-    pooled = ScoreCounts.pooled(sites).auc.value
+    pooled = binned(scores, truth).auc.value
     assert pooled == pytest.approx(metrics.roc_auc_score(truth, np.floor(scores * 20)))
     assert pooled == pytest.approx(metrics.roc_auc_score(truth, scores), abs=0.005)
 
 
-@pytest.mark.parametrize("thresholds", [None, GRID])
-def test_the_figures_at_a_threshold_are_scikit_learns(thresholds):
+def test_the_figures_at_a_threshold_are_scikit_learns():
     scores, truth = scored(1)
-    table = ScoreCounts.of(scores, truth, thresholds=thresholds).at(0.5)
+    answered = Answered(truth.astype(int), np.arange(200), np.column_stack([1 - scores, scores]), np.zeros(200, bool))
+    found = {name: each.value for name, each in answered.detection(1, scores >= 0.5).items()}
     precision, recall, _, _ = metrics.precision_recall_fscore_support(truth, scores >= 0.5)
-    assert [table.specificity.value, table.sensitivity.value] == pytest.approx(recall)
-    assert [table.negative_predictive_value.value, table.positive_predictive_value.value] == pytest.approx(precision)
+    assert [found["specificity"], found["sensitivity"]] == pytest.approx(recall)
+    assert [found["negative_predictive_value"], found["positive_predictive_value"]] == pytest.approx(precision)
 
 
 def test_several_classes_give_scikit_learns_figures():
@@ -60,8 +63,6 @@ def test_several_classes_give_scikit_learns_figures():
     answers = np.where(random.random(300) < 0.1, 4, scores.argmax(axis=1))
     confusion = confusion_matrix(truths, answers, 4)
     assert (confusion == metrics.confusion_matrix(truths, answers)[:4]).all()
-    for label, cells in enumerate(metrics.multilabel_confusion_matrix(truths, answers)[:4]):
-        assert TwoByTwo.of(confusion, label) == TwoByTwo(*cells.ravel()[::-1])
     mean = auc_by_patient(scores, np.eye(4, dtype=bool)[truths], np.arange(300))
     assert mean.value == pytest.approx(metrics.roc_auc_score(truths, scores, multi_class="ovr"))
 
@@ -95,33 +96,29 @@ def test_the_intervals_hold_the_truth_about_95_times_in_100():
     patients = np.arange(60).repeat(3)
     truth = patients < 20
     held = []
-    for _ in range(400):
+    for _ in range(1200):
         scores = truth + (random.normal(size=60)[patients] + random.normal(size=180)) / 2**0.5
         right = (scores > 0.5) == truth
         recalls = [share_by_patient(right[side], patients[side]) for side in (truth, ~truth)]
-        alone = ScoreCounts.of(norm.cdf(scores[::3] - 0.5), truth[::3], thresholds=GRID)
-        noise = random.normal(0, 0.5, (2, len(GRID)))
-        noisy = ScoreCounts(GRID, alone.positives + noise[0], alone.negatives + noise[1], 0.25, 0.25)
+        alone = binned(norm.cdf(scores[::3] - 0.5), truth[::3])
         better, worse, _ = random.multinomial(60, [0.2, 0.1, 0.7])
         held.append(
             [
                 holds(auc_by_patient(scores[:, None], truth[:, None], patients), norm.cdf(2**-0.5)),
-                holds(noisy.auc, norm.cdf(2**-0.5)),
-                holds(noisy.at(0.5).sensitivity, norm.cdf(0.5)),
+                holds(alone.auc, norm.cdf(2**-0.5)),
+                holds(share(random.binomial(60, 0.7) + random.normal(0, 3), 60, deviation=3), 0.7),
                 holds(share_by_patient(right, patients), norm.cdf(0.5)),
                 holds(mean_of(recalls), norm.cdf(0.5)),
                 holds(paired_difference(better, worse, 60), 0.1),
                 holds(difference_by_patient(right - 1.0 * (scores > 0.5), patients), (norm.cdf(0.5) - 0.5) * 4 / 3),
             ]
         )
-        assert (np.diff(noisy.roc, axis=0) >= 0).all()
     assert np.mean(held, axis=0) == pytest.approx(0.95, abs=0.03)
 
 
 def test_one_class_alone_has_no_auc_and_a_perfect_one_is_not_certain():
     scores = np.linspace(0, 1, 10)
     assert ScoreCounts.of(scores, scores >= 0).auc is None
-    assert ScoreCounts.of(scores, scores >= 0).at(0.5).specificity is None
     perfect = ScoreCounts.of(scores, scores > 0.5).auc
     assert perfect.value == 1 and perfect.low < 0.9
 

@@ -14,8 +14,15 @@ SETTINGS = [
 ]
 
 
-@pytest.mark.parametrize("stored", [{}, {"drdn": None}], ids=["new", "stored under earlier defaults"])
+@pytest.mark.parametrize("stored", [False, True], ids=["new", "stored under earlier defaults"])
 @pytest.mark.parametrize("settings", SETTINGS)
 def test_a_studys_file_makes_the_same_study(settings, stored):
-    study = Study.model_validate({"name": "x", **settings, **stored})
+    study = Study.model_validate({"name": "x", **settings})
+    if stored:
+        study = Study.model_validate(study.model_dump(exclude={"measurements", "class_token"}))
+        assert study.embedding_options == []
     assert dict(Study.model_validate(tomllib.loads(study_file(study)))) == dict(study)
+
+
+def test_a_new_study_that_leaves_drdn_empty_gets_the_same_defaults():
+    assert Study(name="x", kind="volume", drdn=None) == Study(name="x", kind="volume")

@@ -7,6 +7,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from sklearn.metrics import roc_auc_score
 
+from wardround.errors import InputError
 from wardround.evaluation.pooling import score_counts
 from wardround.learning.exposure import SecretNoise
 from wardround.learning.histograms import bins_of, exact_histogram, noisy_waves, smoothed_histogram, threshold_for
@@ -107,6 +108,13 @@ def test_a_cell_finds_its_subgroup():
     assert Grouping(column="grade", values=[1, 2]).place("2") == 1
     bands = [age.names[age.place(cell)] for cell in ("49,5", "50", "70", "nan", "old")]
     assert bands == ["under 50", "50 to under 70", "70 and over", OTHER, OTHER]
+
+
+def test_a_comma_that_could_mark_thousands_is_refused_where_the_subgroup_depends_on_it():
+    weight = Grouping(column="weight", cuts=[0.5, 2.5])
+    assert [weight.place(cell) for cell in ("0,750", "1,03", "3,250")] == [1, 1, 2]
+    with pytest.raises(InputError, match=r"could mean 1\.003 or 1003"):
+        weight.place("1,003")
 
 
 @pytest.mark.parametrize(

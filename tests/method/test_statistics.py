@@ -9,7 +9,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from tests.method.patients import FEATURES, LIMIT, draw, share_right, statistics_of, summary_of
-from wardround.learning.accuracy import accuracy, balanced_accuracy
+from wardround.evaluation.confusion import accuracy, balanced_accuracy
 from wardround.learning.agreement import Agreement, Separation
 from wardround.learning.estimate import MAX_BASIS_WIDTH, Estimate
 from wardround.learning.familiarity import familiar_regions, is_unfamiliar

@@ -3,7 +3,7 @@
 import hashlib
 from collections import Counter
 from dataclasses import dataclass, replace
-from itertools import count, islice
+from itertools import chain, count, islice
 from pathlib import Path
 from typing import Literal, Self
 
@@ -42,8 +42,10 @@ def read_data_folder(folder: Path, study_file: Path | None) -> DataFolder:
     sites: dict[str, Path] = {}
     for path in subfolders:
         name = as_name(path, "site")
-        sites[next(each for n in count(1) if (each := f"{name}-{n}" if n > 1 else name) not in sites)] = path.resolve()
-    if study_file := study_file or find_study_file(folder):
+        names = chain([name], (f"{name}-{number}" for number in count(2)))
+        sites[next(each for each in names if each not in sites)] = path.resolve()
+    study_file = study_file or find_study_file(folder)
+    if study_file:
         return DataFolder(read_study(study_file), sites, None)
     study, note = default_study(folder, subfolders[0])
     return DataFolder(study, sites, note)
@@ -55,7 +57,8 @@ def noise_key_of(study: Study) -> bytes:
 
 
 def find_study_file(*folders: Path) -> Path | None:
-    return next((path for folder in folders if (path := folder / STUDY_FILE).exists()), None)
+    paths = (folder / STUDY_FILE for folder in folders)
+    return next((path for path in paths if path.exists()), None)
 
 
 def default_study(folder: Path, domain: Path) -> tuple[Study, str]:

@@ -12,6 +12,7 @@ import wardround
 import wardround_client
 import wardround_server
 from wardround.errors import RoundError
+from wardround.evaluation.confusion import confusion_matrix
 from wardround.model.prototypes import Head
 from wardround.model.version import read_model
 from wardround.model.vit.backbone import pin_backbone
@@ -25,7 +26,7 @@ from wardround_client.consent.account import set_noise_key
 from wardround_client.consent.policy import DEFAULT_POLICY, Policy
 from wardround_client.dataset.domain import Domain, label_names, open_domain
 from wardround_client.work.embeddings import Embeddings
-from wardround_client.work.scores import answer, count_answers
+from wardround_client.work.scores import answer
 from wardround_client.work.worker import Worker
 from wardround_server.rounds.roster import Sites
 from wardround_server.rounds.run import run_round
@@ -127,9 +128,8 @@ class Simulation:
             embeddings = self.sites.embeddings(arrival)
             embeddings.keep(weights)
             tested = embeddings.tested(weights.digest, head)
-            tables[arrival.ref.name] = count_answers(
-                tested.labels, answer(head, familiar, tested, labels), labels
-            ).numpy()
+            answers = answer(head, familiar, tested, labels)
+            tables[arrival.ref.name] = confusion_matrix(tested.labels.numpy(), answers.numpy(), labels)
         return tables
 
     def with_exact_scores(self, version: Version) -> Manifest:

@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
-from wardround.learning.accuracy import accuracy, balanced_accuracy
+from wardround.evaluation.confusion import accuracy, balanced_accuracy
 from wardround.protocol.results import DomainResult, Manifest
 from wardround_cli.terminal import in_words, print_json, print_table, say
 

@@ -35,7 +35,8 @@ T = TypeVar("T", bound=Resumable)
 def train_once(path: Path, begin: Callable[[], T], reply: Callable[[T], Reply], on_progress: OnProgress) -> Reply:
     """The reply is kept at `path`, so a training that is asked for again is not repeated."""
     if not path.exists():
-        finish(training := begin(), checkpoint := path.with_suffix(".checkpoint"), on_progress)
+        training, checkpoint = begin(), path.with_suffix(".checkpoint")
+        finish(training, checkpoint, on_progress)
         write_atomically(path, wire.encode(reply(training)))
         checkpoint.unlink(missing_ok=True)
     return wire.decode(path.read_bytes(), REPLY)
@@ -49,6 +50,7 @@ def finish(training: Resumable, checkpoint: Path, on_progress: OnProgress) -> No
     while training.done < training.steps:
         on_progress(Progress(activity="training", done=training.done, total=training.steps))
         training.step()
-        if (now := time.monotonic()) > due:
+        now = time.monotonic()
+        if now > due:
             write_atomically(checkpoint, safetensors.torch.save(training.state()))
             due = now + max(_SHORTEST_INTERVAL_S, (time.monotonic() - now) / _TIME_SHARE_FOR_SAVING)

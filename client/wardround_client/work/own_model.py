@@ -7,6 +7,7 @@ from pathlib import Path
 import numpy as np
 import torch
 
+from wardround.evaluation.confusion import confusion_matrix
 from wardround.files import write_atomically
 from wardround.learning.familiarity import familiar_regions
 from wardround.learning.own_model import OwnClassifier, alone, exact_summary, own_classifier
@@ -17,7 +18,7 @@ from wardround.protocol.domains import DomainRef
 from wardround.protocol.results import MODEL_FORMAT, Contender, DomainResult, Manifest, OwnModel, Support, Trust
 from wardround.protocol.tasks import Familiar, StudyState
 from wardround_client.work.embeddings import Embeddings
-from wardround_client.work.scores import answer, count_answers
+from wardround_client.work.scores import answer
 
 _NOT_SCORES = {"domain", "cases", "left_out", "mean_rank", "policy", "epsilon"}
 
@@ -49,7 +50,7 @@ def own_model(embeddings: Embeddings, published: Path, domain: DomainRef) -> Mad
 
     def table(adapter: str, head: Head, familiar: Familiar) -> np.ndarray:
         tested = embeddings.tested(adapter, head)
-        return count_answers(tested.labels, answer(head, familiar, tested, labels), labels).numpy()
+        return confusion_matrix(tested.labels.numpy(), answer(head, familiar, tested, labels).numpy(), labels)
 
     frozen = embeddings.frozen()
     by_itself = alone(embeddings.sample(frozen, "train", "val"), labels, prior_weight)

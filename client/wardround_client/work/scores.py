@@ -7,6 +7,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from wardround.evaluation.confusion import confusion_matrix
 from wardround.learning.blurring import noisy_count, whole_table
 from wardround.learning.exposure import NoisySum, SecretNoise, noisy_sum
 from wardround.learning.familiarity import is_unfamiliar
@@ -26,10 +27,10 @@ def scores(releases: Releases, request: Score) -> Scores:
     tested = embeddings.tested(request.classifier.adapter, head)
     labels = len(embeddings.study.labels)
     answers = answer(head, request.familiar, tested, labels)
-    table = count_answers(tested.labels, answers, labels)
+    table = confusion_matrix(tested.labels.numpy(), answers.numpy(), labels)
     if math.isinf(releases.limit) or not len(tested.labels):
-        return Scores(answers=table.numpy(), patients=tested.patient_count)
-    right = _count(releases, int(table.trace()), tested, table.numpy().tobytes())
+        return Scores(answers=table, patients=tested.patient_count)
+    right = _count(releases, int(table.trace()), tested, table.tobytes())
     if right.deviation > math.sqrt(len(tested.labels)):
         return Scores(answers=None)
     blurred, is_blurred = _blurred(releases, F.one_hot(answers, labels + 1), tested, int(right.total), head)
@@ -45,12 +46,6 @@ def answer(head: Head, familiar: Familiar, sample: Sample, label_count: int) -> 
     """[cases]: each case's label id, or `label_count` if it is unfamiliar."""
     unfamiliar = is_unfamiliar(sample.embeddings, familiar, sample.appearances)
     return head.classify(sample.embeddings).masked_fill(unfamiliar, label_count)
-
-
-def count_answers(labels: Tensor, answers: Tensor, label_count: int) -> Tensor:
-    """[true label, answer]"""
-    cells = labels * (label_count + 1) + answers
-    return cells.bincount(minlength=label_count * (label_count + 1)).view(label_count, -1)
 
 
 def _count(releases: Releases, right: int, tested: Sample, statistic: bytes) -> NoisySum:

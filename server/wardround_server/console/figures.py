@@ -6,7 +6,7 @@ from dataclasses import dataclass, field, replace
 
 import numpy as np
 
-from wardround.learning.accuracy import balanced_accuracy
+from wardround.evaluation.confusion import balanced_accuracy
 from wardround.protocol.counts import TOO_FEW, Count
 from wardround.protocol.labels import Label
 from wardround.protocol.results import DomainResult, Manifest

@@ -7,7 +7,7 @@ from natsort import natsorted
 
 from wardround.errors import InputError
 from wardround.protocol.labels import label_key
-from wardround.protocol.subgroups import OTHER, Grouping
+from wardround.protocol.subgroups import OTHER, Grouping, number_in
 
 MAX_GROUPS = 100
 _MAX_PLAIN_NUMBERS = 12
@@ -35,16 +35,9 @@ def in_groups(column: str, cells: Sequence[str], grouping: Grouping | None = Non
 
 def _in_thirds(column: str, cells: Sequence[str]) -> Grouping | None:
     """A few cells such as ">89" among the numbers do not make it a column of text."""
-    numbers = np.array([_number(cell) for cell in cells if cell])
+    numbers = np.array([number_in(cell) for cell in cells if cell])
     finite = numbers[np.isfinite(numbers)]
     if len(np.unique(finite)) <= _MAX_PLAIN_NUMBERS or len(finite) < 0.9 * len(numbers):
         return None
     cuts = np.quantile(finite, [1 / 3, 2 / 3], method="higher")
     return Grouping(column=column[:64], cuts=sorted({float(f"{cut:g}") for cut in cuts}))
-
-
-def _number(cell: str) -> float:
-    try:
-        return float(cell.replace(",", "."))
-    except ValueError:
-        return np.nan

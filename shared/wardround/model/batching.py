@@ -28,7 +28,8 @@ class Batcher(Generic[T]):
         return result.result()
 
     def _take_some(self) -> None:
-        if not (batch := [self._waiting.popleft() for _ in range(min(self._size, len(self._waiting)))]):
+        batch = [self._waiting.popleft() for _ in range(min(self._size, len(self._waiting)))]
+        if not batch:
             return
         try:
             rows = self._compute(torch.stack([case for case, _ in batch]))

@@ -5,7 +5,7 @@ from typing import Annotated, Any, Literal, Self, get_args
 import numpy as np
 from pydantic import Field, model_validator
 
-from wardround.learning.accuracy import accuracy, balanced_accuracy
+from wardround.evaluation.confusion import accuracy, balanced_accuracy
 from wardround.protocol.base import Frozen
 from wardround.protocol.domains import DomainRef
 from wardround.protocol.replies import Comparison, FailureCode, PolicyName, Scores

@@ -51,8 +51,8 @@ def _default_slices_per_plane(study: dict[str, Any]) -> int | None:
 
 
 def _is_stored(study: dict[str, Any]) -> bool:
-    """A stored study keeps the embedding that it began with. It names `drdn` even when that is null, as no file can."""
-    return "drdn" in study
+    """A stored study keeps the embedding that it began with. It names every setting, even those that are null."""
+    return study.keys() >= {"drdn", "modality", "window_hu", "field_of_view_mm", "size_px", "recipe", "seed"}
 
 
 class Study(Frozen):

@@ -2,17 +2,20 @@
 
 import bisect
 import math
+import re
 from itertools import pairwise
 from typing import Annotated, Self
 
 from pydantic import ConfigDict, Field, StringConstraints, model_validator
 
+from wardround.errors import InputError
 from wardround.protocol.base import Frozen
 from wardround.protocol.labels import label_key
 
 OTHER = "other or unknown"
 MAX_COLUMNS = 8
 _MAX_GROUPS = 12
+_LIKE_THOUSANDS = re.compile(r"[+-]?[1-9]\d{0,2},\d{3}")
 
 Word = Annotated[str, StringConstraints(strip_whitespace=True, min_length=1, max_length=64, pattern=r"^[^\x00-\x1f]*$")]
 
@@ -56,8 +59,20 @@ class Grouping(Frozen):
         if self.values:
             keys = [label_key(value) for value in self.values]
             return keys.index(label_key(cell)) if label_key(cell) in keys else len(keys)
-        try:
-            number = float(cell.replace(",", "."))
-        except ValueError:
-            number = math.nan
-        return bisect.bisect_right(self.cuts, number) if math.isfinite(number) else len(self.cuts) + 1
+        number = number_in(cell)
+        if not math.isfinite(number):
+            return len(self.cuts) + 1
+        place = bisect.bisect_right(self.cuts, number)
+        if _LIKE_THOUSANDS.fullmatch(cell) and place != bisect.bisect_right(self.cuts, round(1000 * number)):
+            cause = f'In the column "{self.column}", {cell} could mean {number:g} or {1000 * number:g}.'
+            remedy = "Save the column with no separator for thousands, and with a point for decimals."
+            raise InputError("number_ambiguous", cause, remedy)
+        return place
+
+
+def number_in(cell: str) -> float:
+    """With a point or a comma for decimals. It is NaN for any other text."""
+    try:
+        return float(cell.replace(",", "."))
+    except ValueError:
+        return math.nan

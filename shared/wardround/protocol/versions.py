@@ -14,7 +14,8 @@ class Versions(Frozen):
     def require_same(self, owner: str) -> None:
         """Refuse, by name, a version of `owner` ("The site", say) that this program does not have."""
         for name, ours in Versions():
-            if (theirs := getattr(self, name)) != ours:
+            theirs = getattr(self, name)
+            if theirs != ours:
                 raise MismatchError(
                     f"{name}_mismatch",
                     f"{owner} uses {name} version {theirs}, and this program uses version {ours}.",
