@@ -80,11 +80,11 @@ class _IntegerEncoder(Encoder):
 
 
 def _first_block(x: Value, block: Any, shape: Architecture, queries: int | None, angles: Value | None) -> Value:
-    """Mostly in floats, because its inputs differ too little from each other to be rounded."""
-    q, k, v = _linear(_norm(x, block.norm1), block.qkv, parts=3)
-    (projected,) = _linear(_attend(q, k, v, shape.heads, queries, angles), block.proj)
-    x = _first(x, queries) + projected
-    hidden = _activated(partial(_linear, _norm(x, block.norm2), block.fc1), shape.activation)
+    """Its norms shrink some channels so much that they must come before the turn. Its projection bears no rounding."""
+    q, k, v = _mixed(_norm(x, block.norm1), block.qkv, parts=3)
+    attended = _attend(q, k, v, shape.heads, queries, angles)
+    x = _first(x, queries) + (attended @ block.proj.weight.T + block.proj.bias)
+    hidden = _activated(partial(_mixed, _norm(x, block.norm2), block.fc1), shape.activation)
     turn = _rotation(shape.width)
     return x @ turn + _write(hidden, block.fc2, turn, mixes=True)
 
@@ -121,10 +121,11 @@ def _attend(q: Value, k: Value, v: Value, heads: int, queries: int | None, angle
     return apply("Attention", _first(q, queries), k, v, q_num_heads=heads, kv_num_heads=heads)
 
 
-def _linear(x: Value, layer: nn.Linear, parts: int = 1) -> list[Value]:
-    return [
-        x @ weight.T + bias for weight, bias in zip(layer.weight.chunk(parts), layer.bias.chunk(parts), strict=True)
-    ]
+def _mixed(x: Value, layer: nn.Linear, parts: int = 1) -> list[Value]:
+    """A layer on inputs that are not turned. Its output comes in equal `parts`."""
+    x, weight = int8.mixed(x, layer.weight)
+    pairs = zip(weight.chunk(parts), layer.bias.chunk(parts), strict=True)
+    return [int8.times_by_row(x, rows.T, bias) for rows, bias in pairs]
 
 
 def _norm(x: Value, norm: nn.LayerNorm) -> Value:
