@@ -21,6 +21,7 @@ from benchmarks.predictions import OURS, Design, Methods, Outcome, answers_of, f
 from benchmarks.tables import plot, tables
 from benchmarks.variants import VARIANTS, Variants
 from wardround.imaging.reader import read_volume
+from wardround.learning.balance import balancing_weights, part_spreads
 from wardround.learning.own_model import alone
 from wardround.learning.statistics import Sample
 from wardround_cli.simulation.data_folder import DataFolder, read_data_folder
@@ -80,9 +81,11 @@ def _baselines(sizes: Sequence[Tensor] | None, cohorts: Sequence[Cohort], seed: 
     label_count, prior_weight = len(study.labels), study.settings.recipe.prior_weight
 
     def answered(baseline: Baseline, sites: Sequence[Cohort]) -> Answers:
-        lesson = Lesson(join([_cases(each, tested=False) for each in sites]), label_count, prior_weight)
+        taught = join([_cases(each, tested=False) for each in sites])
+        weights = balancing_weights(part_spreads(taught), taught.embeddings.shape[1], taught.measurements)
+        lesson = Lesson(replace(taught, embeddings=weights * taught.embeddings), label_count, prior_weight)
         queries = join([_cases(each, tested=True) for each in sites]).embeddings
-        return Answers.always_given(baseline(lesson, queries).numpy())
+        return Answers.always_given(baseline(lesson, weights * queries).numpy())
 
     def by_itself(site: Cohort) -> Answers:
         head = alone(_cases(site, tested=False), label_count, prior_weight)
@@ -93,9 +96,14 @@ def _baselines(sizes: Sequence[Tensor] | None, cohorts: Sequence[Cohort], seed: 
         methods[name] = [answered(baseline, cohorts[:count]) for count in range(1, len(cohorts) + 1)]
     methods[CEILING] = [answered(ridge_discriminant, cohorts)]
     if sizes:
-        as_sizes = [replace(cohort, frozen=each) for cohort, each in zip(cohorts, sizes, strict=True)]
-        methods[SIZE_ALONE] = [answered(class_means, as_sizes)]
+        methods[SIZE_ALONE] = [_by_size(cohorts, sizes, label_count)]
     return methods
+
+
+def _by_size(cohorts: Sequence[Cohort], sizes: Sequence[Tensor], label_count: int) -> Answers:
+    sized = [replace(cohort, frozen=each) for cohort, each in zip(cohorts, sizes, strict=True)]
+    taught, tested = (join([_cases(each, is_tested) for each in sized]) for is_tested in (False, True))
+    return Answers.always_given(class_means(Lesson(taught, label_count, prior_weight=0), tested.embeddings).numpy())
 
 
 def _cases(cohort: Cohort, tested: bool) -> Sample:

@@ -29,4 +29,4 @@ def join(samples: Sequence[Sample]) -> Sample:
         start += len(distinct)
     embeddings = torch.cat([each.embeddings for each in samples])
     labels = torch.cat([each.labels for each in samples])
-    return Sample(embeddings, labels, torch.cat(patients), measurements=samples[0].measurements)
+    return Sample(embeddings, labels, torch.cat(patients), measurements=samples[0].measurements, parts=samples[0].parts)

@@ -44,7 +44,8 @@ MAY_LEAVE_A_SITE = {
     "progress": {"activity", "done", "total"},
     "failure": {"code"},
     "summary": {"policy", "epsilon", "patients", "cases", "means", "deviations", "axes", "axes_deviation"}
-    | {"within", "between", "reach", "measurements", "measured_within", "held_out", "left_out", "appearance"},
+    | {"within", "between", "reach", "measurements", "measured_within", "part_spreads"}
+    | {"held_out", "left_out", "appearance"},
     "projection": {"basis", "means", "deviations", "scatter", "scatter_patients"},
     "curve": {"patients", "sums", "deviation"},
     "factors": {"mask", "u_columns", "v_rows"},

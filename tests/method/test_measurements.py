@@ -10,7 +10,7 @@ import torch
 
 from tests.method.patients import LIMIT, draw, share_right, statistics_of, summary_of
 from wardround.learning.estimate import MAX_BASIS_WIDTH, Estimate
-from wardround.model.measurements import clearest_spot, measure_finding, measure_whole
+from wardround.model.measurements import measure_finding, measure_slabs, measure_whole, spot_clarities
 from wardround.protocol.study import Study
 
 SIDE = torch.arange(112) - 55.5
@@ -23,7 +23,7 @@ def disc(radius):
 
 def test_a_wider_structure_moves_the_spectrum_to_a_wider_sieve_of_its_own_polarity():
     def strongest(slabs):
-        return int(measure_whole(slabs, torch.zeros(1))[0, :10].argmax())
+        return int(measure_slabs(slabs)[0, :10].argmax())
 
     assert [strongest(0.4 + 0.4 * disc(radius)) for radius in (1, 2.5, 5, 9, 15)] == [0, 1, 2, 3, 4]
     assert [strongest(0.8 - 0.4 * disc(radius)) for radius in (1, 15)] == [5, 9]
@@ -31,7 +31,7 @@ def test_a_wider_structure_moves_the_spectrum_to_a_wider_sieve_of_its_own_polari
 
 def test_a_solid_spot_counts_for_more_than_a_dot_or_an_edge_that_stands_out_as_much():
     def clearness(close_up):
-        return float(clearest_spot(close_up[:, :1], torch.tensor([[0.3]])))
+        return float(spot_clarities(close_up[:, :1], torch.tensor([[0.3]])))
 
     edge = (SIDE > -15).float().expand(1, 1, 112, -1)
     assert min(clearness(disc(18)), clearness(0.6 - 0.4 * disc(18))) > 0.8
@@ -40,7 +40,7 @@ def test_a_solid_spot_counts_for_more_than_a_dot_or_an_edge_that_stands_out_as_m
 
 def test_a_scanners_contrast_changes_nothing():
     slabs = 0.3 + 0.2 * torch.rand(1, 3, 112, 112, generator=torch.Generator().manual_seed(0)) + 0.3 * disc(12)
-    plain, flatter = (measure_whole(each, torch.zeros(1)) for each in (slabs, 0.2 + slabs / 2))
+    plain, flatter = (measure_whole(measure_slabs(each), torch.zeros(1, 1)) for each in (slabs, 0.2 + slabs / 2))
     torch.testing.assert_close(plain, flatter, atol=0.003, rtol=0)
 
 
@@ -60,7 +60,7 @@ def test_a_findings_width_outline_and_grey_are_those_of_its_mask():
 @pytest.mark.parametrize("grey", [0.0, 1.0])
 def test_a_blank_volume_and_an_empty_mask_have_measurements_of_length_1(grey):
     blank = torch.full((2, 3, 16, 16), grey)
-    for measured in (measure_whole(blank, torch.zeros(2)), measure_finding(blank, 0 * blank)):
+    for measured in (measure_whole(measure_slabs(blank), torch.zeros(2, 1)), measure_finding(blank, 0 * blank)):
         torch.testing.assert_close(measured.norm(dim=1), torch.ones(2))
 
 

@@ -2,6 +2,7 @@
 
 import base64
 import io
+from dataclasses import replace
 
 import numpy as np
 import pytest
@@ -35,8 +36,21 @@ def cases(blue):
     return pixels
 
 
-def test_close_ups_count_only_when_their_spots_stand_out(encoder):
-    ordinary, clear = (embed(encoder, cases(blue), POOLING)[:, POOLED].view(2, 6, -1) for blue in (60, 200))
+def test_the_clearest_close_up_stands_for_all(encoder):
+    def spots(pixels):
+        return embed(encoder, pixels, POOLING)[:, POOLED].view(2, 6, -1)[:, 2]
+
+    pixels = cases(110)
+    pixels[:, :, 6, 2] = 200
+    without_clearest, without_other = pixels.clone(), pixels.clone()
+    without_clearest[:, :, 6, :2], without_other[:, :, 7, :2] = 0, 0
+    assert (spots(without_other) - spots(pixels)).norm() < 1e-3
+    assert (spots(without_clearest) - spots(pixels)).norm() > 0.1
+
+
+def test_close_ups_that_are_added_up_count_only_when_their_spots_stand_out(encoder):
+    added_up = replace(POOLING, clearest_spot=False)
+    ordinary, clear = (embed(encoder, cases(blue), added_up)[:, POOLED].view(2, 6, -1) for blue in (60, 200))
     torch.testing.assert_close(clear.norm(dim=-1), torch.ones(2, 6))
     torch.testing.assert_close(ordinary[0, 2], ordinary[1, 5], atol=1e-3, rtol=0)
     moved = (clear - ordinary).norm(dim=-1)[0]

@@ -82,8 +82,9 @@ class Cohort:
         patients = [numbers.setdefault(case.patient, len(numbers)) for case in self.cases]
         labels = [case.label for case in self.cases]
         embeddings = self.frozen[[case.index for case in self.cases]]
-        measurements = pooling_of(self.study.settings).measurements
-        return Sample(embeddings, torch.tensor(labels), torch.tensor(patients), measurements=measurements)
+        pooling = pooling_of(self.study.settings)
+        layout = {"measurements": pooling.measurements, "parts": len(self.study.settings.inputs) * pooling.parts}
+        return Sample(embeddings, torch.tensor(labels), torch.tensor(patients), None, **layout)
 
     @cached_property
     def classes(self) -> np.ndarray:

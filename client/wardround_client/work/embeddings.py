@@ -86,8 +86,8 @@ class Embeddings:
     def sample(self, adapter: str, *splits: str) -> Sample:
         indices = [index for split in splits for index in self.splits[split]]
         embeddings = torch.cat([self._embedded(adapter, self.splits[split]) for split in splits])
-        measurements = self.shape(adapter).measurements
-        return Sample(embeddings, self.labels[indices], self.patients[indices], measurements=measurements)
+        shape, labels, patients = self.shape(adapter), self.labels[indices], self.patients[indices]
+        return Sample(embeddings, labels, patients, measurements=shape.measurements, parts=shape.pooled_parts)
 
     def tested(self, adapter: str, head: Head, split: str = "test") -> Sample:
         """The cases of a `split`, embedded as a prediction by `head` would embed them."""

@@ -10,6 +10,7 @@ from torch import Tensor
 
 from wardround.files import write_atomically
 from wardround.learning import judging
+from wardround.learning.balance import head_of
 from wardround.learning.blurring import count_exposure
 from wardround.learning.estimate import Estimate
 from wardround.learning.exposure import NoisySum, SecretNoise, noisy_sum
@@ -118,9 +119,8 @@ class Judge:
         """Nothing of these releases is sent. They have noise so that the head is as uncertain as the study's."""
         releases = self.releases
         own = Statistics(summary=releases.summarise(taught, releases.account.noise_key(b"summary of a fold" + fold)))
-        estimate = Estimate([own, *others])
         if not own.summary.is_exact:
             noise_key = releases.account.noise_key(b"projection of a fold" + fold)
-            projection = releases.project(taught, estimate.basis_for(0), noise_key)
-            estimate = Estimate([Statistics(summary=own.summary, projection=projection), *others])
-        return estimate.head(prior_weight=0)
+            projection = releases.project(taught, Estimate([own, *others]).basis_for(0), noise_key)
+            own = Statistics(summary=own.summary, projection=projection)
+        return head_of([own, *others], prior_weight=0)

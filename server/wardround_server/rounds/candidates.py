@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 import numpy as np
 
 from wardround.errors import RoundError
+from wardround.learning.balance import head_of
 from wardround.learning.estimate import Estimate
 from wardround.learning.judging import USUAL_SHARPNESS
 from wardround.model.prototypes import Head
@@ -84,8 +85,15 @@ def summarise(roster: Roster, weights: Weights, known: Contributions, asked: Ite
 
 
 def candidate_of(roster: Roster, weights: Weights, contributions: Contributions) -> Candidate:
-    """Protected domains that have not yet sent their projection are asked for it."""
     require_two_classes(contributions)
+    if not all(each.summary.is_exact for each in contributions.values()):
+        contributions = _with_projections(roster, contributions)
+    head = head_of([each.statistics for each in contributions.values()], roster.study.settings.recipe.prior_weight)
+    return Candidate(weights, head.sharpened(USUAL_SHARPNESS), contributions)
+
+
+def _with_projections(roster: Roster, contributions: Contributions) -> Contributions:
+    """Protected domains that have not yet sent their projection are asked for it."""
     estimate, places = estimate_of(contributions), {domain: place for place, domain in enumerate(contributions)}
 
     def request_for(domain: DomainRef) -> Project:
@@ -97,8 +105,7 @@ def candidate_of(roster: Roster, weights: Weights, contributions: Contributions)
     projected = dict(contributions)
     for domain, projection in (known | fresh).items():
         projected[domain] = projected[domain].model_copy(update={"projection": estimate.restricted(projection)})
-    head = (estimate_of(projected) if fresh else estimate).head(roster.study.settings.recipe.prior_weight)
-    return Candidate(weights, head.sharpened(USUAL_SHARPNESS), projected)
+    return projected
 
 
 def estimate_of(contributions: Contributions) -> Estimate:

@@ -45,11 +45,13 @@ class Checks:
         self.parts = 0
         self._features = 0
         self._measurements = 0
+        self._pooled_parts = 0
 
     def expect(self, weights: Weights) -> None:
         """The replies that follow are made under `weights`."""
         shape = embedding_shape(self._study.settings, weights)
         self.parts, self._features, self._measurements = shape.parts, shape.features, shape.measurements
+        self._pooled_parts = shape.pooled_parts
 
     def passes(self, request: Request, reply: Reply) -> bool:
         match reply:
@@ -95,6 +97,7 @@ class Checks:
             and _are_deviations(reply.deviations, self._labels, _MAX_DEVIATION)
             and _are_floats(reply.axes, min(_rows(reply.axes), MAX_AXES), self._features)
             and reply.measurements == self._measurements
+            and len(reply.part_spreads) in (0, self._pooled_parts * reply.is_exact)
             and max(reply.held_out, reply.left_out) <= MAX_CASES
         )
 
@@ -103,7 +106,7 @@ class Checks:
         # A private mean is a clipped offset from a centre that may itself be noisy.
         longest = (3 if reply.epsilon else _ROUNDING) * length + 2 * noise_length * reply.deviations.astype(float)
         longest_axis = 2 * length + noise_length * reply.axes_deviation
-        spreads = (reply.within, abs(reply.between or 0), reply.reach or 0, reply.measured_within)
+        spreads = (reply.within, abs(reply.between or 0), reply.reach or 0, reply.measured_within, *reply.part_spreads)
         return bool(
             (_lengths(reply.means) <= longest).all()
             and reply.axes_deviation <= length

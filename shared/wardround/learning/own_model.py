@@ -13,7 +13,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from wardround.learning import judging
-from wardround.learning.estimate import Estimate
+from wardround.learning.balance import head_of
 from wardround.learning.exposure import SecretNoise
 from wardround.learning.judging import USUAL_SHARPNESS, Judged
 from wardround.learning.releases import summarise
@@ -90,8 +90,7 @@ def own_classifier(
 
 def alone(own: Sample, label_count: int, prior_weight: float) -> Head:
     """The classifier that a domain could make by itself."""
-    estimate = Estimate([Statistics(summary=exact_summary(own, label_count))])
-    return estimate.head(prior_weight).sharpened(USUAL_SHARPNESS)
+    return head_of([Statistics(summary=exact_summary(own, label_count))], prior_weight).sharpened(USUAL_SHARPNESS)
 
 
 def exact_summary(own: Sample, label_count: int) -> Summary:

@@ -9,6 +9,7 @@ import math
 import torch
 from torch import Tensor
 
+from wardround.learning.balance import balancing_weights, part_spreads
 from wardround.learning.exposure import Influence, SecretNoise, measured_rows, noisy_sum
 from wardround.learning.statistics import Sample, clipped, group_means, patient_means, residuals
 from wardround.protocol.replies import PolicyName, Projection, Summary
@@ -58,6 +59,7 @@ def summarise(sample: Sample, label_count: int, policy: PolicyName, limit: float
         reach=reach,
         measurements=sample.measurements,
         measured_within=measured_within,
+        part_spreads=part_spreads(sample).tolist() if math.isinf(limit) and sample.parts > 1 else (),
     )
 
 
@@ -131,7 +133,9 @@ def _exact_axes(sample: Sample) -> Tensor:
     """At most half as many as would give the exact covariance, from which every patient can be recognised."""
     free = min(sample.patient_count - len(sample.labels.unique()), sample.embeddings.shape[1])
     weights = 1 / sample.rows_of_patient() / sample.patient_count
-    return _main_axes(residuals(sample.embeddings, sample.labels) * weights.sqrt()[:, None], min(MAX_AXES, free // 2))
+    factor = residuals(sample.embeddings, sample.labels) * weights.sqrt()[:, None]
+    balance = balancing_weights(part_spreads(sample), factor.shape[1], sample.measurements)
+    return _main_axes(factor * balance, min(MAX_AXES, free // 2)) / balance
 
 
 def _noisy_axes(patients: Sample, counts: Tensor, allowance: float, noise: SecretNoise) -> tuple[Tensor, float, Tensor]:

@@ -11,8 +11,8 @@ from torch import Tensor
 class Sample:
     """`embeddings` is [cases, features]. `labels` and `patients` are [cases], of small integers.
 
-    Test cases of a method with no backbone also have their `appearances` [cases, features]. The last
-    features of an embedding are so many `measurements`.
+    Test cases of a method with no backbone also have their `appearances` [cases, features]. An embedding
+    joins so many `parts` of one width, and ends with so many `measurements`.
     """
 
     embeddings: Tensor
@@ -20,6 +20,7 @@ class Sample:
     patients: Tensor
     appearances: Tensor | None = None
     measurements: int = 0
+    parts: int = 1
 
     @property
     def patient_count(self) -> int:

@@ -40,11 +40,15 @@ class Embedder(Protocol):
 
 @dataclass(frozen=True)
 class EmbeddingShape:
-    """It joins so many `parts`, each of length 1. They have so many `features` in all, and end with `measurements`."""
+    """It joins so many `parts`, each of length 1. They have so many `features` in all, and end with `measurements`.
+
+    What comes before those is pooled from a backbone, in so many `pooled_parts` of one width.
+    """
 
     parts: int
     features: int
     measurements: int = 0
+    pooled_parts: int = 1
 
 
 @dataclass(frozen=True)
@@ -72,7 +76,7 @@ def _adapter_shape(study: Study, adapter: Adapter) -> EmbeddingShape:
     pooling = pooling_of(study)
     pooled = len(study.inputs) * pooling.parts
     features = pooled * adapter.b.shape[2] + pooling.measurements
-    return EmbeddingShape(pooled + pooling.measured_inputs, features, pooling.measurements)
+    return EmbeddingShape(pooled + pooling.measured_inputs, features, pooling.measurements, pooled)
 
 
 def _network_shape(study: Study, network: Any) -> EmbeddingShape:

@@ -37,20 +37,24 @@ OF_A_WHOLE_VOLUME = 2 * len(_SIEVES) + 2
 OF_A_FINDING = len(_FINDING_WEIGHTS) + 1
 
 
-def measure_whole(slabs: Tensor, spot: Tensor) -> Tensor:
-    """[volumes, OF_A_WHOLE_VOLUME], of length 1, from `slabs` [volumes, slabs, size, size] with greys from 0 to 1.
+def measure_slabs(slabs: Tensor) -> Tensor:
+    """[volumes, OF_A_WHOLE_VOLUME - 1], from `slabs` [volumes, slabs, size, size] with greys from 0 to 1.
 
-    They are how the bright and the dark structures are spread over five widths, whatever their contrast; the size of
-    the body; and how much its clearest `spot` [volumes] stands out.
+    They are how the bright and the dark structures are spread over five widths, whatever their contrast, and the size
+    of the body.
     """
     spectrum = torch.cat([_granulometry(slabs), _granulometry(-slabs)], dim=1)
     body = torch.sigmoid((slabs - _BODY_GREY) / _GREY_SOFTNESS).mean(dim=(1, 2, 3))
-    others = torch.stack([_BODY_WEIGHT * body.sqrt(), _SPOT_WEIGHT * spot], dim=1)
-    return F.normalize(torch.cat([F.normalize((spectrum + _TINY).sqrt()), others], dim=1))
+    return torch.cat([F.normalize((spectrum + _TINY).sqrt()), _BODY_WEIGHT * body.sqrt()[:, None]], dim=1)
 
 
-def clearest_spot(close_ups: Tensor, weights: Tensor) -> Tensor:
-    """[volumes], from 0 to 1, for grey `close_ups` [volumes, spots, size, size] and their `weights` [volumes, spots].
+def measure_whole(of_slabs: Tensor, clarities: Tensor) -> Tensor:
+    """[..., OF_A_WHOLE_VOLUME], of length 1: those `of_slabs` [..., any], and the best of `clarities` [..., spots]."""
+    return F.normalize(torch.cat([of_slabs, _SPOT_WEIGHT * clarities.amax(dim=-1, keepdim=True)], dim=-1), dim=-1)
+
+
+def spot_clarities(close_ups: Tensor, weights: Tensor) -> Tensor:
+    """[volumes, spots], from 0 to 1, for grey `close_ups` [volumes, spots, size, size] and their `weights`.
 
     A solid spot has one edge where a ring has two, and so stands out less. Its contrast all around makes up for that.
     """
@@ -63,7 +67,7 @@ def clearest_spot(close_ups: Tensor, weights: Tensor) -> Tensor:
     dark = (-contrasts[..., -1 - _FAILING_DIRECTIONS]).relu() / _CLEAR_CONTRASTS[1]
     if_solid = _SOLID_ODDS * weights / (_SOLID_ODDS * weights + 1 - weights)
     solid = (if_solid**2 * (bright**2 + dark**2)).tanh()
-    return torch.maximum(weights, solid).amax(dim=1)
+    return torch.maximum(weights, solid)
 
 
 def measure_finding(grey: Tensor, inside: Tensor) -> Tensor:

@@ -72,7 +72,7 @@ class Summary(Frozen):
 
     `within` is a case's mean squared distance from its class mean, `between` that of a class mean from the centre,
     and `reach` that of a case from the centre of the `means` as they were sent. The last features are `measurements`,
-    and `measured_within` is their part of `within`.
+    and `measured_within` is their part of `within`. An exact summary divides the rest into its `part_spreads`.
 
     Under any `policy` but `trusting`, it comes from the frozen backbone, and is the only one that the domain sends.
     """
@@ -91,6 +91,7 @@ class Summary(Frozen):
     reach: PositiveFloat | None = None
     measurements: NonNegativeInt = 0
     measured_within: NonNegativeFloat = 0
+    part_spreads: tuple[NonNegativeFloat, ...] = ()
     held_out: NonNegativeInt = 0
     left_out: NonNegativeInt = 0
     appearance: Appearance | None = None

@@ -12,7 +12,7 @@ from wardround.protocol.replies import Comparison, FailureCode, PolicyName, Scor
 from wardround.protocol.tasks import StudyState
 from wardround.protocol.versions import Versions
 
-MODEL_FORMAT = 3
+MODEL_FORMAT = 4
 
 Plane = Literal["axial", "coronal", "sagittal"]
 PLANES: tuple[Plane, ...] = get_args(Plane)

@@ -82,6 +82,11 @@ class Study(Frozen):
         exclude_if=lambda measurements: not measurements,
         description="Whether sizes and greys join the embedding. The default for whole volumes, and with masks.",
     )
+    clearest_spot: bool = Field(
+        default=False,
+        exclude_if=lambda clearest_spot: not clearest_spot,
+        description="Whether the clearest close-up stands for all, or else their sum. The default for whole volumes.",
+    )
     backbone: str = Field(default=DEFAULT_BACKBONE, min_length=1, max_length=1024)
     class_token: bool = Field(
         default=True,
@@ -116,8 +121,10 @@ class Study(Frozen):
         is_sliced = fields.get("slices_per_plane") is not None
         if fields.get("method") == "drdn" or (is_sliced and not fields.get("mask")):
             return fields
-        views = {} if fields.get("mask") else {"whole": fields.get("whole") or {}}
-        return {"measurements": not _is_stored(fields), **fields, **views}
+        is_new = not _is_stored(fields)
+        if fields.get("mask"):
+            return {"measurements": is_new, **fields}
+        return {"measurements": is_new, "clearest_spot": is_new, **fields, "whole": fields.get("whole") or {}}
 
     @model_validator(mode="before")
     @classmethod
@@ -156,6 +163,8 @@ class Study(Frozen):
             raise ValueError('[whole] needs kind = "volume", and does not go with mask, slices_per_plane or DRDN')
         if self.measurements and (self.drdn or not (self.whole or self.mask)):
             raise ValueError("measurements needs a volume that is seen whole or has a mask, and does not go with DRDN")
+        if self.clearest_spot and not self.whole:
+            raise ValueError("clearest_spot needs a volume that is seen whole")
         if not self.whole and not self.slices_per_plane:
             raise ValueError("slices_per_plane needs a number")
         keys = [key for label in self.labels for key in label.keys]
@@ -194,7 +203,12 @@ class Study(Frozen):
     @property
     def embedding_options(self) -> list[str]:
         """How the same pictures and weights give another embedding than in the first studies, which had none."""
-        return ["measurements"] * self.measurements + ["no class token"] * (not self.class_token)
+        options = {
+            "measurements": self.measurements,
+            "no class token": not self.class_token,
+            "clearest spot": self.clearest_spot,
+        }
+        return [name for name, is_chosen in options.items() if is_chosen]
 
     @property
     def is_windowed(self) -> bool:

@@ -39,9 +39,10 @@ def whole_volume_evidence(encoder: Encoder, pooling: SlabsAndSpots, head: Head, 
     grid = pixels.shape[-1] // encoder.shape.patch_px
     features = pooling.pool(layers[0], layers[1], grid).unflatten(0, (1, *pixels.shape[:2]))
     weights, greys = pooling.weights(pixels[None]), pixels.float().requires_grad_()
+    of_slabs = pooling.of_slabs(greys[None])
 
     def lead(weights: Tensor) -> Tensor:
-        logits = head.logits(pooling.join_weighted(features, weights, greys[None]))[0]
+        logits = head.logits(pooling.join_weighted(features, weights, greys[None], of_slabs))[0]
         return logits[column] - logits.mean()
 
     with_all = lead(weights)

@@ -11,9 +11,10 @@ from wardround.model.measurements import (
     MAX_MEASURED_INPUTS,
     OF_A_FINDING,
     OF_A_WHOLE_VOLUME,
-    clearest_spot,
     measure_finding,
+    measure_slabs,
     measure_whole,
+    spot_clarities,
 )
 from wardround.model.vit.encoder import Encoder, Tokens
 from wardround.protocol.study import Study
@@ -28,6 +29,9 @@ _HALF_PROMINENCE = 0.16
 _PROMINENCE_SOFTNESS = 0.07
 # How far one clear spot moves its part: enough to be told through privacy noise, and too little to drown the shape.
 _SPOT_GAIN = 0.35
+_CLEAREST_SPOT_GAIN = 0.6
+# A spot that is clearer by a tenth, and stands out as much more, has five times the share.
+_CLEAREST_SPOT_LEAD = 8.0
 
 
 @dataclass(frozen=True)
@@ -67,7 +71,7 @@ class AveragedViews:
         joined = join_views(features.unflatten(0, pixels.shape[:3]), self.parts)
         if not self.measured_inputs:
             return joined
-        views = _measured_views(pixels, self.measured_inputs)
+        views = pixels[:, : self.measured_inputs].flatten(0, 1) / 255
         return _ended_with(joined, measure_finding(views[:, :, 0], views[:, :, 2]))
 
 
@@ -75,13 +79,14 @@ class AveragedViews:
 class SlabsAndSpots:
     """Pools a volume that is seen whole, into three parts: all of it, its centre, and its spots.
 
-    A mean over a volume loses a small finding, so the close-ups are summed instead, each by how much its spot stands
-    out. With no such spot that part is the same for everyone, and adds no variance to a study of shape. The first
-    `measured_inputs` are measured too.
+    A mean over a volume loses a small finding, so the last part shows the close-up of the `clearest_spot`, or a blend
+    where none leads. The network then tells a lesion from a vessel. Without that setting the close-ups are added up,
+    each by how much its spot stands out. The first `measured_inputs` are measured too.
     """
 
     close_ups: int
     measured_inputs: int = 0
+    clearest_spot: bool = False
     parts = 3
 
     @property
@@ -106,7 +111,15 @@ class SlabsAndSpots:
         return torch.stack(parts, dim=1).float()
 
     def join(self, features: Tensor, pixels: Tensor) -> Tensor:
-        return self.join_weighted(features.unflatten(0, pixels.shape[:3]), self.weights(pixels), pixels)
+        by_view = features.unflatten(0, pixels.shape[:3])
+        return self.join_weighted(by_view, self.weights(pixels), pixels, self.of_slabs(pixels))
+
+    def of_slabs(self, pixels: Tensor) -> Tensor | None:
+        """[cases, measured inputs, any]: the measurements that no close-up changes."""
+        if not self.measured_inputs:
+            return None
+        greys = pixels[:, : self.measured_inputs, : -self.close_ups, 1] / 255
+        return measure_slabs(greys.flatten(0, 1)).unflatten(0, greys.shape[:2])
 
     def weights(self, pixels: Tensor) -> Tensor:
         """[cases, inputs, close-ups], from 0 to 1."""
@@ -114,23 +127,30 @@ class SlabsAndSpots:
         prominences = pixels[:, :, -self.close_ups :, 2, centre, centre] / 127.5 - 1
         return torch.sigmoid((prominences - _HALF_PROMINENCE) / _PROMINENCE_SOFTNESS)
 
-    def join_weighted(self, features: Tensor, weights: Tensor, pixels: Tensor) -> Tensor:
+    def join_weighted(self, features: Tensor, weights: Tensor, pixels: Tensor, of_slabs: Tensor | None) -> Tensor:
         """As `join`, from `features` [cases, inputs, views, 2, width] and the close-ups' `weights`."""
         wide, narrow = features[:, :, : -self.close_ups].unbind(dim=3)
         by_depth = bell(narrow.shape[2], _DEPTH_SPREAD).to(features.device, non_blocking=True)
         close_ups = F.normalize(features[:, :, -self.close_ups :, 1], dim=-1)
+        greys = pixels[:, :, -self.close_ups :, 1] / 255
+        clarities = spot_clarities(greys.flatten(0, 1), weights.flatten(0, 1)).view_as(weights)
+        shares = self._shares(weights, clarities).to(features.device)
         no_spot = features.shape[-1] ** -0.5
         parts = (
             wide.mean(dim=2),
             (by_depth[:, None] * narrow).sum(dim=2),
-            no_spot + _SPOT_GAIN * (weights.to(features.device)[..., None] * close_ups).sum(dim=2),
+            no_spot + (shares[..., None] * close_ups).sum(dim=2),
         )
         joined = F.normalize(torch.stack(parts, dim=2), dim=-1).flatten(1)
-        if not self.measured_inputs:
+        if of_slabs is None:
             return joined
-        greys = _measured_views(pixels, self.measured_inputs)[:, :, 1]
-        spots = clearest_spot(greys[:, -self.close_ups :], weights[:, : self.measured_inputs].flatten(0, 1))
-        return _ended_with(joined, measure_whole(greys[:, : -self.close_ups], spots))
+        return _ended_with(joined, measure_whole(of_slabs, clarities[:, : self.measured_inputs]))
+
+    def _shares(self, weights: Tensor, clarities: Tensor) -> Tensor:
+        """All are [cases, inputs, close-ups]."""
+        if not self.clearest_spot:
+            return _SPOT_GAIN * weights
+        return _CLEAREST_SPOT_GAIN * (_CLEAREST_SPOT_LEAD * (weights + clarities)).softmax(dim=-1)
 
 
 Pooling = AveragedViews | SlabsAndSpots
@@ -140,7 +160,7 @@ AVERAGED_VIEWS = AveragedViews()
 def pooling_of(study: Study) -> Pooling:
     measured_inputs = min(len(study.inputs), MAX_MEASURED_INPUTS) if study.measurements else 0
     if study.whole:
-        return SlabsAndSpots(study.whole.close_ups, measured_inputs)
+        return SlabsAndSpots(study.whole.close_ups, measured_inputs, study.clearest_spot)
     return AveragedViews(measured_inputs, study.class_token)
 
 
@@ -163,13 +183,8 @@ def join_views(features: Tensor, parts: int = PARTS) -> Tensor:
     return F.normalize(features.mean(dim=2).unflatten(-1, (parts, -1)), dim=-1).flatten(1)
 
 
-def _measured_views(pixels: Tensor, inputs: int) -> Tensor:
-    """[cases * inputs, views, 3, size, size], from 0 to 1."""
-    return pixels[:, :inputs].flatten(0, 1) / 255
-
-
 def _ended_with(joined: Tensor, measured: Tensor) -> Tensor:
-    """`joined` is [cases, features], and `measured` [cases * inputs, measurements]."""
+    """`joined` is [cases, features], and `measured` has each case's measurements in turn."""
     return torch.cat([joined, measured.reshape(joined.shape[0], -1).to(joined.device)], dim=1)
 
 
