@@ -2,7 +2,10 @@ import pytest
 import torch
 
 from tests.method.saved_models import random_a
+from tests.rounds.federation import simulation_of, write_site, write_study
+from wardround.model.predictor import Predictor
 from wardround.model.prototypes import Head
+from wardround.model.version import read_weights
 from wardround.model.vit import int8
 from wardround.model.vit.embedding import embed
 from wardround.model.vit.encoder import Architecture, Encoder
@@ -58,14 +61,34 @@ def test_a_case_hardly_depends_on_its_batch(network, pixels):
 
 
 def test_only_close_calls_are_made_again(network, pixels):
-    rough, exact = network.embed(pixels), network.embed_exactly(pixels)
+    rough = network.embed(pixels)
     # Case 0 lies at the centre, as near to one prototype as to the other. The rest lie clearly on one side.
     axis = torch.linalg.pinv(rough[1:] - rough[0]).sum(dim=1, keepdim=True)
     prototypes, scale = torch.tensor([[1.0, 0], [-1, 0]]), torch.tensor(10 * CLOSE_CALL)
     head = Head(torch.arange(2), torch.ones(2), rough[0], axis, prototypes, scale, torch.zeros(2))
-    settled = network.recheck_close_calls(head, rough, lambda rows: pixels[rows])
-    torch.testing.assert_close(settled[0], exact[0], atol=1e-5, rtol=0)
-    assert torch.equal(settled[1:], rough[1:])
+    assert network.close_calls(head, rough) == [0]
+
+
+def test_a_site_and_a_prediction_settle_a_close_call_alike_and_the_site_only_once(tmp_path, tiny_backbone, monkeypatch):
+    monkeypatch.setattr(int8, "_MIN_WIDTH", 0)
+    monkeypatch.setattr("wardround.model.vit.network.CLOSE_CALL", torch.inf)
+    exact, embed_exactly = [], Network.embed_exactly
+    monkeypatch.setattr(Network, "embed_exactly", lambda *given: exact.append(embed_exactly(*given)) or exact[-1])
+    for site in "ab":
+        write_site(tmp_path / "data" / site, {"red": 12, "green": 12})
+    write_study(tmp_path / "data", tiny_backbone, epochs=0)
+    simulation = simulation_of(tmp_path / "data", tmp_path / "state", "trusting")
+    _, version = simulation.run()
+    assert len(exact) == 20
+
+    adapter, prototypes = read_weights(version.folder, version.manifest)
+    head, site = Head.from_message(prototypes), simulation.sites.embeddings(simulation.arrivals[0])
+    settled = site.tested(adapter.digest, head).embeddings
+    assert torch.equal(settled, torch.cat(exact[:10]))
+    assert not torch.equal(settled, site.sample(adapter.digest, "test").embeddings)
+    prediction = Predictor(version.folder).predict({"path": tmp_path / "data" / "a" / "a-red-12.png"})
+    assert prediction.classes[0].similarity in [float(head.cosines(each).max()) for each in settled.split(1)]
+    assert len(exact) == 21
 
 
 def test_training_rounds_well_beside_a_huge_channel(pixels):

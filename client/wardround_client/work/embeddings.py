@@ -3,7 +3,7 @@
 import hashlib
 import shutil
 from collections.abc import Callable, Sequence
-from dataclasses import replace
+from dataclasses import dataclass, field, replace
 from functools import lru_cache, partial
 from pathlib import Path
 
@@ -91,9 +91,10 @@ class Embeddings:
 
     def tested(self, adapter: str, head: Head, split: str = "test") -> Sample:
         """The cases of a `split`, embedded as a prediction by `head` would embed them."""
-        sample, read = self.sample(adapter, split), partial(self.read, self.splits[split])
-        settled = self._network(adapter).recheck_close_calls(head, sample.embeddings, read)
-        return replace(sample, embeddings=settled, appearances=self.appearances(self.splits[split]))
+        sample, indices = self.sample(adapter, split), self.splits[split]
+        for row in self._network(adapter).close_calls(head, sample.embeddings):
+            sample.embeddings[row] = self._embedded_exactly(adapter, indices[row])
+        return replace(sample, appearances=self.appearances(indices))
 
     def appearances(self, indices: Sequence[int]) -> Tensor | None:
         """[cases, features]. A method that has a backbone needs none."""
@@ -108,13 +109,17 @@ class Embeddings:
         return torch.from_numpy(self.domain.pixels([indices[place] for place in places]))
 
     def _network(self, adapter: str) -> Embedder:
-        return _last_network(self.study.settings, self.study.backbone_sha256, self.folder(adapter))
+        return _last_network(self.study.settings, self.study.backbone_sha256, _Kept(adapter, self.folder(adapter)))
 
     def _embedded(self, adapter: str, indices: Sequence[int]) -> Tensor:
         path = self.folder(adapter) / f"{hashlib.sha256(str(indices).encode()).hexdigest()}.safetensors"
-        if not path.exists():
-            write_atomically(path, safetensors.torch.save({"embeddings": self._embed(adapter, indices)}))
-        return safetensors.torch.load_file(path)["embeddings"]
+        return cached_tensor(path, partial(self._embed, adapter, indices))
+
+    def _embedded_exactly(self, adapter: str, index: int) -> Tensor:
+        def embed() -> Tensor:
+            return self._network(adapter).embed_exactly(torch.from_numpy(self.domain.pixels([index])))[0]
+
+        return cached_tensor(self.folder(adapter) / f"exact-{index}.safetensors", embed)
 
     def _embed(self, adapter: str, indices: Sequence[int]) -> Tensor:
         settings, network = self.study.settings, self._network(adapter)
@@ -129,10 +134,26 @@ class Embeddings:
         return embeddings
 
 
+def cached_tensor(path: Path, make: Callable[[], Tensor]) -> Tensor:
+    """It is made only if `path` does not hold it yet."""
+    if not path.exists():
+        write_atomically(path, safetensors.torch.save({"embeddings": make()}))
+    (tensor,) = safetensors.torch.load_file(path).values()
+    return tensor
+
+
+@dataclass(frozen=True)
+class _Kept:
+    """Weights in one domain's `folder`. Another domain's are the same if their `digest` is."""
+
+    digest: str
+    folder: Path = field(compare=False)
+
+
 def _read_weights(folder: Path) -> Weights:
     return wire.decode((folder / "adapter").read_bytes(), _WEIGHTS)
 
 
 @lru_cache(maxsize=1)
-def _last_network(study: Study, backbone_sha256: str, folder: Path) -> Embedder:
-    return open_embedder(study, backbone_sha256, _read_weights(folder))
+def _last_network(study: Study, backbone_sha256: str, weights: _Kept) -> Embedder:
+    return open_embedder(study, backbone_sha256, _read_weights(weights.folder))

@@ -3,12 +3,11 @@
 import hashlib
 import math
 from dataclasses import dataclass, replace
+from functools import partial
 
-import safetensors.torch
 import torch
 from torch import Tensor
 
-from wardround.files import write_atomically
 from wardround.learning import judging
 from wardround.learning.balance import head_of
 from wardround.learning.blurring import count_exposure
@@ -21,6 +20,7 @@ from wardround.protocol import wire
 from wardround.protocol.replies import FOLDS, Comparison, Curve, Histograms
 from wardround.protocol.tasks import Classifier, Compare, Rank, Statistics
 from wardround_client.work.allowances import of_judges, of_judging_class
+from wardround_client.work.embeddings import cached_tensor
 from wardround_client.work.releases import Releases
 from wardround_client.work.sums import histogram
 
@@ -106,14 +106,16 @@ class Judge:
         others = classifier.others or ()
         key = hashlib.sha256(b"".join(map(wire.encode, others)) + f"{labels} {self.releases.limit}".encode())
         path = embeddings.folder(classifier.adapter) / f"left-out-{key.hexdigest()}"
-        if not path.exists():
-            taught = sample if math.isinf(self.releases.limit) else embeddings.sample(embeddings.frozen(), "train")
-            folds, evidence = folds_of(sample, FOLDS), torch.zeros(len(sample.labels), labels)
-            for fold in range(FOLDS):
-                head = self._head(taught.where(folds != fold), others, bytes([fold]))
-                evidence[folds == fold] = Judged.by(head, 1, sample.where(folds == fold), labels).evidence
-            write_atomically(path, safetensors.torch.save({"evidence": evidence}))
-        return safetensors.torch.load_file(path)["evidence"]
+        return cached_tensor(path, partial(self._leave_out, sample, others))
+
+    def _leave_out(self, sample: Sample, others: tuple[Statistics, ...]) -> Tensor:
+        embeddings, labels = self.releases.embeddings, len(self.releases.embeddings.study.labels)
+        taught = sample if math.isinf(self.releases.limit) else embeddings.sample(embeddings.frozen(), "train")
+        folds, evidence = folds_of(sample, FOLDS), torch.zeros(len(sample.labels), labels)
+        for fold in range(FOLDS):
+            head = self._head(taught.where(folds != fold), others, bytes([fold]))
+            evidence[folds == fold] = Judged.by(head, 1, sample.where(folds == fold), labels).evidence
+        return evidence
 
     def _head(self, taught: Sample, others: tuple[Statistics, ...], fold: bytes) -> Head:
         """Nothing of these releases is sent. They have noise so that the head is as uncertain as the study's."""

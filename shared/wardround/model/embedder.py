@@ -1,6 +1,6 @@
 """What a version's weights do to a case. Past this point the two methods are alike."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, Generic, Protocol, TypeVar
 
@@ -29,8 +29,12 @@ class Embedder(Protocol):
         """As `embed`, in torch's own floats and in one batch, so that it can be exported."""
         ...
 
-    def recheck_close_calls(self, head: Head, embeddings: Tensor, read: Callable[[Sequence[int]], Tensor]) -> Tensor:
-        """`embeddings`, made again where rounding could change the label. `read` gives the pixels of some rows."""
+    def close_calls(self, head: Head, embeddings: Tensor) -> list[int]:
+        """The rows whose label the rounding in `embed` could have changed."""
+        ...
+
+    def embed_exactly(self, pixels: Tensor) -> Tensor:
+        """As `embed`, with no such rounding."""
         ...
 
     def evidence(self, head: Head, pixels: Tensor, column: int) -> Tensor:

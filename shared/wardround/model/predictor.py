@@ -131,7 +131,9 @@ class Predictor:
 
 
 def _judge(network: Embedder, head: Head, familiar: Familiar, pixels: Tensor) -> list[_Judgement]:
-    embeddings = network.recheck_close_calls(head, network.embed(pixels), lambda rows: pixels[list(rows)])
+    embeddings = network.embed(pixels)
+    for row in network.close_calls(head, embeddings):
+        embeddings[row] = network.embed_exactly(pixels[row][None])[0]
     # One by one, since a product's rounding depends on how many rows it has.
     return [
         _Judgement(

@@ -1,7 +1,5 @@
 """A DRDN version at work. It computes in float32, so that every machine gives the same answer."""
 
-from collections.abc import Callable, Sequence
-
 import torch
 from torch import Tensor
 
@@ -26,10 +24,10 @@ class ServedNetwork:
     def embed(self, pixels: Tensor) -> Tensor:
         return self._network.embed(pixels.to(self._device)).cpu()
 
-    embed_plainly = embed
+    embed_plainly = embed_exactly = embed
 
-    def recheck_close_calls(self, head: Head, embeddings: Tensor, read: Callable[[Sequence[int]], Tensor]) -> Tensor:
-        return embeddings
+    def close_calls(self, head: Head, embeddings: Tensor) -> list[int]:
+        return []
 
     def evidence(self, head: Head, pixels: Tensor, column: int) -> Tensor:
         """Each patch's gradient times its difference from the picture's mean patch.

@@ -1,6 +1,5 @@
 """A backbone under one adapter. It embeds in integers, and again in floats where rounding could change the label."""
 
-from collections.abc import Callable, Sequence
 from functools import cached_property
 
 from torch import Tensor
@@ -48,12 +47,8 @@ class Network:
         pictures = self._pooling.pictures(pixels).to(self.encoder.device)
         return self._pooling.join(self._pooling.features(self.encoder, pictures, None, None, None), pixels).cpu()
 
-    def recheck_close_calls(self, head: Head, embeddings: Tensor, read: Callable[[Sequence[int]], Tensor]) -> Tensor:
-        """`embeddings`, with the close calls made again exactly. `read` gives the pixels of some of its rows."""
+    def close_calls(self, head: Head, embeddings: Tensor) -> list[int]:
         if not int8.pays_off(self.encoder):
-            return embeddings
+            return []
         best, second = head.logits(embeddings).topk(2).values.T
-        settled = embeddings.clone()
-        for row in (best - second < CLOSE_CALL).nonzero().flatten().tolist():
-            settled[row] = self.embed_exactly(read([row]))[0]
-        return settled
+        return (best - second < CLOSE_CALL).nonzero().flatten().tolist()
