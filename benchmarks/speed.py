@@ -47,7 +47,6 @@ def main() -> None:
             cases=options.cases,
             earlier=options.earlier,
             keep=options.keep or Path(scratch),
-            full_size=options.full_size,
         )
         for name in options.only or MEASURES:
             results[name] = MEASURES[name](bench) | {"processor": machine}
@@ -67,7 +66,6 @@ def _parser() -> argparse.ArgumentParser:
     parser.add_argument("--cases", type=int, help="how many of the `test` rows each server answers; default: all")
     parser.add_argument("--earlier", type=Path, help="the `wardround` command of an earlier release, for `study`")
     parser.add_argument("--keep", type=Path, help="a folder that keeps the peers' models from run to run")
-    parser.add_argument("--full-size", action="store_true", help="`many-sites` with the default backbone")
     parser.add_argument("--avx2", action="store_true", help="hide later instructions from every library")
     parser.add_argument("--json", action="store_true")
     return parser

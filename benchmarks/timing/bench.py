@@ -31,7 +31,6 @@ class Bench:
     cases: int | None
     earlier: Path | None
     keep: Path
-    full_size: bool
 
     @cached_property
     def folder(self) -> Path:

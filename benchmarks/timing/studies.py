@@ -10,7 +10,7 @@ from itertools import pairwise
 from pathlib import Path
 
 from benchmarks.timing.bench import Bench, Figures, with_ratios
-from benchmarks.tiny import write_backbone, write_pictures
+from benchmarks.tiny import write_pictures
 from wardround.protocol.replies import Progress, Reply
 from wardround.protocol.study import Study
 from wardround.protocol.tasks import Task
@@ -75,9 +75,8 @@ def many_sites(bench: Bench) -> Figures:
     folders = {f"site-{number}": bench.scratch / "many-sites" / str(number) for number in range(MANY)}
     for seed, folder in enumerate(folders.values()):
         write_pictures(folder, ["a", "b"], seed)
-    tiny = {} if bench.full_size else {"size_px": 32, "backbone": str(write_backbone(bench.scratch / "tiny"))}
-    data = DataFolder(Study(name="many", kind="image", labels=["a", "b"], **tiny), folders, None)
-    figures: Figures = {"backbone": "default" if bench.full_size else "tiny"}
+    data = DataFolder(Study(name="many", kind="image", labels=["a", "b"]), folders, None)
+    figures: Figures = {}
     for policy in _POLICIES:
         meter = _Meter()
         simulation = Simulation(data, bench.scratch / f"many-{policy}", Policy(level=policy), False, meter.on_progress)
