@@ -9,6 +9,7 @@ import pytest
 import torch
 
 from tests.method.patients import LIMIT, draw, share_right, statistics_of, summary_of
+from wardround.learning import releases
 from wardround.learning.estimate import MAX_BASIS_WIDTH, Estimate
 from wardround.model.measurements import measure_finding, measure_slabs, measure_whole, spot_clarities
 from wardround.protocol.study import Study
@@ -108,3 +109,14 @@ def test_their_spread_is_told_with_noise():
     assert exact == pytest.approx(12e-4, rel=0.15)
     assert np.mean(noisy) == pytest.approx(1, abs=0.1)
     assert 0.01 < np.std(noisy) < 0.3
+
+
+def test_a_site_too_small_for_a_covariance_spends_that_share_on_its_means(monkeypatch):
+    def projection(patients):
+        return statistics_of([measured([patients] * 2, 0)], 2, LIMIT)[0].projection
+
+    small, large = projection(12), projection(200)
+    assert (small.scatter_patients, small.scatter.any()) == (0, False)
+    assert large.scatter_patients > 50
+    monkeypatch.setattr(releases, "_LEAST_SCATTER_PATIENTS", 1e-9)
+    assert (small.deviations < 0.8 * projection(12).deviations).all()

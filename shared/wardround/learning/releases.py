@@ -30,6 +30,8 @@ _CLIP_OVER_USUAL = 1.1
 _EXPOSED_SHARE = 0.6
 # A noisy axis is sent if its noise is at most this many times its own squared length.
 _AXIS_NOISE = 2.0
+# A covariance that its noise leaves worth fewer patients is no better than the coordinator's guess.
+_LEAST_SCATTER_PATIENTS = 10
 _LEAST_SPREAD = 1e-6
 
 
@@ -164,13 +166,18 @@ def _noisy_axes(patients: Sample, counts: Tensor, allowance: float, noise: Secre
 def _noisy_scatter(
     points: Sample, counts: Tensor, allowances: Tensor, noise: SecretNoise
 ) -> tuple[Tensor, float, Tensor]:
-    """The covariance within classes, how many patients it is worth, and the exposure [labels] that it costs."""
+    """The covariance within classes, how many patients it is worth, and the exposure [labels] that it costs.
+
+    All are zero at a site too small for one. The basis is whitened, so a variance is about 1.
+    """
     labels, offsets = points.labels, _tamed(points)
     weights = _largeness(counts)[labels] / _largeness(counts)[labels].sum()
     scatter = (offsets * weights[:, None]).T @ offsets
     rows = measured_rows(labels)
     weighted = offsets[rows] * weights[rows, None].sqrt()
     variance, spent = _for_all_classes(Influence((weighted @ weighted.T) ** 2), labels[rows], counts, allowances)
+    if variance / 2 > 1 / _LEAST_SCATTER_PATIENTS:
+        return torch.zeros_like(scatter), 0.0, torch.zeros_like(spent)
     draws = math.sqrt(variance) * noise.normal(*scatter.shape)
     noisy = scatter + (draws + draws.T) / 2
     usual_variance = max(float(noisy.diagonal().mean()), math.sqrt(variance), _LEAST_SPREAD)

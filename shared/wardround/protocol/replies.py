@@ -110,7 +110,7 @@ class Projection(Frozen):
     """A protected domain's class means and covariance along the rows of `basis` [width, features].
 
     So few numbers need little noise. `means` is [labels, width], `deviations` [labels], and `scatter` [width, width]
-    is as certain as that of `scatter_patients` patients with no noise would be.
+    is as certain as that of `scatter_patients` patients with no noise would be. A small domain leaves both at zero.
     """
 
     step: Literal["projection"] = "projection"
