@@ -66,7 +66,7 @@ def data(folder):
 @pytest.fixture(scope="module")
 def results(folder, data):
     """Every merge is used, or no change to the training would show."""
-    with patch.object(gate, "is_clearly_better", return_value=True):
+    with patch.object(gate, "is_better", return_value=True):
         return measure(data, folder / "state", TRUSTING, attacks=2, variants=VARIANTS)
 
 

@@ -124,12 +124,11 @@ def _train(roster: Roster, candidate: Candidate) -> tuple[Candidate, str]:
     counts = f"of {total.patients} patients who did not train it, {total.better} fare better and {total.worse} worse"
     if not gate.hears_most(roster, marked):
         return unmerged, f"The training at {names} is kept for a later round, because sites went offline meanwhile."
-    if not gate.is_clearly_better(total):
-        return (
-            unmerged,
-            f"The training at {names} is kept for a later round, because it does not clearly help: {counts}.",
-        )
-    return merged, f"The training at {names} is used, because it gives the true labels more probability: {counts}."
+    if not gate.is_better(total):
+        return unmerged, f"The training at {names} is kept for a later round, because it does not help: {counts}."
+    doubt = "" if gate.is_beyond_chance(total) else ", though that may be chance"
+    why = f"it gives the true labels more probability{doubt}"
+    return merged, f"The training at {names} is used, because {why}: {counts}."
 
 
 def _untrained(roster: Roster, candidate: Candidate) -> list[DomainRef]:

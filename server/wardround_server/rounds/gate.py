@@ -110,10 +110,17 @@ def added_up(comparisons: Iterable[Comparison]) -> Comparison:
     return Comparison(**sums, harmed=any(one.harmed for one in each))
 
 
-def is_clearly_better(total: Comparison) -> bool:
-    """Whether the patients' cross-entropy falls by more than its standard error, and no domain is harmed."""
-    error = math.sqrt(max(total.squared_gain - total.gain**2 / max(total.patients, 1), 0))
-    return total.gain > error and not total.harmed and sign_test(total.worse, total.better) >= SIGNIFICANCE
+def is_better(total: Comparison) -> bool:
+    """Whether the patients' cross-entropy falls, and no domain is harmed.
+
+    A few hundred judges can seldom prove a gain, so asking for proof would waste most of the trainings that help.
+    """
+    return total.gain > 0 and not total.harmed and sign_test(total.worse, total.better) >= SIGNIFICANCE
+
+
+def is_beyond_chance(total: Comparison) -> bool:
+    """Whether that fall is over twice its standard error."""
+    return total.gain > 2 * math.sqrt(max(total.squared_gain - total.gain**2 / total.patients, 0))
 
 
 def hears_most(roster: Roster, contributions: Contributions) -> bool:

@@ -19,7 +19,7 @@ class Recipe(Frozen):
     )
     initial_alpha: float = Field(default=0.1, ge=0, le=1, description="1 turns fusion off")
     contrastive_weight: float = Field(default=0.1, ge=0)
-    max_gain: float = Field(default=1.3, ge=1, le=4)
+    max_gain: float = Field(default=2.5, ge=1, le=4)
     prior_weight: float = Field(default=0.2, ge=0, le=1, description="Lower favours rare classes")
 
     @property
