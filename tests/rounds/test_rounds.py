@@ -74,6 +74,20 @@ def test_a_small_arrival_trains_at_once_only_if_it_brings_a_new_class(versions):
     assert "only 20 cases have come since the last training" in versions[-1].manifest.verdict.training
 
 
+@pytest.mark.parametrize(
+    ("gain", "squared_gain", "is_used", "words"),
+    [(-0.1, 1, False, "it does not help:"), (0.1, 1, True, "though that may be chance:"), (3, 1, True, "probability:")],
+)
+def test_an_adapter_is_used_if_it_helps_and_the_round_says_how_surely(simulation, gain, squared_gain, is_used, words):
+    def judged(task, reply):
+        judgement = {"gain": gain, "squared_gain": squared_gain}
+        return reply.model_copy(update=judgement) if reply.step == "comparison" else reply
+
+    version = next(simulation.run(Altered(simulation.sites, judged), name=f"gain {gain}"))
+    assert read_weights(version.folder, version.manifest)[0].b.any() == is_used
+    assert words in version.manifest.verdict.training
+
+
 def test_an_earlier_site_that_is_offline_blocks_nothing_and_catches_up(data, simulation, versions):
     sites = offline(simulation.sites, lambda task: task.round == 2 and task.domain.name == "a")
     first, without, after = simulation.run(sites, "offline")

@@ -58,6 +58,7 @@ def released(approved):
         summary(deviations=np.array([1.0, 0.0])),
         Curve(patients=10, sums=np.ones(3)),
         Comparison(patients=10, better=1, worse=0, taken_for_new=0, gain=0.3),
+        summary().model_copy(update={"part_spreads": (0.1, 0.2)}),
         "projection",
         "factors",
     ],

@@ -180,7 +180,7 @@ def _admit(ledger: Ledger, task: Task, terms: Terms) -> str:
 def _lacks_noise(answer: Answer) -> bool:
     match answer:
         case Summary():
-            return answer.is_exact or not answer.deviations[answer.patients > 0].all()
+            return answer.is_exact or bool(answer.part_spreads) or not answer.deviations[answer.patients > 0].all()
         case Projection():
             return bool(answer.means[answer.deviations == 0].any())
         case Curve():
