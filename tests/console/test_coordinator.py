@@ -7,6 +7,7 @@ from http.server import BaseHTTPRequestHandler, HTTPServer
 import huggingface_hub.constants
 from fastapi.responses import HTMLResponse
 from playwright.sync_api import expect
+from sqlalchemy import update
 
 from tests.console.harness import (
     LABELS,
@@ -29,6 +30,7 @@ from wardround.protocol.results import Verdict
 from wardround.protocol.versions import Versions
 from wardround_client.state import NodeKey
 from wardround_server import computing
+from wardround_server.store.tables import SiteRow
 
 TRIAL = "/v1/studies/trial"
 
@@ -242,6 +244,31 @@ def test_operating_points_an_evaluation_and_archiving(hub, visit, tiny_backbone,
     press(page, button(page, "Reopen flags"))
     expect(button(page, "Archive flags")).to_be_visible()
     assert hub.ok("GET", study)["archived"] is False
+
+
+def test_vouching_a_rebuild_and_a_purge(hub, visit, tiny_backbone, tmp_path):
+    study = "/v1/studies/again"
+    hub.ok("POST", "/v1/studies", study_settings(tiny_backbone, name="again", recipe={"epochs": 0}))
+    hub.offer("dale", hub.enrol("dale"), write_site(tmp_path / "dale", ["red", "green"], 7), "again")
+    hub.ended(hub.start_round("dale/main", study="again"), "again")
+    with hub.service.database.writing() as session:
+        session.execute(update(SiteRow).filter_by(name="dale").values(unconfirmed=True))
+    page = visit(f"{hub.url}/console/sites", hub.token("admin"))
+    expect(page.get_by_role("row", name="dale")).to_contain_text("Since the restore")
+    press(page, button(page, "Vouch for dale"))
+    expect(page.get_by_role("row", name="dale")).not_to_contain_text("Since the restore")
+    assert hub.audited("site.confirm")[-1]["subject"] == "dale"
+
+    page.goto(f"{hub.url}/console/studies/again/rounds")
+    press(page, page.get_by_text("Withdraw a domain, or rebuild"))
+    press(page, button(page, "Rebuild the model"))
+    expect(page.get_by_text("The rebuild was added")).to_be_visible()
+    assert hub.ended(2, "again")["version"] == 2
+
+    follow(page, link(page, "Versions"))
+    press(page, button(page, "Purge version 1"))
+    expect(page.get_by_role("article", name="Version 1")).to_contain_text("Purged")
+    assert ["purged_at" in each for each in hub.ok("GET", f"{study}/models")] == [True, False]
 
 
 def test_the_admin_hands_out_access_and_reads_the_audit_log(hub, visit):
