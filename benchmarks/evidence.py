@@ -160,8 +160,7 @@ class Verdicts:
             if task.domain.name != target.cohort.name:
                 continue
             if isinstance(reply, Curve) and reply.patients:
-                noise = torch.full(reply.sums.shape, reply.deviation**2)
-                parts[reply.sums.tobytes()] = self._curves(task.request), torch.tensor(reply.sums), noise
+                parts[reply.sums.tobytes()] = self._of_curve(task.request, reply)
             elif isinstance(reply, Comparison) and reply.better + reply.worse + reply.taken_for_new:
                 counts = torch.tensor([reply.better, reply.worse, reply.taken_for_new])
                 parts[task.round] = self._changes(task.request), counts, torch.zeros(3)
@@ -183,15 +182,20 @@ class Verdicts:
         head, target = Head.from_message(classifier.prototypes), self._target
         return Judged.by(head, classifier.sharpness, target.with_references, target.label_count)
 
-    def _curves(self, request: tasks.Calibrate | tasks.Cover) -> Tensor:
+    def _of_curve(self, request: tasks.Calibrate | tasks.Cover, sent: Curve) -> tuple[Tensor, Tensor, Tensor]:
+        """What each patient would add, the sums, and their noise. A noisy curve holds no more than its outline."""
         everyone = self._judged(request.classifier)
         judged = everyone.where(everyone.known[everyone.labels])
         if isinstance(request, tasks.Calibrate):
-            curves = judging.overconfidence(judged)
+            curves, outline = judging.overconfidence(judged), judging.OVERCONFIDENCE_OUTLINE
         else:
-            curves = judging.covered(judged, request.classifier.sharpness)
+            curves, outline = judging.covered(judged, request.classifier.sharpness), judging.COVERAGE_OUTLINE
         added = torch.zeros(len(everyone.patients.unique()), curves.shape[1])
-        return added.index_copy(0, judged.patients.unique(), curves)
+        added[judged.patients.unique()] = curves
+        sums = torch.tensor(sent.sums)
+        if sent.deviation:
+            added, sums = outline.numbers(added), outline.numbers(sums)
+        return added, sums, torch.full(sums.shape, sent.deviation**2)
 
     def _changes(self, request: tasks.Compare) -> Tensor:
         before, after = self._judged(request.previous), self._judged(request.classifier)

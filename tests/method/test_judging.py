@@ -7,6 +7,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from wardround.learning import judging
+from wardround.learning.exposure import SecretNoise, noisy_sum
 from wardround.learning.judging import Judged
 from wardround.protocol.replies import Curve
 
@@ -40,18 +41,52 @@ def test_label_sets_from_summed_curves_hold_the_truth_nine_times_in_ten(seed, sh
     curves = [curve(judging.covered(drawn(1500, seed + site, sharpness), 1)) for site in (1, 2)]
     new = drawn(6000, seed + 3, sharpness)
     truth = new.logits(1).softmax(dim=1)[torch.arange(6000), new.labels]
-    assert (truth >= judging.min_probability(curves)).float().mean() == pytest.approx(0.9, abs=0.025)
+    assert (truth >= judging.min_probability(curves, 3)).float().mean() == pytest.approx(0.9, abs=0.025)
 
 
 def test_the_threshold_by_hand():
     reached = Curve(patients=99, sums=np.float32([80] * 5 + [99] * 35))
     # The 90th of 99 is the 10th of the 19 between 1.0 and 1.2.
-    assert judging.min_probability([reached]) == pytest.approx(math.exp(-(1 + 0.2 * 10 / 19)))
+    assert judging.min_probability([reached], 3) == pytest.approx(math.exp(-(1 + 0.2 * 10 / 19)))
 
 
 @pytest.mark.parametrize("patients", [0, 8])
 def test_too_few_patients_rule_no_class_out(patients):
-    assert judging.min_probability([Curve(patients=patients, sums=np.full(40, patients, np.float32))]) == 0
+    assert judging.min_probability([Curve(patients=patients, sums=np.full(40, patients, np.float32))], 3) == 0
+
+
+def told(by_patient, outline, allowance, seed):
+    summed = noisy_sum(outline.numbers(by_patient), allowance, SecretNoise(bytes([seed])))
+    return Curve(patients=len(by_patient), sums=outline.curve(summed.total).float().numpy(), deviation=summed.deviation)
+
+
+@given(st.integers(0, 1000), st.sampled_from([judging.OVERCONFIDENCE_OUTLINE, judging.COVERAGE_OUTLINE]))
+def test_an_outline_keeps_a_curve_at_its_knots(seed, outline):
+    original = torch.randn(outline.knots[-1] + 1, generator=torch.Generator().manual_seed(seed)).double()
+    redrawn = outline.curve(outline.numbers(original))
+    assert len(redrawn) == len(original) and torch.allclose(redrawn[[*outline.knots]], original[[*outline.knots]])
+
+
+@pytest.mark.parametrize("sharpness", [0.2, 1.2])
+def test_a_few_hundred_protected_judges_calibrate(sharpness):
+    by_site = [judging.overconfidence(drawn(150, seed, sharpness)) for seed in range(4)]
+    exact = judging.fit_sharpness([curve(each) for each in by_site])
+    errors = []
+    for draw in range(0, 80, 4):
+        curves = [told(each, judging.OVERCONFIDENCE_OUTLINE, 0.02, draw + site) for site, each in enumerate(by_site)]
+        errors.append(abs(math.log(judging.fit_sharpness(curves) / exact)))
+    assert np.mean(errors) < 0.2 < abs(math.log(exact / judging.USUAL_SHARPNESS))
+
+
+@pytest.mark.parametrize(("judges", "allowance"), [(20, 0.005), (60, 0.05), (400, 0.05)])
+def test_label_sets_of_protected_judges_hold_the_truth_and_rule_classes_out(judges, allowance):
+    new = drawn(4000, 99, 1)
+    probabilities = new.logits(1).softmax(dim=1)
+    for seed in range(10):
+        curve = told(judging.covered(drawn(judges, seed, 1), 1), judging.COVERAGE_OUTLINE, allowance, seed)
+        in_set = probabilities >= judging.min_probability([curve], 3)
+        assert in_set[torch.arange(4000), new.labels].float().mean() > 0.86
+        assert in_set.sum(dim=1).float().mean() < 2.3
 
 
 def test_a_comparison_counts_patients_among_the_known_classes():

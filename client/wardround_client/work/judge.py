@@ -14,6 +14,7 @@ from wardround.learning.blurring import count_exposure
 from wardround.learning.estimate import Estimate
 from wardround.learning.exposure import NoisySum, SecretNoise, noisy_sum
 from wardround.learning.judging import Judged
+from wardround.learning.outlines import Outline
 from wardround.learning.statistics import Sample, folds_of
 from wardround.model.prototypes import Head
 from wardround.protocol import wire
@@ -24,8 +25,8 @@ from wardround_client.work.embeddings import cached_tensor
 from wardround_client.work.releases import Releases
 from wardround_client.work.sums import histogram
 
-# Noise that is smaller than the sampling error, of about this variance for each patient, would be no more useful.
-_SAMPLING_VARIANCE = 0.15
+# For each patient. It is well under the sampling error, so less noise would be paid for in vain.
+_LEAST_VARIANCE = 0.04
 # Those who are answered wrongly stand out most, and a rare class may have no others.
 _EXPOSED_SHARE = 0.25
 
@@ -36,11 +37,13 @@ class Judge:
 
     def overconfidence(self, classifier: Classifier) -> Curve:
         judged = self._judged(classifier, classifier.has_trained)
-        return self._curve(judging.overconfidence(judged.where(judged.known[judged.labels])))
+        by_patient = judging.overconfidence(judged.where(judged.known[judged.labels]))
+        return self._curve(by_patient, judging.OVERCONFIDENCE_OUTLINE)
 
     def coverage(self, classifier: Classifier) -> Curve:
         judged = self._judged(classifier, classifier.has_trained)
-        return self._curve(judging.covered(judged.where(judged.known[judged.labels]), classifier.sharpness))
+        by_patient = judging.covered(judged.where(judged.known[judged.labels]), classifier.sharpness)
+        return self._curve(by_patient, judging.COVERAGE_OUTLINE)
 
     def histograms(self, request: Rank) -> Histograms:
         classifier = request.classifier
@@ -60,17 +63,19 @@ class Judge:
         comparison = judging.compare(before.where(known), after.where(known))
         return comparison if math.isinf(self.releases.limit) or not comparison.patients else self._guarded(comparison)
 
-    def _curve(self, by_patient: Tensor) -> Curve:
+    def _curve(self, by_patient: Tensor, outline: Outline) -> Curve:
         patients = len(by_patient)
         if math.isinf(self.releases.limit) or not patients:
             return Curve(patients=patients, sums=by_patient.sum(dim=0).numpy())
 
-        def release(allowance: float, noise_key: bytes) -> NoisySum:
-            least_deviation = math.sqrt(_SAMPLING_VARIANCE * patients)
-            return noisy_sum(by_patient, allowance, SecretNoise(noise_key), least_deviation, _EXPOSED_SHARE)
+        numbers = outline.numbers(by_patient)
 
-        summed = of_judges(self.releases).spend(by_patient.numpy().tobytes(), release)
-        return Curve(patients=patients, sums=summed.total.float().numpy(), deviation=summed.deviation)
+        def release(allowance: float, noise_key: bytes) -> NoisySum:
+            least_deviation = math.sqrt(_LEAST_VARIANCE * patients)
+            return noisy_sum(numbers, allowance, SecretNoise(noise_key), least_deviation, _EXPOSED_SHARE)
+
+        summed = of_judges(self.releases).spend(numbers.numpy().tobytes(), release)
+        return Curve(patients=patients, sums=outline.curve(summed.total).float().numpy(), deviation=summed.deviation)
 
     def _guarded(self, exact: Comparison) -> Comparison:
         """Only whether there is harm, if there is or if the counts would expose too much.

@@ -156,7 +156,9 @@ def _has_patients(reply: Scores, answers: np.ndarray) -> bool:
 def _curve(reply: Curve, points: int) -> bool:
     if reply.patients > MAX_CASES or reply.deviation > MAX_CASES or not _are_floats(reply.sums, points):
         return False
-    return bool((np.abs(reply.sums) <= _ROUNDING * reply.patients + _NOISE_DEVIATIONS * reply.deviation).all())
+    # Far from an outline's anchor, the noise of its rises adds up to less than twice its deviation.
+    most_noise = _NOISE_DEVIATIONS * 2 * reply.deviation
+    return bool((np.abs(reply.sums) <= _ROUNDING * reply.patients + most_noise).all())
 
 
 def _comparison(reply: Comparison) -> bool:

@@ -107,14 +107,15 @@ def start_from(study: StudyState, parent: Path, dropped_ids: Collection[str]) ->
 
 def _calibrated(roster: Roster, chosen: Candidate, judges: Sequence[DomainRef]) -> Candidate:
     curves = roster.ask(lambda domain: Calibrate(classifier=chosen.classifier_for(domain)), Curve, judges)
-    sharpness = judging.fit_sharpness(list(curves.values()))
+    usual = judging.usual_sharpness([each.summary for each in chosen.contributions.values()])
+    sharpness = judging.fit_sharpness(list(curves.values()), usual)
     return replace(chosen, head=chosen.head.sharpened(sharpness / chosen.sharpness), sharpness=sharpness)
 
 
 def _trust(roster: Roster, chosen: Candidate, judges: Sequence[DomainRef], familiar: Familiar) -> Trust:
     curves = roster.ask(lambda domain: Cover(classifier=chosen.classifier_for(domain)), Curve, judges).values()
     return Trust(
-        min_probability=judging.min_probability(list(curves)),
+        min_probability=judging.min_probability(list(curves), len(chosen.head.label_ids)),
         held_out_cases=sum(curve.patients for curve in curves),
         sharpness=chosen.sharpness,
         max_distance=max(familiar.radii.tolist(), default=None),

@@ -13,9 +13,10 @@ import torch.nn.functional as F
 from scipy.special import bdtrc
 from torch import Tensor
 
+from wardround.learning.outlines import Outline
 from wardround.learning.statistics import Sample, patient_means
 from wardround.model.prototypes import Head
-from wardround.protocol.replies import Comparison, Curve
+from wardround.protocol.replies import Comparison, Curve, Summary
 
 COVERAGE = 0.9
 # Strict, because every round is a test, and a false alarm costs the study a whole hospital.
@@ -23,11 +24,17 @@ SIGNIFICANCE = 0.01
 SHARPNESSES = 2 ** (torch.arange(-24, 13) / 4)
 # Real classes overlap more than Gaussians of their covariance would.
 USUAL_SHARPNESS = 0.6
+# Measurements repeat one another, and a noisy covariance does not show it, so the same evidence counts several times.
+_USUAL_FOR_NOISY_MEASUREMENTS = 0.3
 # A case's nonconformity is -log(the probability of its true class).
 NONCONFORMITIES = torch.arange(1, 41) / 5
+OVERCONFIDENCE_OUTLINE = Outline(knots=(0, 11, 15, 19, 23, 27, 36), anchor=19, gain=2)
+COVERAGE_OUTLINE = Outline(knots=(0, 4, 9, 16, 39), anchor=9)
 # The right sharpness is seldom more than a factor of 2 from the usual, which a few dozen noisy judges cannot beat.
 _PULL_TO_USUAL = 3.0
 _VARIANCE_OF_A_PATIENT = 0.15
+# Of a share of patients. With more noise, judges cannot tell a coverage of 90% from one of 95%.
+_MOST_COVERAGE_NOISE = 0.04
 
 
 @dataclass(frozen=True)
@@ -61,6 +68,15 @@ class Judged:
         return sharpness * self.evidence + self.log_prior
 
 
+@dataclass(frozen=True)
+class _Pooled:
+    """Several domains' curves as one: `sums` [points] over so many `patients`, with noise of this `deviation`."""
+
+    sums: Tensor
+    patients: float
+    deviation: float
+
+
 def overconfidence(judged: Judged) -> Tensor:
     """[patients, sharpnesses]: the probability of the likeliest class, less 1 if it is the true one."""
     columns = []
@@ -76,26 +92,44 @@ def covered(judged: Judged, sharpness: float) -> Tensor:
     return patient_means((nonconformity[:, None] <= NONCONFORMITIES).float(), judged.patients)
 
 
-def fit_sharpness(curves: Sequence[Curve]) -> float:
-    """Where the confidence meets the accuracy. A pull towards the usual decides when few patients judge."""
-    sums, _ = _pooled(curves, len(SHARPNESSES))
-    excess = sums + _PULL_TO_USUAL * (SHARPNESSES / USUAL_SHARPNESS).log()
+def usual_sharpness(summaries: Sequence[Summary]) -> float:
+    """The best guess for a classifier that is made of these `summaries`, until patients have judged it."""
+    is_noisy = not all(each.is_exact for each in summaries)
+    return _USUAL_FOR_NOISY_MEASUREMENTS if is_noisy and summaries[0].measurements else USUAL_SHARPNESS
+
+
+def fit_sharpness(curves: Sequence[Curve], usual: float = USUAL_SHARPNESS) -> float:
+    """Where the confidence meets the accuracy. A pull towards the `usual` decides when few patients judge."""
+    pooled = _pooled(curves, len(SHARPNESSES))
+    excess = pooled.sums + _PULL_TO_USUAL * (SHARPNESSES / usual).log()
     crossing = int(F.pad(excess.cumsum(dim=0), (1, 0)).argmin())
     return float(SHARPNESSES[max(crossing - 1, 0) : crossing + 1].log().mean().exp())
 
 
-def min_probability(curves: Sequence[Curve]) -> float:
+def min_probability(curves: Sequence[Curve], classes: int) -> float:
     """The split-conformal threshold: the classes that are at least this likely hold the truth at `COVERAGE`.
 
     It is 0, which admits every class, where the patients are too few to promise more.
     """
-    sums, patients = _pooled(curves, len(NONCONFORMITIES))
-    wanted, reached = COVERAGE * (patients + 1), F.pad(sums.sort().values, (1, 0))
+    pooled = _pooled(curves, len(NONCONFORMITIES))
+    if pooled.deviation > _MOST_COVERAGE_NOISE * pooled.patients:
+        return _at_their_word(classes)
+    wanted = COVERAGE * (pooled.patients + 1) + pooled.deviation
+    reached = F.pad(pooled.sums.sort().values, (1, 0))
     place = int((reached < wanted).sum())
-    if wanted > patients or place >= len(reached):
+    if wanted > pooled.patients or place >= len(reached):
         return 0.0
     unused_share_of_bin = (reached[place] - wanted) / (reached[place] - reached[place - 1])
     return math.exp(-(NONCONFORMITIES[place - 1] - unused_share_of_bin * NONCONFORMITIES[0]))
+
+
+def _at_their_word(classes: int) -> float:
+    """The threshold where noise drowns the judges, so that the probabilities alone must say what a label set misses.
+
+    Each class that is left out has about half of the threshold, or less, and all but one can be left out.
+    """
+    missed = 1 - COVERAGE
+    return min(missed, 2 * missed / (classes - 1))
 
 
 def compare(before: Judged, after: Judged) -> Comparison:
@@ -132,12 +166,13 @@ def _at_its_best(judged: Judged) -> tuple[Tensor, Tensor]:
     return right.float(), bounded[bounded.sum(dim=1).argmin()]
 
 
-def _pooled(curves: Sequence[Curve], points: int) -> tuple[Tensor, float]:
-    """The curves' sum [points] and their patients, each weighted by the share of its variance that is not noise."""
-    sums, patients = torch.zeros(points), 0.0
+def _pooled(curves: Sequence[Curve], points: int) -> _Pooled:
+    """Each curve is weighted by the share of its variance that is not noise."""
+    sums, patients, variance = torch.zeros(points), 0.0, 0.0
     for curve in curves:
         if curve.patients:
-            weight = 1 / (1 + curve.deviation**2 / (_VARIANCE_OF_A_PATIENT * curve.patients * points**0.5))
+            weight = 1 / (1 + curve.deviation**2 / (_VARIANCE_OF_A_PATIENT * curve.patients))
             sums += weight * torch.tensor(curve.sums)
             patients += weight * curve.patients
-    return sums, patients
+            variance += (weight * curve.deviation) ** 2
+    return _Pooled(sums, patients, math.sqrt(variance))

@@ -83,7 +83,7 @@ def own_classifier(
     return OwnClassifier(
         head=replace(head, log_prior=left_out.log_prior[head.label_ids]).sharpened(sharpness),
         sharpness=sharpness,
-        min_probability=judging.min_probability([coverage]),
+        min_probability=judging.min_probability([coverage], len(head.label_ids)),
         judges=coverage.patients,
     )
 
