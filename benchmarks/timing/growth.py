@@ -1,24 +1,30 @@
-"""How commands, list routes and the merge grow when their job does, and how fast the command starts."""
+"""How commands, routes and the arithmetic grow when their job does, and how fast the command starts."""
 
 import functools
 import subprocess
 import sys
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack
+from dataclasses import dataclass
 from pathlib import Path
+from tempfile import TemporaryDirectory
 
 import numpy as np
 import torch
 from fastapi.testclient import TestClient
 
-from benchmarks.timing.bench import Bench, Figures, in_turn
+from benchmarks.timing.bench import TRUSTING, Bench, Figures, in_turn
 from benchmarks.tiny import write_backbone, write_pictures
 from wardround.files import read_line
 from wardround.learning.estimate import Estimate
+from wardround.learning.exposure import SecretNoise
 from wardround.learning.merge import merge_b
-from wardround.learning.releases import MAX_AXES
+from wardround.learning.own_model import alone, own_classifier
+from wardround.learning.releases import MAX_AXES, project, summarise
+from wardround.learning.statistics import Sample
 from wardround.model.vit.adapter import DynamicRank, active_factors, expand_factors
 from wardround.protocol.domains import DomainOffer, DomainRef
+from wardround.protocol.evaluations import DomainEvaluation
 from wardround.protocol.recipe import Recipe
 from wardround.protocol.replies import Summary
 from wardround.protocol.results import DomainResult, Manifest
@@ -27,22 +33,36 @@ from wardround.protocol.tasks import Statistics
 from wardround_cli.demo import phantoms
 from wardround_cli.simulation.data_folder import DataFolder
 from wardround_cli.simulation.federation import Simulation, Version
+from wardround_client.consent.trade import exposure_limit
 from wardround_server.api.app import create_app
+from wardround_server.console.card import contents_of
+from wardround_server.console.pages import templates
 from wardround_server.flower.link import Link
+from wardround_server.rounds.evaluation import evaluate
 from wardround_server.service import Coordinator
 from wardround_server.state import StateFolder
 from wardround_server.store import studies, versions
 from wardround_server.store.tables import DomainRow, RoundRow, SiteRow, now
 
 TIMES = 10
+_CLASSES = 7
+_FEATURES = 2304
 Work = Callable[[], object]
+
+
+@dataclass(frozen=True)
+class _Taught:
+    """A version of one site, and that site's evaluation of it."""
+
+    version: Version
+    evaluation: DomainEvaluation
 
 
 def growth(bench: Bench) -> Figures:
     """A growth over ten means that something grows faster than its job."""
-    model, figures = _model(bench.scratch / "growth"), {}
+    taught, figures = _teach(bench.scratch / "growth"), {}
     with ExitStack() as stack:
-        usual, large = (dict(_works(bench.scratch / f"growth-{size}", size, model, stack)) for size in (1, TIMES))
+        usual, large = (dict(_works(bench.scratch / f"growth-{size}", size, taught, stack)) for size in (1, TIMES))
         for name in usual:
             times = in_turn({"usual": usual[name], "large": large[name]}, turns=3)
             figures |= {f"{name}_s": times["usual"], f"{name}_growth": times["large"] / times["usual"]}
@@ -50,18 +70,25 @@ def growth(bench: Bench) -> Figures:
     return {"worst_growth": max(figures[f"{name}_growth"] for name in usual), **figures, **starts}
 
 
-def _works(folder: Path, size: int, model: Version, stack: ExitStack) -> Iterator[tuple[str, Work]]:
-    """Usually 1,000 cases to check, 100 to predict, 100 slices, and 5 sites, rounds and versions with 7 classes."""
+def _works(folder: Path, size: int, taught: _Taught, stack: ExitStack) -> Iterator[tuple[str, Work]]:
+    """Usually 1,000 cases to check or evaluate, 100 to predict, 100 slices, 500 patients at a site, and 5 sites, rounds
+    and versions with 7 classes.
+    """
+    model = taught.version
     for name, cases in (("check", 1000), ("predict", 100)):
         write_pictures(folder / name, ["a", "b"], 0, ["train"] * (cases * size // 2))
     yield "site_check", _command("site", "check", folder / "check", "--state", folder / "site", "--json")
     yield "predict", _command("predict", "--model", model.folder, "--json", *(folder / "predict").glob("*.png"))
+    yield "evaluate", functools.partial(_evaluate, folder / "check", model)
+    yield "report", functools.partial(_report, taught, sites=5 * size)
+    yield "noise", functools.partial(_release, _patients(500 * size))
+    yield "own_model", functools.partial(_own_model, _patients(500 * size))
     scanner = phantoms.Scanner("long", 1, 1, "LPS", (2.0, 2.0, 1.56 / size), 900, gamma=1.0, noise=0.02, bias=0.1)
     voxels = phantoms.scan(scanner, phantoms.LESIONS["cyst"], np.random.default_rng(0))
     phantoms.write_series(folder / "series", voxels, scanner, "phantom")
     yield "inspect", _command("inspect", folder / "series")
-    yield "merge_sites", functools.partial(_merge, sites=5 * size, classes=7)
-    yield "merge_classes", functools.partial(_merge, sites=5, classes=7 * size)
+    yield "merge_sites", functools.partial(_merge, sites=5 * size, classes=_CLASSES)
+    yield "merge_classes", functools.partial(_merge, sites=5, classes=_CLASSES * size)
     client = _coordinator(folder / "coordinator", 5 * size, model.manifest, stack)
     for name in ("sites", "studies/growth/domains", "studies/growth/rounds", "studies/growth/models"):
         yield f"list_{name.rpartition('/')[2]}", lambda name=name: client.get(f"/v1/{name}").raise_for_status()
@@ -72,12 +99,49 @@ def _command(*arguments: object) -> Work:
     return functools.partial(subprocess.run, command, check=True, capture_output=True)
 
 
-def _model(folder: Path) -> Version:
+def _teach(folder: Path) -> _Taught:
     """With a tiny backbone, which leaves all but the network to be seen."""
-    write_pictures(folder / "site", ["a", "b"], seed=0)
+    write_pictures(folder / "site", ["a", "b"], 0, ["train", "test"] * 50)
     backbone, recipe = write_backbone(folder / "backbone"), Recipe(epochs=0, max_rank=8)
     study = Study(name="growth", kind="image", size_px=32, backbone=str(backbone), recipe=recipe)
-    return next(Simulation(DataFolder(study, {"site": folder / "site"}, None), folder / "state").run())
+    simulation = Simulation(DataFolder(study, {"site": folder / "site"}, None), folder / "state", TRUSTING)
+    [version], [arrival] = simulation.run(), simulation.arrivals
+    [evaluation] = evaluate(arrival.study, 2, [arrival.ref], simulation.sites, version.folder).domains
+    return _Taught(version, evaluation)
+
+
+def _evaluate(cases: Path, model: Version) -> None:
+    with TemporaryDirectory() as state:
+        _command("evaluate", cases, "--model", model.folder, "--state", state, "--json")()
+
+
+def _report(taught: _Taught, sites: int) -> None:
+    manifest = taught.version.manifest
+    renamed = [{"domain": DomainRef(site=f"site-{number}", name="main", digest="0" * 64)} for number in range(sites)]
+    results = tuple(manifest.domains[0].model_copy(update=each) for each in renamed)
+    evaluations = [taught.evaluation.model_copy(update=each) for each in renamed]
+    contents = contents_of(manifest.model_copy(update={"domains": results}), evaluations=evaluations)
+    templates.get_template("report.html").render(style="", policy="", **contents)
+
+
+def _patients(count: int) -> Sample:
+    """Embeddings as wide as the default's, which vary far more along some axes than along others, as real ones do."""
+    generator, labels = torch.Generator().manual_seed(0), torch.arange(count) % _CLASSES
+    means = torch.randn(_CLASSES, _FEATURES, generator=generator) / 200
+    offsets = torch.randn(count, _FEATURES, generator=generator) / torch.arange(10, 10 + _FEATURES)
+    return Sample(means[labels] + offsets, labels, torch.arange(count), parts=3)
+
+
+def _release(patients: Sample) -> None:
+    """A site's two releases under the default policy, with the noise that it measures for them."""
+    limit, noise = exposure_limit("standard"), SecretNoise(b"")
+    summary = summarise(patients, _CLASSES, "standard", limit, noise)
+    project(patients, _CLASSES, Estimate([Statistics(summary=summary)]).basis_for(0), limit, noise)
+
+
+def _own_model(patients: Sample) -> None:
+    published, held_out = alone(_patients(100), _CLASSES, Recipe().prior_weight), patients.patients % 8 == 0
+    own_classifier(published, patients.where(~held_out), patients.where(held_out), _CLASSES, Recipe().prior_weight)
 
 
 def _merge(sites: int, classes: int) -> None:
