@@ -76,7 +76,11 @@ def test_a_small_arrival_trains_at_once_only_if_it_brings_a_new_class(versions):
 
 @pytest.mark.parametrize(
     ("gain", "squared_gain", "is_used", "words"),
-    [(-0.1, 1, False, "it does not help:"), (0.1, 1, True, "though that may be chance:"), (3, 1, True, "probability:")],
+    [
+        (-0.1, 1, False, "no more probability:"),
+        (0.1, 1, True, "though that may be chance:"),
+        (3, 1, True, "probability:"),
+    ],
 )
 def test_an_adapter_is_used_if_it_helps_and_the_round_says_how_surely(simulation, gain, squared_gain, is_used, words):
     def judged(task, reply):

@@ -125,7 +125,8 @@ def _train(roster: Roster, candidate: Candidate) -> tuple[Candidate, str]:
     if not gate.hears_most(roster, marked):
         return unmerged, f"The training at {names} is kept for a later round, because sites went offline meanwhile."
     if not gate.is_better(total):
-        return unmerged, f"The training at {names} is kept for a later round, because it does not help: {counts}."
+        why = "it does harm" if total.gain > 0 else "it gives the true labels no more probability"
+        return unmerged, f"The training at {names} is kept for a later round, because {why}: {counts}."
     doubt = "" if gate.is_beyond_chance(total) else ", though that may be chance"
     why = f"it gives the true labels more probability{doubt}"
     return merged, f"The training at {names} is used, because {why}: {counts}."
