@@ -1,4 +1,5 @@
 import math
+from dataclasses import replace
 
 import numpy as np
 import pytest
@@ -6,7 +7,9 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
+from tests.method.patients import LIMIT, draw, statistics_of
 from wardround.learning import judging
+from wardround.learning.estimate import Estimate
 from wardround.learning.exposure import SecretNoise, noisy_sum
 from wardround.learning.judging import Judged
 from wardround.protocol.replies import Curve
@@ -34,6 +37,21 @@ def test_with_no_judge_or_only_noise_the_usual_sharpness_stands():
     noise = Curve(patients=20, sums=np.random.default_rng(0).normal(0, 1e4, 37).astype(np.float32), deviation=1e4)
     for curves in ([], [noise]):
         assert judging.fit_sharpness(curves) == pytest.approx(judging.USUAL_SHARPNESS, rel=0.1)
+
+
+def usual_for(apart, limit, measurements):
+    statistics = statistics_of([replace(draw([60, 60], 0, apart), measurements=measurements)], 2, limit)
+    head = Estimate(statistics).head(0)
+    half_distance = float(torch.dist(*head.class_points())) / 2
+    return judging.usual_sharpness(head, [each.summary for each in statistics]), half_distance
+
+
+def test_noisy_measurements_are_believed_less_the_further_apart_they_put_the_classes():
+    (near, _), (far, half_distance) = (usual_for(apart, LIMIT, measurements=12) for apart in (0, 3))
+    assert far == pytest.approx(judging.USUAL_SHARPNESS / half_distance, rel=1e-3)
+    assert far < judging.USUAL_SHARPNESS < near <= 1
+    for limit, measurements in (math.inf, 12), (LIMIT, 0):
+        assert usual_for(3, limit, measurements)[0] == judging.USUAL_SHARPNESS
 
 
 @given(st.integers(0, 1000), st.floats(0.3, 1.5))
@@ -72,8 +90,8 @@ def test_a_few_hundred_protected_judges_calibrate(sharpness):
     by_site = [judging.overconfidence(drawn(150, seed, sharpness)) for seed in range(4)]
     exact = judging.fit_sharpness([curve(each) for each in by_site])
     errors = []
-    for draw in range(0, 80, 4):
-        curves = [told(each, judging.OVERCONFIDENCE_OUTLINE, 0.02, draw + site) for site, each in enumerate(by_site)]
+    for seed in range(0, 80, 4):
+        curves = [told(each, judging.OVERCONFIDENCE_OUTLINE, 0.02, seed + site) for site, each in enumerate(by_site)]
         errors.append(abs(math.log(judging.fit_sharpness(curves) / exact)))
     assert np.mean(errors) < 0.2 < abs(math.log(exact / judging.USUAL_SHARPNESS))
 

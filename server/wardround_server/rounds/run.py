@@ -107,9 +107,10 @@ def start_from(study: StudyState, parent: Path, dropped_ids: Collection[str]) ->
 
 def _calibrated(roster: Roster, chosen: Candidate, judges: Sequence[DomainRef]) -> Candidate:
     curves = roster.ask(lambda domain: Calibrate(classifier=chosen.classifier_for(domain)), Curve, judges)
-    usual = judging.usual_sharpness([each.summary for each in chosen.contributions.values()])
+    head = chosen.head.sharpened(1 / chosen.sharpness)
+    usual = judging.usual_sharpness(head, [each.summary for each in chosen.contributions.values()])
     sharpness = judging.fit_sharpness(list(curves.values()), usual)
-    return replace(chosen, head=chosen.head.sharpened(sharpness / chosen.sharpness), sharpness=sharpness)
+    return replace(chosen, head=head.sharpened(sharpness), sharpness=sharpness)
 
 
 def _trust(roster: Roster, chosen: Candidate, judges: Sequence[DomainRef], familiar: Familiar) -> Trust:

@@ -24,8 +24,6 @@ SIGNIFICANCE = 0.01
 SHARPNESSES = 2 ** (torch.arange(-24, 13) / 4)
 # Real classes overlap more than Gaussians of their covariance would.
 USUAL_SHARPNESS = 0.6
-# Measurements repeat one another, and a noisy covariance does not show it, so the same evidence counts several times.
-_USUAL_FOR_NOISY_MEASUREMENTS = 0.3
 # A case's nonconformity is -log(the probability of its true class).
 NONCONFORMITIES = torch.arange(1, 41) / 5
 OVERCONFIDENCE_OUTLINE = Outline(knots=(0, 11, 15, 19, 23, 27, 36), anchor=19, gain=2)
@@ -92,10 +90,17 @@ def covered(judged: Judged, sharpness: float) -> Tensor:
     return patient_means((nonconformity[:, None] <= NONCONFORMITIES).float(), judged.patients)
 
 
-def usual_sharpness(summaries: Sequence[Summary]) -> float:
-    """The best guess for a classifier that is made of these `summaries`, until patients have judged it."""
-    is_noisy = not all(each.is_exact for each in summaries)
-    return _USUAL_FOR_NOISY_MEASUREMENTS if is_noisy and summaries[0].measurements else USUAL_SHARPNESS
+def usual_sharpness(head: Head, summaries: Sequence[Summary]) -> float:
+    """The best guess for a `head` of sharpness 1 that is made of these `summaries`, until patients have judged it.
+
+    A volume's measurements repeat one another, and noise hides that. So classes that seem many standard deviations
+    apart mostly owe it to the same evidence, counted several times.
+    """
+    if all(each.is_exact for each in summaries) or not summaries[0].measurements:
+        return USUAL_SHARPNESS
+    points = head.class_points()
+    separation = float(torch.linalg.matrix_norm(points, ord=2)) / math.sqrt(len(points))
+    return USUAL_SHARPNESS / max(separation, USUAL_SHARPNESS)
 
 
 def fit_sharpness(curves: Sequence[Curve], usual: float = USUAL_SHARPNESS) -> float:

@@ -54,7 +54,7 @@ class _Space:
     @classmethod
     def of(cls, head: Head, weight: float) -> Self:
         unit = math.sqrt(weight * float(head.scale))
-        prototypes = unit * head.prototypes[:, :-1] / head.prototypes[:, -1:]
+        prototypes = head.sharpened(weight).class_points()
         return cls(head.label_ids, head.centre, unit / LIFT * head.projection, prototypes)
 
     def points(self, embeddings: Tensor) -> Tensor:

@@ -47,6 +47,10 @@ class Head:
             logits = logits.masked_fill(~torch.isin(self.label_ids, among), -torch.inf)
         return self.label_ids[logits.argmax(dim=1)]
 
+    def class_points(self) -> Tensor:
+        """[classes, width]: the prototypes before the lift, where half a squared distance is a fall in a logit."""
+        return self.scale.sqrt() * self.prototypes[:, :-1] / self.prototypes[:, -1:]
+
     def sharpened(self, sharpness: float) -> Self:
         return replace(self, scale=self.scale * sharpness)
 
