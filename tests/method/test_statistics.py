@@ -13,7 +13,7 @@ from wardround.evaluation.confusion import accuracy, balanced_accuracy
 from wardround.learning.agreement import Agreement, Separation
 from wardround.learning.estimate import MAX_BASIS_WIDTH, Estimate
 from wardround.learning.familiarity import familiar_regions, is_unfamiliar
-from wardround.learning.statistics import Sample, folds_of
+from wardround.learning.statistics import Sample, folds_of, leading_mixes
 from wardround.protocol.tasks import Statistics
 
 
@@ -30,6 +30,15 @@ def test_the_axes_are_the_leading_part_of_the_covariance():
     summary = summary_of(sample, 2)
     assert np.square(summary.axes).sum(axis=1) == pytest.approx(np.linalg.eigvalsh(covariance)[::-1][:64], rel=1e-3)
     assert summary.within == pytest.approx(covariance.trace(), rel=1e-3)
+
+
+@pytest.mark.parametrize("rows", [20, 500])
+def test_a_few_mixes_of_many_rows_keep_their_main_axes(rows):
+    factor = torch.randn(rows, 300, generator=torch.Generator().manual_seed(rows)) / torch.arange(5, 305)
+    mixes = leading_mixes(factor, axes=10)
+    torch.testing.assert_close(mixes @ mixes.T, torch.eye(min(rows, 30)))
+    kept, whole = (torch.linalg.svdvals(each)[:10] for each in (mixes @ factor, factor))
+    torch.testing.assert_close(kept, whole, rtol=1e-3, atol=0)
 
 
 def test_folds_keep_a_patient_together_and_share_out_each_class():

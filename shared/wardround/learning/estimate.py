@@ -12,6 +12,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from wardround.learning.statistics import leading_mixes
 from wardround.model.prototypes import LIFT, Head
 from wardround.protocol.replies import Projection
 from wardround.protocol.tasks import Statistics
@@ -266,8 +267,10 @@ def _pooled_axes(statistics: Sequence[Statistics], sampling: Tensor) -> tuple[Te
     variances = shares * noises.repeat_interleave(ranks)
     if len(axes) <= _MAX_POOLED_AXES:
         return axes, variances
-    gram = axes @ axes.T - torch.diag(axes.shape[1] * variances)
-    mixes = torch.linalg.eigh(gram).eigenvectors[:, -_MAX_POOLED_AXES:].T
+    leading = leading_mixes(axes, _MAX_POOLED_AXES)
+    mixed = leading @ axes
+    gram = mixed @ mixed.T - axes.shape[1] * (leading * variances) @ leading.T
+    mixes = torch.linalg.eigh(gram).eigenvectors[:, -_MAX_POOLED_AXES:].T @ leading
     return mixes @ axes, mixes.square() @ variances
 
 

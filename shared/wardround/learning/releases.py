@@ -11,12 +11,10 @@ from torch import Tensor
 
 from wardround.learning.balance import balancing_weights, part_spreads
 from wardround.learning.exposure import Influence, SecretNoise, measured_rows, noisy_sum
-from wardround.learning.statistics import Sample, clipped, group_means, patient_means, residuals
+from wardround.learning.statistics import Sample, clipped, group_means, leading_mixes, patient_means, residuals
 from wardround.protocol.replies import PolicyName, Projection, Summary
 
 MAX_AXES = 64
-_ROWS_KEPT = 3 * MAX_AXES
-_SUBSPACE_STEPS = 3
 # Shares of the limit. A large class hides its mean easily, and so pays for the covariance instead.
 _SUMMARY_SHARE = (0.5, 0.8)
 # Measurements are told by the projection.
@@ -124,15 +122,8 @@ def _noisy_means(patients: Sample, counts: Tensor, allowances: Tensor, noise: Se
 
 
 def _main_axes(factor: Tensor, count: int) -> Tensor:
-    """[count, features]: the leading rows of an orthogonal factor of factor^T factor.
-
-    Subspace iteration first cuts many rows down to a few, in a time that grows only with their number.
-    """
-    if len(factor) > _ROWS_KEPT:
-        mixes = torch.randn(len(factor), _ROWS_KEPT, generator=torch.Generator().manual_seed(0)).to(factor.dtype)
-        for _ in range(_SUBSPACE_STEPS):
-            mixes = torch.linalg.qr(factor @ (factor.T @ mixes)).Q
-        factor = mixes.T @ factor
+    """[count, features]: the leading rows of an orthogonal factor of factor^T factor."""
+    factor = leading_mixes(factor, MAX_AXES) @ factor
     # In single precision, `eigh` can fail to converge when many cases are alike.
     mixes = torch.linalg.eigh((factor @ factor.T).double()).eigenvectors.flip(1)
     return mixes[:, :count].T.to(factor.dtype) @ factor

@@ -6,6 +6,9 @@ from typing import Self
 import torch
 from torch import Tensor
 
+_MIXES_FOR_AN_AXIS = 3
+_SUBSPACE_STEPS = 3
+
 
 @dataclass(frozen=True)
 class Sample:
@@ -72,6 +75,20 @@ def residuals(points: Tensor, labels: Tensor) -> Tensor:
 def clipped(points: Tensor, length: float) -> Tensor:
     """`points` [rows, width], with those that are longer than `length` shortened to it."""
     return points * (length / points.norm(dim=1, keepdim=True).clamp(min=1e-30)).clamp(max=1)
+
+
+def leading_mixes(factor: Tensor, axes: int) -> Tensor:
+    """[few, rows], orthonormal: mixes of the rows of `factor` [rows, width] that hold so many of its main `axes`.
+
+    This is subspace iteration, whose time grows only as the rows do.
+    """
+    few = _MIXES_FOR_AN_AXIS * axes
+    if len(factor) <= few:
+        return torch.eye(len(factor), dtype=factor.dtype)
+    mixes = torch.randn(len(factor), few, generator=torch.Generator().manual_seed(0)).to(factor.dtype)
+    for _ in range(_SUBSPACE_STEPS):
+        mixes = torch.linalg.qr(factor @ (factor.T @ mixes)).Q
+    return mixes.T
 
 
 def folds_of(sample: Sample, count: int) -> Tensor:
