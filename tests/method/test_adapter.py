@@ -111,8 +111,9 @@ def test_the_merge_is_a_weighted_mean_times_the_gain(cases, gain):
     torch.testing.assert_close(product(merged), gain * mean, atol=1e-4, rtol=0)
 
 
-def test_the_merge_of_very_many_keeps_its_strongest_part():
-    updates = [random_update(8, seed, width=100) for seed in range(10)]
-    merged = merge_b(updates, [1000] + [1] * 9, max_gain=1)
+@pytest.mark.parametrize(("domains", "width"), [(10, 100), (30, 220)])
+def test_the_merge_of_very_many_keeps_its_strongest_part(domains, width):
+    updates = [random_update(8, seed, width=width) for seed in range(domains)]
+    merged = merge_b(updates, [100 * domains] + [1] * (domains - 1), max_gain=1)
     assert merged[0].shape[2] == MAX_MERGED_RANK
     torch.testing.assert_close(product(merged), product(updates[0]), atol=0.3, rtol=0)

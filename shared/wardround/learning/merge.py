@@ -9,6 +9,8 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
+from wardround.learning.statistics import leading_mixes
+
 Update = tuple[Tensor, Tensor]
 
 MAX_MERGED_RANK = 64
@@ -49,5 +51,7 @@ def fuse(own: Update, merged: Update, alpha: float) -> Update:
 def _strongest_first(inputs: Tensor, outputs: Tensor) -> Update:
     """The product of `outputs` [depth, any, rank] and `inputs` [depth, rank, width], with orthonormal inputs."""
     axes, triangle = torch.linalg.qr(inputs.mT)
-    left, strengths, right = torch.linalg.svd(outputs @ triangle.mT, full_matrices=False)
-    return right @ axes.mT, left * strengths[:, None]
+    by_axis = outputs @ triangle.mT
+    mixes = leading_mixes(by_axis.mT, MAX_MERGED_RANK)
+    left, strengths, right = torch.linalg.svd(by_axis @ mixes.mT, full_matrices=False)
+    return right @ mixes @ axes.mT, left * strengths[:, None]

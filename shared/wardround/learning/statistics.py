@@ -78,17 +78,17 @@ def clipped(points: Tensor, length: float) -> Tensor:
 
 
 def leading_mixes(factor: Tensor, axes: int) -> Tensor:
-    """[few, rows], orthonormal: mixes of the rows of `factor` [rows, width] that hold so many of its main `axes`.
+    """[..., few, rows], orthonormal: mixes of the rows of `factor` [..., rows, width] that hold its main `axes`.
 
     This is subspace iteration, whose time grows only as the rows do.
     """
-    few = _MIXES_FOR_AN_AXIS * axes
-    if len(factor) <= few:
-        return torch.eye(len(factor), dtype=factor.dtype)
-    mixes = torch.randn(len(factor), few, generator=torch.Generator().manual_seed(0)).to(factor.dtype)
+    rows, few = factor.shape[-2], _MIXES_FOR_AN_AXIS * axes
+    if rows <= few:
+        return torch.eye(rows, dtype=factor.dtype)
+    mixes = torch.randn(rows, few, generator=torch.Generator().manual_seed(0)).to(factor.dtype)
     for _ in range(_SUBSPACE_STEPS):
-        mixes = torch.linalg.qr(factor @ (factor.T @ mixes)).Q
-    return mixes.T
+        mixes = torch.linalg.qr(factor @ (factor.mT @ mixes)).Q
+    return mixes.mT
 
 
 def folds_of(sample: Sample, count: int) -> Tensor:
