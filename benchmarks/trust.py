@@ -68,9 +68,9 @@ def main() -> None:
     options.add_state(parser)
     given = parser.parse_args()
     predictor, data = Predictor(given.model), read_data_folder(given.data, given.study)
-    inputs = [*data.study.inputs, *["mask"] * data.study.mask]
+    inputs = data.study.inputs
     tested = [
-        (site, row.label, predictor.predict(dict(zip(inputs, paths, strict=True))))
+        (site, row.label, predictor.predict(dict(zip(inputs, paths, strict=False)), *paths[len(inputs) :]))
         for site, row, paths in rows_of(data)
         if row.split == "test"
     ]
